@@ -1,0 +1,1 @@
+"""Post-train language models: no hangs, the same run on any number of processes, and fast."""
