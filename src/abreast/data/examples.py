@@ -1,0 +1,111 @@
+"""Rows for supervised training, in each of their forms, to sequences."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from abreast.data import fields
+from abreast.data.sequence import Row, Sequence, common_length
+from abreast.data.tokenizer import Encoder
+from abreast.errors import InputError
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Reads text, messages, prompt-completion pairs and ready tokens."""
+
+    encoder: Encoder
+    vocabulary: int
+    text_field: str = "text"
+    completion_only: bool | None = None
+    assistant_only: bool = False
+    formatter: Callable[[dict[str, Any]], str] | None = None
+
+    def encode(self, row: dict[str, Any]) -> Row:
+        held = fields.present(row)
+        if "input_ids" in held:
+            if self.formatter:
+                raise InputError("it has 'input_ids' already, so `formatting_func` cannot apply. Remove one of them.")
+            return self._tokens(held)
+        sequence = self._form(row, held)
+        fields.check_vocabulary("text", sequence.tokens, self.vocabulary)
+        return (sequence,)
+
+    def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Sequence:
+        if self.formatter:
+            return self._text(fields.text("formatting_func(row)", self.formatter(row)))
+        if "prompt" in held and "completion" in held:
+            return self._pair(held)
+        for name in ("messages", "conversations"):
+            if name in held:
+                self._need_no_completion()
+                return self._chat(fields.messages(name, held[name]), [], fields.template_options(held))
+        if self.text_field in held:
+            return self._text(fields.text(self.text_field, held[self.text_field]))
+        raise fields.wrong_columns(row, f"{self.text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'")
+
+    def _text(self, text: str) -> Sequence:
+        self._need_no_completion()
+        self._need_no_assistant()
+        ids = self.encoder.text(text, close=True)
+        return Sequence.of(ids, np.ones(len(ids), bool))
+
+    def _pair(self, held: Mapping[str, Any]) -> Sequence:
+        prompt = fields.text_or_messages("prompt", held["prompt"])
+        if isinstance(prompt, str):
+            self._need_no_assistant()
+            ids = self.encoder.text(prompt + fields.text("completion", held["completion"]), close=True)
+            return Sequence.of(ids, self._after(self.encoder.text(prompt), ids))
+        options = fields.template_options(held)
+        conversation = prompt + fields.messages("completion", held["completion"])
+        return self._chat(conversation, self.encoder.chat(prompt, reply=True, **options), options)
+
+    def _chat(self, messages: fields.Messages, prompt: list[int], options: dict[str, Any]) -> Sequence:
+        ids = self.encoder.chat(messages, **options)
+        trained = self._after(prompt, ids)
+        if self.assistant_only:
+            trained &= self.encoder.assistant_mask(messages, **options)
+        return Sequence.of(ids, trained)
+
+    def _after(self, prompt: list[int], ids: list[int]) -> np.ndarray:
+        """A token that straddles the boundary differs from the prompt's own, and so is trained."""
+        return np.arange(len(ids)) >= (0 if self.completion_only is False else common_length(prompt, ids))
+
+    def _tokens(self, held: Mapping[str, Any]) -> Row:
+        ids = fields.integers("input_ids", held["input_ids"])
+
+        def column(name: str, default: np.ndarray) -> np.ndarray:
+            return fields.integers(name, held[name], length=len(ids)) if name in held else default
+
+        everywhere = np.ones_like(ids)
+        labels, real = column("labels", ids), column("attention_mask", everywhere) != 0
+        trained = (labels != IGNORED_LABEL) & (column("assistant_masks", everywhere) != 0)
+        if self.completion_only is not False:
+            trained &= column("completion_mask", everywhere) != 0
+        if not held.keys() & {"labels", "completion_mask"}:
+            self._need_no_completion()
+        if not held.keys() & {"labels", "assistant_masks"}:
+            self._need_no_assistant()
+        fields.check_vocabulary("input_ids", ids[real], self.vocabulary)
+        fields.check_vocabulary("labels", labels[trained & real], self.vocabulary)
+
+        lengths = fields.integers("seq_lengths", held.get("seq_lengths", [len(ids)]))
+        if lengths.sum() != len(ids) or (lengths < 0).any():
+            raise InputError(f"field 'seq_lengths' is {lengths.tolist()}, but must add up to the {len(ids)} tokens.")
+        parts = (np.flatnonzero(real[a:b]) + a for a, b in itertools.pairwise([0, *lengths.cumsum()]))
+        return tuple(Sequence.of(ids[part], trained[part], labels[part]) for part in parts if len(part))
+
+    def _need_no_completion(self) -> None:
+        if self.completion_only:
+            raise InputError(
+                "it marks no completion, which completion_only_loss=True needs. Use 'prompt' and 'completion'."
+            )
+
+    def _need_no_assistant(self) -> None:
+        if self.assistant_only:
+            raise InputError("it is not a conversation, which assistant_only_loss=True needs. Give lists of messages.")

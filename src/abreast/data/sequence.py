@@ -1,0 +1,54 @@
+"""What a model is trained on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    """Tokens, and what is to be predicted: the output at `places[i]` should give `targets[i]`."""
+
+    tokens: np.ndarray
+    places: np.ndarray
+    targets: np.ndarray
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, trained: ArrayLike, labels: ArrayLike | None = None) -> Self:
+        """Learn the tokens (or their `labels`) where `trained` is true. Nothing predicts the first."""
+        ids = np.asarray(tokens, np.int32)
+        places = np.flatnonzero(np.asarray(trained)[1:]).astype(np.int32)
+        return cls(ids, places, (ids if labels is None else np.asarray(labels, np.int32))[places + 1])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def cut(self, start: int, stop: int) -> Self:
+        """Tokens `start` to `stop`, with the targets that lie among them."""
+        kept = (self.places >= start) & (self.places < stop - 1)
+        return type(self)(self.tokens[start:stop], self.places[kept] - start, self.targets[kept])
+
+
+# Sequences that count as one row of a batch and stay in one micro-batch: an example, or a pack of them.
+Row = tuple[Sequence, ...]
+
+
+def count_tokens(rows: Iterable[Row]) -> int:
+    return sum(len(sequence) for row in rows for sequence in row)
+
+
+def count_targets(rows: Iterable[Row]) -> int:
+    return sum(len(sequence.targets) for row in rows for sequence in row)
+
+
+def common_length(first: ArrayLike, *others: ArrayLike) -> int:
+    """The length of the longest start that all share."""
+    start = np.asarray(first)
+    for other in map(np.asarray, others):
+        start = start[: len(other)]
+        differing = np.flatnonzero(start != other[: len(start)])
+        start = start[: differing[0]] if len(differing) else start
+    return len(start)

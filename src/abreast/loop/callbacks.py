@@ -1,0 +1,52 @@
+"""transformers' callbacks, with their requests shared between ranks."""
+
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler, ExportableState
+
+from abreast import guard
+from abreast.ranks.collectives import gather_objects
+
+_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+class Callbacks:
+    """Holds the `state` and `control` that callbacks see."""
+
+    def __init__(self, handler: CallbackHandler, args: Any) -> None:
+        self.handler, self._args = handler, args
+        self.control = TrainerControl()
+        self.reset()
+
+    def reset(self) -> None:
+        first = self._args.process_index == 0
+        self.state = TrainerState(
+            is_world_process_zero=first, is_local_process_zero=self._args.local_process_index == 0
+        )
+
+    def fire(self, event: str, **details: Any) -> None:
+        with guard.watch(f"callback {event}"):
+            self.control = getattr(self.handler, event)(self._args, self.state, self.control, **details)
+
+    def agree(self) -> None:
+        """A request that a callback made on any rank now stands on all."""
+        asked = gather_objects([bool(getattr(self.control, name)) for name in _REQUESTS], label="share control flags")
+        for name, ranks in zip(_REQUESTS, zip(*asked, strict=True), strict=True):
+            setattr(self.control, name, any(ranks))
+
+    def export(self) -> dict[str, list[dict[str, Any]]]:
+        return {name: [callback.state() for callback in callbacks] for name, callbacks in self._stateful().items()}
+
+    def restore(self, states: dict[str, list[dict[str, Any]]]) -> None:
+        """Restore in place, so that the objects the user holds stay the ones that are called."""
+        for name, callbacks in self._stateful().items():
+            for callback, state in zip(callbacks, states.get(name, []), strict=False):
+                vars(callback).update(state["attributes"])
+
+    def _stateful(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for callback in self.handler.callbacks:
+            if isinstance(callback, ExportableState):
+                found.setdefault(type(callback).__name__, []).append(callback)
+        return found

@@ -1,0 +1,151 @@
+"""All that a run needs to go on, into a checkpoint and out again."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from abreast.errors import InputError
+from abreast.log import logger
+from abreast.loop.checkpoints import codec, folder
+from abreast.loop.loop import Loop, Progress
+from abreast.model import weights
+from abreast.ranks import statistics
+from abreast.ranks.together import on_first, together
+
+_STATISTICS = {
+    kind.__name__: kind
+    for kind in (statistics.Sum, statistics.Mean, statistics.Min, statistics.Max, statistics.Moments)
+}
+_COUNTERS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
+
+
+def locate(output_dir: Path, wanted: bool | str | os.PathLike[str] | None) -> Path | None:
+    """The checkpoint to resume from, verified. After torchrun has restarted the job, that is the newest."""
+
+    def work() -> Path | None:
+        newest = next(reversed(folder.found(output_dir).values()), None)
+        if newest and (wanted is True or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))):
+            path = newest
+        elif wanted is True:
+            raise InputError(f"resume_from_checkpoint=True, but {output_dir} holds no checkpoint.")
+        elif wanted:
+            path = Path(wanted)
+        else:
+            return None
+        folder.verify(path)
+        if not (path / "run.json").exists():
+            raise InputError(f"{path} was saved with save_only_model=True, so the run cannot go on from it.")
+        return path
+
+    return on_first("find the checkpoint", work)
+
+
+def read_identity(path: Path) -> dict[str, Any]:
+    def work() -> dict[str, Any]:
+        if not (path / "identity.json").exists():
+            raise InputError(f"{path} cannot be seen from every rank. Keep checkpoints in a folder that all share.")
+        return json.loads((path / "identity.json").read_text())
+
+    return together("read the checkpoint", work)[0]
+
+
+class Keeper:
+    """Saves one run's checkpoints. `identity` says which run that is."""
+
+    def __init__(self, args: Any, tokenizer: Any, identity: dict[str, Any], resumed: Path | None) -> None:
+        self._args, self._tokenizer, self._identity = args, tokenizer, identity
+        self._output_dir, self._resumed = Path(args.output_dir), resumed
+        self._claimed = False
+
+    def claim(self) -> None:
+        """Make the output folder this run's. Where it resumed from there, checkpoints up to that one are its own."""
+
+        def work() -> None:
+            held = folder.found(self._output_dir).items()
+            own = [step for step, path in held if self._resumed and path.samefile(self._resumed)]
+            folder.set_aside(self._output_dir, max(own, default=-1))
+
+        if not self._claimed:
+            on_first("clear the output folder", work)
+            self._claimed = True
+
+    def save(self, loop: Loop) -> Path:
+        self.claim()
+        state = loop.callbacks.state
+        path = folder.path_for(self._output_dir, state.global_step)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
+
+        def work() -> None:
+            # The step is saved already where an epoch ends on it, or where the run has only just resumed.
+            if not path.exists():
+                folder.write(path, lambda staging: self._fill(loop, staging))
+                folder.prune(self._output_dir, self._args.save_total_limit, state.best_model_checkpoint)
+
+        on_first("save a checkpoint", work)
+        return path
+
+    def _fill(self, loop: Loop, path: Path) -> None:
+        state, control = loop.callbacks.state, loop.callbacks.control
+        weights.save(loop.engine.policy.model, self._tokenizer, path, by_own_names=True)
+        (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
+        if self._args.save_only_model:
+            return
+        (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
+        progress = {
+            **vars(loop.progress),
+            **{name: _pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")},
+        }
+        run = {
+            "progress": progress,
+            "optimizer": loop.updater.state(),
+            "method": loop.method.state(),
+            "callbacks": loop.callbacks.export(),
+            "evaluation_due": control.should_evaluate,
+        }
+        codec.dump(run, path / "run")
+
+
+def restore(loop: Loop, path: Path) -> None:
+    """Put the loop where the checkpoint's run stood."""
+    run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
+    weights.restore(loop.engine.policy.model, path)
+    loop.updater.restore(run["optimizer"])
+    loop.method.restore(run["method"])
+    loop.progress = Progress(
+        **{**run["progress"], **{name: _unpack(run["progress"][name]) for name in ("unlogged", "overall")}}
+    )
+    state = loop.callbacks.state
+    vars(state).update({name: saved[name] for name in _COUNTERS})
+    if best := saved["best_model_checkpoint"]:
+        beside = path.with_name(Path(best).name)  # the folder may have been moved
+        state.best_model_checkpoint = str(beside) if beside.exists() else best
+    loop.callbacks.control.should_evaluate = run["evaluation_due"]
+    if loop.args.restore_callback_states_from_checkpoint:
+        loop.callbacks.restore(run["callbacks"])
+    _check_place(loop, path)
+    logger.info(f"Resumed from {path}, after step {state.global_step}.")
+
+
+def _check_place(loop: Loop, path: Path) -> None:
+    """A large data set is known only by a sample, so read again the batch that was used last."""
+    progress = loop.progress
+    if progress.mark and progress.steps_in_epoch:
+        batch = loop.feed.batch(loop.order, progress.epoch, progress.batch - (progress.part == 0))
+        if batch is None or batch.mark != progress.mark:
+            raise InputError(f"train_dataset has changed since {path} was saved: its last step read other rows.")
+
+
+def _pack(held: statistics.Statistics) -> dict[str, list[Any]]:
+    return {name: [type(statistic).__name__, *vars(statistic).values()] for name, statistic in held.items()}
+
+
+def _unpack(packed: dict[str, list[Any]]) -> statistics.Statistics:
+    return {name: _STATISTICS[kind](*fields) for name, (kind, *fields) in packed.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Users may log anything."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

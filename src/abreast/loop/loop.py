@@ -1,0 +1,160 @@
+"""The training loop. Every rank runs the same sequence of exchanges, whatever its data."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from abreast.errors import InputError
+from abreast.log import logger
+from abreast.loop.callbacks import Callbacks
+from abreast.loop.engine import Engine
+from abreast.loop.feed import Batch, Feed, Order
+from abreast.loop.optimizer import Updater
+from abreast.loop.schedule import Schedule
+from abreast.loop.step import Method
+from abreast.ranks.statistics import Mean, Statistics, Sum, combine, report
+
+
+@dataclass
+class Progress:
+    """Where a run stands after its last complete step. Nothing in it depends on the rank."""
+
+    epoch: int = 0
+    batch: int = 0
+    part: int = 0
+    steps_in_epoch: int = 0
+    mark: str = ""  # of the batch that the last step used
+    unlogged: Statistics = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)
+    overall: Statistics = field(default_factory=dict)
+
+
+@dataclass
+class Loop:
+    args: Any
+    feed: Feed
+    order: Order
+    schedule: Schedule
+    method: Method
+    engine: Engine
+    updater: Updater
+    callbacks: Callbacks
+    log: Callable[[dict[str, Any]], None]
+    evaluate: Callable[[], dict[str, float]]
+    save: Callable[["Loop"], object]
+    progress: Progress = field(default_factory=Progress)
+
+    def run(self) -> None:
+        self.callbacks.fire("on_train_begin")
+        if self.args.eval_on_start and not self.callbacks.state.global_step:
+            self.evaluate()
+        self._serve_requests()
+        while not self._stopping() and self.progress.epoch < self.schedule.epochs:
+            self.callbacks.fire("on_epoch_begin")
+            self.callbacks.agree()
+            self._epoch()
+            self.callbacks.fire("on_epoch_end")
+            self._serve_requests()
+
+    def _epoch(self) -> None:
+        progress = self.progress
+        while batch := self.feed.batch(self.order, progress.epoch, progress.batch):
+            for part in range(progress.part, self.method.steps_in(len(batch.items))):
+                if self._stopping() or self.callbacks.control.should_epoch_stop:
+                    break
+                self._step(batch, part)
+                self._serve_requests()
+            if self._stopping():
+                return
+            if self.callbacks.control.should_epoch_stop:
+                break
+        if not progress.steps_in_epoch and not self.callbacks.control.should_epoch_stop:
+            logger.warning(f"train_dataset has no rows left for epoch {progress.epoch + 1}, so training ends.")
+            self.callbacks.control.should_training_stop = True
+        progress.epoch, progress.batch, progress.part, progress.steps_in_epoch = progress.epoch + 1, 0, 0, 0
+        if self.schedule.steps_per_epoch is None:
+            self.callbacks.state.epoch = float(progress.epoch)
+
+    def _step(self, batch: Batch, part: int) -> None:
+        state, progress, started = self.callbacks.state, self.progress, time.perf_counter()
+        self.callbacks.fire("on_step_begin")
+        step = self.method.step(batch.items, part)
+        statistics = self.engine.learn(step, state.global_step, lambda: self.callbacks.fire("on_substep_end"))
+
+        # No signal interrupts the rest, so a checkpoint never holds half a step.
+        statistics = self._update(statistics)
+        state.global_step += 1
+        state.num_input_tokens_seen += step.tokens
+        statistics |= self.method.after(statistics)
+        statistics["step_time"] = Mean(time.perf_counter() - started)
+        progress.unlogged = combine([progress.unlogged, statistics])
+        losses = {"train_loss": statistics["loss"]} if "loss" in statistics else {}
+        progress.overall = combine([progress.overall, losses, {"rows": Sum(len(step.rows))}])
+        progress.mark, progress.part, progress.steps_in_epoch = batch.mark, part + 1, progress.steps_in_epoch + 1
+        if progress.part == self.method.steps_in(len(batch.items)):
+            progress.batch, progress.part = progress.batch + 1, 0
+        state.epoch = progress.epoch + progress.steps_in_epoch / (self.schedule.steps_per_epoch or math.inf)
+        every = self.args.torch_empty_cache_steps
+        if every and state.global_step % every == 0 and self.engine.policy.device.type != "cpu":
+            torch.accelerator.empty_cache()
+        self.callbacks.fire("on_step_end")
+
+    def _update(self, statistics: Statistics) -> Statistics:
+        """Apply the gradient, unless there is none or it is not finite."""
+        number, norm = self.callbacks.state.global_step + 1, self.updater.clip()
+        self.progress.latest = {"learning_rate": self.updater.learning_rate}
+        if norm is None:
+            logger.warning(f"Step {number} has no token to learn on any rank, and changes nothing.")
+        elif not math.isfinite(norm):
+            logger.warning(f"Step {number} has a gradient that is not finite, and changes nothing.")
+            finite = {name: part for name, part in statistics.items() if math.isfinite(part.value or 0)}
+            statistics = {**(finite if self.args.logging_nan_inf_filter else statistics), "skipped_steps": Sum(1)}
+        else:
+            self.progress.latest["grad_norm"] = norm
+            self.callbacks.fire("on_pre_optimizer_step")
+            self.updater.optimizer.step()
+            self.callbacks.fire("on_optimizer_step")
+        self.updater.end_step()
+        return statistics
+
+    def _serve_requests(self) -> None:
+        """Log, evaluate and save, once each, as callbacks on any rank ask. Each may bring new requests."""
+        actions = {"should_log": self._log, "should_evaluate": self._evaluate, "should_save": self._save}
+        self.callbacks.agree()
+        while request := next((name for name in actions if getattr(self.callbacks.control, name)), None):
+            actions.pop(request)()
+            setattr(self.callbacks.control, request, False)
+            self.callbacks.agree()
+
+    def _log(self) -> None:
+        figures, self.progress.unlogged = report(self.progress.unlogged), {}
+        if figures:
+            loss = {"loss": figures["loss"]} if "loss" in figures else {}
+            self.log(
+                {**loss, **self.progress.latest, **figures, "num_tokens": self.callbacks.state.num_input_tokens_seen}
+            )
+
+    def _evaluate(self) -> None:
+        metrics, state, name = self.evaluate(), self.callbacks.state, self.args.metric_for_best_model
+        if name is None:
+            return
+        name = name if name.startswith("eval_") else f"eval_{name}"
+        if name not in metrics:
+            raise InputError(f"metric_for_best_model is {name!r}, but evaluation gave only {', '.join(metrics)}.")
+        self.updater.observe(metrics[name])
+        sign = 1 if self.args.greater_is_better else -1
+        if sign * metrics[name] > (-math.inf if state.best_metric is None else sign * state.best_metric):
+            state.best_metric, state.best_global_step = metrics[name], state.global_step
+            self.callbacks.control.should_save |= self.args.save_strategy == "best"
+
+    def _save(self) -> None:
+        self.callbacks.control.should_save = False
+        self.save(self)
+        self.callbacks.fire("on_save")
+
+    def _stopping(self) -> bool:
+        return self.callbacks.control.should_training_stop or self.callbacks.state.global_step >= self.schedule.steps

@@ -1,0 +1,95 @@
+"""The optimizer and its schedule, as `TrainingArguments` describe them."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch.optim.lr_scheduler import LambdaLR
+
+from abreast.errors import InputError
+
+# Schedules that follow an evaluation metric, not the step.
+_BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
+
+
+def make_optimizer(model: Any, args: Any, kind_and_options: tuple[Any, dict[str, Any]] | None) -> Any:
+    kind, options = kind_and_options or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+    options = dict(options)
+    # transformers' own rule, so that the same weights decay. It reads nothing from a trainer.
+    decaying = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for name, weight in trained if name in decaying], "weight_decay": args.weight_decay},
+        {"params": [weight for name, weight in trained if name not in decaying], "weight_decay": 0.0},
+    ]
+    return kind(options.pop("params", groups), **options)
+
+
+def make_scheduler(optimizer: Any, args: Any, steps: int) -> Any:
+    return transformers.get_scheduler(
+        args.lr_scheduler_type, optimizer, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
+    )
+
+
+class Updater:
+    """Applies gradients that are the same on every rank, so that all ranks decide alike."""
+
+    def __init__(self, model: Any, optimizer: Any, scheduler: Any, max_norm: float | None) -> None:
+        self.optimizer, self.scheduler, self._model, self._max_norm = optimizer, scheduler, model, max_norm
+        names = {weight: name for name, weight in model.named_parameters()}
+        optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if any(weight not in names for weight in optimized):
+            raise InputError("The optimizer holds weights that are not the model's. Make it from the model you pass.")
+        self._names = [names[weight] for weight in optimized]
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def clip(self) -> float | None:
+        """Clip the gradient, and return its norm before that. None where there is no gradient."""
+        weights = [weight for weight in self._model.parameters() if weight.grad is not None]
+        if not weights:
+            return None
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        if self._max_norm and self._max_norm > 0 and math.isfinite(norm):
+            torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
+        return norm.item()
+
+    def end_step(self) -> None:
+        """Move the schedule on, also after a step that changed nothing: the rate follows the step's number."""
+        self._model.zero_grad()
+        if type(self.scheduler).__name__ not in _BY_METRIC:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self.scheduler.step()
+
+    def observe(self, metric: float) -> None:
+        if type(self.scheduler).__name__ in _BY_METRIC:
+            self.scheduler.step(metric)
+
+    def state(self) -> dict[str, Any]:
+        """Keyed by the weights' names, which do not depend on how a model is placed."""
+        held = self.optimizer.state_dict()
+        return {
+            "weights": {self._names[number]: state for number, state in held["state"].items()},
+            "groups": [
+                {**group, "params": [self._names[n] for n in group["params"]]} for group in held["param_groups"]
+            ],
+            "scheduler": self.scheduler.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        numbers = {name: number for number, name in enumerate(self._names)}
+        if [name for group in state["groups"] for name in group["params"]] != self._names:
+            raise InputError("The checkpoint's optimizer holds other weights than this run's. Train the same ones.")
+        groups = [{**group, "params": [numbers[name] for name in group["params"]]} for group in state["groups"]]
+        held = {numbers[name]: value for name, value in state["weights"].items()}
+        self.optimizer.load_state_dict({"state": held, "param_groups": groups})
+        self.scheduler.load_state_dict(state["scheduler"])
+        if isinstance(self.scheduler, LambdaLR):
+            # The stored rate belongs to the old schedule, if the run has been made longer.
+            for group, factor in zip(self.optimizer.param_groups, self.scheduler.lr_lambdas, strict=True):
+                group["lr"] = group["initial_lr"] * factor(self.scheduler.last_epoch)

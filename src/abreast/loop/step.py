@@ -1,0 +1,60 @@
+"""What a training method gives the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from abreast.data.sequence import Row
+from abreast.model.policy import Scores
+from abreast.ranks.statistics import Statistics
+
+
+class Loss(NamedTuple):
+    """A micro-batch's shares of the step's figures, of which `"loss"` is minimised, and its statistics."""
+
+    shares: dict[str, torch.Tensor]
+    statistics: Statistics
+
+
+@dataclass(frozen=True)
+class Step:
+    """A global batch. Every rank holds the same one.
+
+    `loss` gets the numbers of some rows, and their scores. It divides by counts of the whole batch, so that the sum
+    over micro-batches is the same however they are cut. `weight` is that count, by which evaluation averages steps.
+    """
+
+    rows: list[Row]
+    loss: Callable[[tuple[int, ...], Scores], Loss]
+    weight: float
+    tokens: int
+    statistics: Statistics = field(default_factory=dict)
+
+
+class Method(ABC):
+    """Turns batches of prepared rows into steps. All ranks call it alike, so it may use the engine's exchanges."""
+
+    def steps_in(self, items: int) -> int:
+        """How many steps a batch of this many items feeds."""
+        return 1
+
+    @abstractmethod
+    def step(self, batch: list[Any], part: int) -> Step:
+        """Step number `part` of those that `batch` feeds. It may be abandoned, so it must change nothing lasting."""
+
+    def evaluation(self, batch: list[Any]) -> Step:
+        return self.step(batch, 0)
+
+    def after(self, statistics: Statistics) -> Statistics:
+        """Called once a step is complete. Returns more statistics to log."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold for the method to go on."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take up what `state` returned."""

@@ -1,0 +1,115 @@
+"""Models and tokenizers, from names or objects, made ready to train."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from abreast.errors import InputError
+from abreast.log import logger
+
+
+def load_model(model: Any, options: dict[str, Any], kind: Any = None) -> Any:
+    """Load a model by name or path, in float32 unless `options` say otherwise."""
+    if not isinstance(model, str | os.PathLike):
+        if given := sorted(
+            name for name, value in options.items() if name != "trust_remote_code" and value is not None
+        ):
+            raise InputError(
+                f"model_init_kwargs and quantization_config ({', '.join(given)}) apply while a model is loaded, "
+                "and this one is loaded already. Pass the model's name, or remove them."
+            )
+        return model
+    options = {name: value for name, value in options.items() if value is not None}
+    options["dtype"] = options.pop("torch_dtype", options.get("dtype", "float32"))
+    if isinstance(options.get("device_map"), str) and options["device_map"] in ("auto", "balanced", "sequential"):
+        raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
+    return (kind or transformers.AutoModelForCausalLM).from_pretrained(os.fspath(model), **options)
+
+
+_ONE_DEVICE = "A process uses one device: remove device_map, and start a process for each."
+
+
+def load_tokenizer(given: Any, model: Any, options: dict[str, Any]) -> Any:
+    """The tokenizer that was given, or the one saved with the model."""
+    if given is None:
+        if not model.config.name_or_path:
+            raise InputError("The model was not loaded by name, so its tokenizer is unknown. Pass processing_class.")
+        wanted = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
+        chosen = {name: options[name] for name in wanted if name in options}
+        given = transformers.AutoTokenizer.from_pretrained(model.config.name_or_path, **chosen)
+    tokenizer = getattr(given, "tokenizer", given) if isinstance(given, transformers.ProcessorMixin) else given
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise InputError(f"processing_class is a {type(given).__name__}. Pass a transformers tokenizer.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def add_adapter(model: Any, peft_config: Any) -> Any:
+    if peft_config is not None:
+        if has_adapter(model):
+            raise InputError("The model has an adapter already. Remove peft_config, or merge that adapter first.")
+        import peft
+
+        model = peft.get_peft_model(model, peft_config)
+    if has_adapter(model):
+        config = model.active_peft_config
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError(f"peft_config: this {type(config).__name__} adds or watches tokens. Use plain LoRA.")
+    return model
+
+
+def place(model: Any, device: torch.device) -> None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError(f"The model's device_map spreads it over devices. {_ONE_DEVICE}")
+    if any(weight.device != device for weight in model.parameters()):
+        model.to(device)
+
+
+def widen_trained_weights(model: Any) -> None:
+    """Keep trained weights in float32: in 16 bits, an update under a 500th of a weight is rounded away."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if not trained:
+        raise InputError("The model has no weight with requires_grad. Load an adapter with is_trainable=True.")
+    if narrow := [weight for weight in trained if weight.element_size() < 4]:
+        logger.info(f"Trained weights are kept in float32, not {str(narrow[0].dtype).removeprefix('torch.')}.")
+    for weight in narrow:
+        weight.data = weight.data.float()
+
+
+def vocabulary(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def context_limit(model: Any) -> int | None:
+    """The most tokens that the model can take. Rotary positions go on without end; a table of them does not."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 and not getattr(config, "rope_parameters", None) else None
+
+
+def stop_tokens(model: Any, *more: int | None) -> list[int]:
+    """Add `more` to the tokens that end the model's replies, so that it stops there once saved. Returns them all."""
+    saved = model.generation_config.eos_token_id
+    known = [saved] if isinstance(saved, int) else list(saved or ())
+    tokens = list(dict.fromkeys(token for token in (*known, *more) if token is not None))
+    if tokens != known:
+        model.generation_config.eos_token_id = tokens
+    return tokens
+
+
+def has_dropout(model: Any) -> bool:
+    """Whether training mode may draw random numbers, in a dropout module or by a rate that a layer holds."""
+    for module in model.modules():
+        rates = [rate for name, rate in vars(module).items() if any(word in name for word in ("drop", "jitter"))]
+        if isinstance(module, torch.nn.Dropout):
+            rates.append(module.p)
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return True
+    return False

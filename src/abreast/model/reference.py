@@ -1,0 +1,34 @@
+"""The reference policy: the model as it stood before training."""
+
+import copy
+import dataclasses
+
+import torch
+
+from abreast.model import weights
+from abreast.model.policy import Policy
+
+
+class Reference:
+    """Only the trained weights are copied and the rest are shared, so with LoRA it costs a second adapter."""
+
+    def __init__(self, policy: Policy) -> None:
+        frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
+        model, head = copy.deepcopy((policy.model, policy.head), frozen)
+        self.policy = dataclasses.replace(policy, model=model.requires_grad_(False), head=head, routed=False)
+        self._trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        self.origin = weights.fingerprint(self._trained.values())
+
+    @torch.no_grad()
+    def approach(self, share: float) -> None:
+        """Mix `share` of the policy's weights in."""
+        for name, weight in self.state().items():
+            weight.lerp_(self._trained[name], share)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {name: self.policy.model.get_parameter(name) for name in self._trained}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        for name, weight in state.items():
+            self.policy.model.get_parameter(name).copy_(weight)

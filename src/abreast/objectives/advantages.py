@@ -1,0 +1,35 @@
+"""Rewards to advantages. Rewards are [group, completion, function], and NaN marks "no opinion"."""
+
+import torch
+
+_EPSILON = 1e-4
+
+
+def weighted(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each completion's total reward: NaN where no function scored it."""
+    return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), torch.nan)
+
+
+def sum_then_normalize(rewards: torch.Tensor, weights: torch.Tensor, scale: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Centre total rewards on their group, and scale by the spread of the `"group"`, the `"batch"` or `"none"`.
+
+    Returns the advantages and the spread that applies to each.
+    """
+    totals = weighted(rewards, weights)
+    spread = _std(totals, (0, 1) if scale == "batch" else (1,)).expand_as(totals)
+    centred = totals - totals.nanmean(1, keepdim=True)
+    return (centred if scale == "none" else centred / (spread + _EPSILON)).nan_to_num(0.0), spread
+
+
+def normalize_then_sum(rewards: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Standardise each function within the group, then standardise their sum over the batch."""
+    standard = (rewards - rewards.nanmean(1, keepdim=True)) / (_std(rewards, (1,)) + _EPSILON)
+    totals = weighted(standard, weights)
+    spread = _std(totals, (0, 1)).expand_as(totals)
+    return ((totals - totals.nanmean()) / (spread + _EPSILON)).nan_to_num(0.0), spread
+
+
+def _std(values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """The sample standard deviation of the values that are there. A single one has no spread."""
+    squares = (values - values.nanmean(dims, keepdim=True)).square().nansum(dims, keepdim=True)
+    return (squares / ((~values.isnan()).sum(dims, keepdim=True) - 1).clamp(min=1)).sqrt()

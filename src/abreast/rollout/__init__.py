@@ -1,0 +1,1 @@
+"""From prompts to scored completions, on one rank. Nothing here communicates."""

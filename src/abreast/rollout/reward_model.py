@@ -1,0 +1,46 @@
+"""A sequence classifier as a reward function."""
+
+from typing import Any
+
+import torch
+
+from abreast.data import fields
+from abreast.data.tokenizer import Encoder
+from abreast.errors import InputError
+from abreast.log import logger
+
+
+class RewardModel:
+    """Scores the prompt and completion together, with the model's first output."""
+
+    def __init__(self, model: Any, tokenizer: Any, batch_size: int, template_options: dict[str, Any]) -> None:
+        self.model, self._tokenizer, self._encoder = model.eval(), tokenizer, Encoder(tokenizer)
+        self._batch_size, self._template_options = batch_size, template_options
+        self.__name__ = model.config.name_or_path.rstrip("/").split("/")[-1] or type(model).__name__
+        # A decoder finds each row's last token by this id.
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        if model.config.num_labels != 1:
+            logger.warning(
+                f"The reward model {self.__name__} has {model.config.num_labels} outputs, and the reward is its first, "
+                f"{model.config.id2label[0]!r}. To use another, call the model from a reward function."
+            )
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        texts = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        rewards = []
+        for start in range(0, len(texts), self._batch_size):
+            rows = [torch.tensor(ids) for ids in texts[start : start + self._batch_size]]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, True, self._tokenizer.pad_token_id).to(self.model.device)
+            mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+            with torch.no_grad():
+                rewards += self.model(input_ids=ids, attention_mask=mask.to(ids)).logits[:, 0].float().tolist()
+        return rewards
+
+    def _encode(self, prompt: Any, completion: Any) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]
+            return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
+        try:
+            return self._encoder.chat(fields.messages("prompt", prompt) + completion, **self._template_options)
+        except InputError as error:
+            raise InputError(f"The reward model {self.__name__} cannot read a completion: {error}") from None

@@ -1,0 +1,119 @@
+"""Choosing the next token. Its noise is keyed by the completion and the position, never by the batch."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from abreast.data.keys import uniform
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that shapes a completion. The settings saved with a model play no part."""
+
+    max_new_tokens: int
+    stop_tokens: frozenset[int]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    min_new_tokens: int = 0
+    suppress_tokens: tuple[int, ...] = ()
+    do_sample: bool = True
+    context: int | None = None
+
+    def room(self, prompt: np.ndarray) -> int:
+        return min(self.max_new_tokens, self.context - len(prompt)) if self.context else self.max_new_tokens
+
+
+class Request(NamedTuple):
+    """A prompt, and a key for each completion that is wanted of it."""
+
+    prompt: np.ndarray
+    keys: list[int]
+
+
+@dataclass(eq=False)
+class Draft:
+    """A completion as it grows. `entropy` is the policy's at each token, before any filter."""
+
+    prompt: np.ndarray
+    key: int
+    tokens: list[int] = field(default_factory=list)
+    entropy: list[float] = field(default_factory=list)
+
+    def stopped(self, sampling: Sampling) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
+
+    def finished(self, sampling: Sampling) -> bool:
+        return self.stopped(sampling) or len(self.tokens) >= sampling.room(self.prompt)
+
+
+def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> None:
+    """Give each draft its next token, from its row of `logits`."""
+    log_probs = (logits / sampling.temperature).log_softmax(-1)
+    probabilities = log_probs.exp()
+    entropy = -(probabilities * log_probs).sum(-1)
+    filtered = _filter(drafts, logits, sampling)
+    if filtered is not None:
+        probabilities = filtered.softmax(-1)
+    tokens = _draw(drafts, probabilities) if sampling.do_sample else probabilities.argmax(-1)
+    for draft, token, spread in zip(drafts, tokens.tolist(), entropy.tolist(), strict=True):
+        if math.isnan(spread):
+            raise FloatingPointError("The model's logits are not finite, so no token can be sampled.")
+        draft.tokens.append(token)
+        draft.entropy.append(spread)
+
+
+def _draw(drafts: list[Draft], probabilities: torch.Tensor) -> torch.Tensor:
+    """Gumbel-max in two levels, a block and then a token in it, which takes 2√V noise values.
+
+    Rounding changes the choice only where the two best nearly tie. With a cumulative sum, any boundary could.
+    """
+    rows, vocabulary = probabilities.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
+    keys, positions = np.array([(draft.key, len(draft.tokens)) for draft in drafts], np.int64).T[:, :, None]
+    # The largest p / Exp(1) is the largest log p + Gumbel.
+    waits = -np.log(uniform(keys, positions * 2 * side + np.arange(2 * side)))
+    outer, inner = torch.from_numpy(waits).float().to(probabilities.device).split(side, 1)
+    block = (blocks.sum(-1) / outer).argmax(-1)
+    return block * side + (blocks[torch.arange(rows, device=block.device), block] / inner).argmax(-1)
+
+
+def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> torch.Tensor | None:
+    """The logits after penalties, temperature and cut-offs; or None where only the temperature applies."""
+    cuts = []
+    if sampling.top_k:
+        cuts.append(transformers.TopKLogitsWarper(sampling.top_k))
+    if sampling.top_p < 1:
+        cuts.append(transformers.TopPLogitsWarper(sampling.top_p))
+    if sampling.min_p:
+        cuts.append(transformers.MinPLogitsWarper(sampling.min_p))
+    young = [row for row, draft in enumerate(drafts) if len(draft.tokens) < sampling.min_new_tokens]
+    if not (cuts or young or sampling.suppress_tokens or sampling.repetition_penalty != 1):
+        return None
+
+    logits = logits / sampling.temperature
+    if sampling.repetition_penalty != 1:
+        logits = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(
+            _seen(drafts, logits), logits
+        )
+    logits[:, list(sampling.suppress_tokens)] = -torch.inf
+    for token in sampling.stop_tokens:
+        logits[young, token] = -torch.inf
+    for cut in cuts:
+        logits = cut(None, logits)
+    return logits
+
+
+def _seen(drafts: list[Draft], logits: torch.Tensor) -> torch.Tensor:
+    """Each draft's tokens so far. Repeating them to fill the row adds none."""
+    histories = [np.concatenate([draft.prompt, np.array(draft.tokens, np.int64)]) for draft in drafts]
+    longest = max(map(len, histories))
+    return torch.from_numpy(np.stack([np.resize(history, longest) for history in histories])).to(logits.device)

@@ -1,0 +1,1 @@
+"""For each method, its config and the wiring of data, objectives and the loop."""

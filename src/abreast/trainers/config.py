@@ -1,0 +1,153 @@
+"""The settings that all trainers share."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from transformers import TrainingArguments
+
+from abreast import guard
+from abreast.data.plan import Limit
+from abreast.errors import InputError
+from abreast.log import count
+from abreast.ranks import world
+from abreast.trainers import options
+from abreast.trainers.options import Use, option
+
+# These step inside the backward pass, or need to be told when the model is evaluated.
+_UNSERVED_OPTIMIZERS = ("layerwise", "lomo", "schedule_free")
+
+
+class Sizes(NamedTuple):
+    """`step` is the global batch. `items` rows of the data set are read at a time, and make `rows` to train on."""
+
+    step: int
+    items: int
+    rows: int
+
+
+@dataclass(repr=False)
+class Config(TrainingArguments):
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
+        *TrainingArguments._VALID_DICT_FIELDS,
+        "activation_checkpointing_kwargs",
+        "model_init_kwargs",
+    ]
+
+    global_batch_size: int | None = option(
+        None, "Rows in a step, on any number of processes. Unset, the batch grows with the processes.", Use.FREE
+    )
+    max_tokens_per_micro_batch: int | None = option(
+        None, "Bound a micro-batch by its tokens, in place of per_device_train_batch_size's rows.", Use.FREE
+    )
+    logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
+    bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")
+    activation_checkpointing: bool | None = option(None, "Save memory by computing twice. On by default.", Use.FREE)
+    gradient_checkpointing: bool | None = option(None, "Another name for activation_checkpointing.", Use.FREE)
+    activation_checkpointing_kwargs: dict[str, Any] | str | None = option(None, "Takes every_n_layers.", Use.FREE)
+    gradient_checkpointing_kwargs: dict[str, Any] | str | None = option(
+        None, "Another name for activation_checkpointing_kwargs.", Use.FREE
+    )
+    restore_callback_states_from_checkpoint: bool = option(True, "A resume restores callbacks' state.", Use.FREE)
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained.", Use.FREE)
+    trust_remote_code: bool = option(False, "Run code that comes with a model.", Use.FREE)
+    router_aux_loss_coef: float | None = option(None, "Weight of the experts' balancing loss. By default the model's.")
+    pad_to_multiple_of: int | str | None = option("auto", "tokens are laid flat, without padding", Use.UNNEEDED)
+
+    def __post_init__(self) -> None:
+        self._settle_aliases()
+        options.refuse_unsupported(self)
+        self._settle_device()
+        # Both must come first: TrainingArguments joins the process group.
+        guard.install(output_dir=self.output_dir or "trainer_output", timeout=self.ddp_timeout)
+        if self.use_cpu and self.ddp_backend in (None, "gloo"):
+            world.join_on_cpu(self.ddp_timeout)
+        super().__post_init__()
+        self._n_gpu: int = min(self._n_gpu, 1)
+        self.validate()
+
+    def validate(self) -> None:
+        """Trainers call this again, since a script may set fields after it has made the config."""
+        options.refuse_unsupported(self)
+        sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps")
+        for name in (*sizes, "per_device_train_batch_size", "per_device_eval_batch_size"):
+            options.within(self, name, 1, whole=True)
+        if hasattr(self, "train_sampling_strategy"):
+            options.one_of(self, "train_sampling_strategy", "random", "sequential")
+        optimizer = str(getattr(self.optim, "value", self.optim))
+        if any(word in optimizer for word in _UNSERVED_OPTIMIZERS):
+            raise InputError(
+                f"optim={optimizer!r} is refused: it needs a loop of its own. Use another, such as 'adamw_torch'."
+            )
+        given = self.mapping("activation_checkpointing_kwargs")
+        if unknown := [
+            name for name, value in given.items() if value and name not in ("every_n_layers", "use_reentrant")
+        ]:
+            raise InputError(
+                f"activation_checkpointing_kwargs: {', '.join(unknown)} is refused. It takes every_n_layers."
+            )
+        if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._grown_batch()):
+            raise InputError(
+                f"global_batch_size={self.global_batch_size} fixes the batch, and gradient_accumulation_steps="
+                f"{self.gradient_accumulation_steps} would make it {self._grown_batch()}. Remove the latter."
+            )
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        """A copy of a field that holds a dict, which may have been given as JSON."""
+        value = getattr(self, name) or {}
+        if not isinstance(value, dict):
+            raise InputError(f"{name}={value!r} is refused. Use a dict, or a JSON object.")
+        return dict(value)
+
+    def sizes(self) -> Sizes:
+        rows = self.global_batch_size or self._grown_batch()
+        return Sizes(rows, rows, rows)
+
+    def describe(self, sizes: Sizes) -> str:
+        """The run's first log line."""
+        return f"{self._global_batch(sizes, 'row')} {self._pinned_by(global_batch_size=sizes.step)}"
+
+    def limit(self, *, evaluation: bool = False) -> Limit:
+        if self.max_tokens_per_micro_batch:
+            return Limit(math.inf, self.max_tokens_per_micro_batch)
+        return Limit(self.per_device_eval_batch_size if evaluation else self.per_device_train_batch_size)
+
+    def _global_batch(self, sizes: Sizes, noun: str) -> str:
+        return f"Global batch: {count(sizes.step, noun)}, on {count(world.size(), 'process', 'processes')}."
+
+    def _pinned_by(self, **settings: int) -> str:
+        listed = " and ".join(f"{name}={value}" for name, value in settings.items())
+        if self.global_batch_size:
+            return f"It is pinned by {listed}."
+        return f"It grows with the processes: for the same run on any number, set {listed}."
+
+    def _grown_batch(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * world.size()
+
+    def _settle_aliases(self) -> None:
+        for suffix, default in (("", True), ("_kwargs", None)):
+            names = f"activation_checkpointing{suffix}", f"gradient_checkpointing{suffix}"
+            new, old = (getattr(self, name) for name in names)
+            if None not in (new, old) and new != old:
+                raise InputError(f"{names[0]}={new!r} and {names[1]}={old!r} name one setting. Give only one of them.")
+            for name in names:
+                setattr(self, name, next((value for value in (new, old) if value is not None), default))
+
+    def _settle_device(self) -> None:
+        for engine in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+            if _switched_on(f"ACCELERATE_USE_{engine}"):
+                raise InputError(f"The accelerate config asks for {engine}, which is refused: sharding is not built.")
+        # Without this, accelerate would let every rank on a CPU believe that it is alone.
+        self.use_cpu: bool = self.use_cpu or _switched_on("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        if self.bf16 is None:
+            launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+            if launched not in ("no", "bf16"):
+                raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, or none.")
+            native = not self.use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
+            self.bf16 = launched == "bf16" or native
+
+
+def _switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -1,0 +1,88 @@
+"""The settings of GRPO."""
+
+from dataclasses import dataclass
+
+from abreast.errors import InputError
+from abreast.objectives.entropy import Controller
+from abreast.objectives.policy import VARIANTS, Trust
+from abreast.trainers import options
+from abreast.trainers.online.config import OnlineConfig
+from abreast.trainers.options import Use, option
+
+
+@dataclass(repr=False)
+class GRPOConfig(OnlineConfig):
+    """`TrainingArguments`, with the fields of TRL's `GRPOConfig`."""
+
+    loss_type: str = option("dapo", f"One of {', '.join(VARIANTS)}.")
+    importance_sampling_level: str = option("token", "Take the ratio per 'token' or per 'sequence'.")
+    scale_rewards: str = option("group", "Divide advantages by the spread of the 'group', the 'batch', or 'none'.")
+    multi_objective_aggregation: str = option("sum_then_normalize", "Or 'normalize_then_sum'.")
+    mask_truncated_completions: bool = option(False, "Learn nothing from completions that did not end.")
+    top_entropy_quantile: float = option(1.0, "Apply the policy loss to this share of tokens, those of most entropy.")
+    off_policy_mask_threshold: float | None = option(None, "Mask bad completions that have drifted by more than this.")
+
+    epsilon: float = option(0.2, "How far below 1 the ratio may go.")
+    epsilon_high: float | None = option(None, "How far above. By default epsilon; for cispo, a cap of 5.")
+    delta: float | None = option(None, "A cap on the ratio, also where the advantage is negative.")
+    sapo_temperature_pos: float = option(1.0, "sapo's gate, for positive advantages.")
+    sapo_temperature_neg: float = option(1.05, "sapo's gate, for the others.")
+    vespo_k_pos: float = option(2.0, "vespo's exponent, for advantages that are not negative.")
+    vespo_lambda_pos: float = option(3.0, "vespo's decay, for advantages that are not negative.")
+    vespo_k_neg: float = option(3.0, "vespo's exponent, for negative advantages.")
+    vespo_lambda_neg: float = option(2.0, "vespo's decay, for negative advantages.")
+
+    beta: float = option(0.0, "Weight of the KL to the reference, which is the model as it was given.")
+    use_bias_correction_kl: bool = option(True, "Weigh the KL by the importance ratio.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy from time to time.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that mixture.")
+    ref_model_sync_steps: int = option(512, "Steps between those moves.")
+
+    entropy_coef: float = option(0.0, "Weight of the entropy bonus.")
+    use_adaptive_entropy: bool = option(False, "Adjust that weight to hold entropy at entropy_target.")
+    entropy_target: float = option(0.2, "Mean entropy per token, in nats.")
+    entropy_coef_delta: float = option(0.005, "How much the weight moves in a step.")
+    entropy_coef_min: float = option(0.0, "Its least value.")
+    entropy_coef_max: float = option(1.0, "Its greatest value.")
+
+    max_tool_calling_iterations: int | None = option(None, "tool calling is not built", Use.REFUSED)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        if self.loss_type == "cispo" and self.epsilon_high is None:
+            self.epsilon_high = 5.0
+        super().__post_init__()
+
+    def validate(self) -> None:
+        super().validate()
+        options.one_of(self, "loss_type", *VARIANTS)
+        options.one_of(self, "importance_sampling_level", "token", "sequence")
+        options.one_of(self, "scale_rewards", "group", "batch", "none")
+        options.one_of(self, "multi_objective_aggregation", "sum_then_normalize", "normalize_then_sum")
+        for name in ("top_entropy_quantile", "ref_model_mixup_alpha"):
+            options.within(self, name, 0, 1)
+        for name in ("beta", "epsilon", "epsilon_high", "delta"):
+            options.within(self, name, 0)
+        options.within(self, "ref_model_sync_steps", 1, whole=True)
+        if self.sync_ref_model and not self.beta:
+            raise InputError("sync_ref_model=True is refused: with beta=0 there is no reference. Set beta.")
+        if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
+            raise InputError(
+                f"scale_rewards={self.scale_rewards!r} is refused: normalize_then_sum does its own scaling."
+            )
+
+    def trust(self) -> Trust:
+        return Trust(
+            self.epsilon,
+            self.epsilon if self.epsilon_high is None else self.epsilon_high,
+            self.delta,
+            (self.sapo_temperature_pos, self.sapo_temperature_neg),
+            (self.vespo_k_pos, self.vespo_k_neg),
+            (self.vespo_lambda_pos, self.vespo_lambda_neg),
+        )
+
+    def entropy_controller(self) -> Controller | None:
+        if not self.use_adaptive_entropy:
+            return None
+        return Controller(self.entropy_target, self.entropy_coef_delta, self.entropy_coef_min, self.entropy_coef_max)

@@ -1,0 +1,75 @@
+"""GRPO's loss for one step, from the pure objectives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.loop.step import Loss
+from abreast.model.policy import Scores
+from abreast.objectives import policy
+from abreast.ranks.statistics import Max, Mean, Min, Statistics
+from abreast.trainers.grpo.config import GRPOConfig
+from abreast.trainers.grpo.samples import Sample
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    """What is known of the whole step before any backward pass. `chosen` marks the targets of the policy loss."""
+
+    args: GRPOConfig
+    samples: list[Sample]
+    chosen: list[np.ndarray]
+    chosen_count: int
+    weights: torch.Tensor
+    denominator: float
+    entropy_weight: float | None
+
+    def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
+        args, samples = self.args, [self.samples[number] for number in numbers]
+
+        def flat(arrays: list[Any]) -> torch.Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device)
+
+        lengths = [len(sample.sequence.targets) for sample in samples]
+        tokens = policy.Tokens(
+            scores.log_probs,
+            scores.log_probs.detach() if samples[0].old is None else flat([sample.old for sample in samples]),
+            owner=flat([np.full(length, place) for place, length in enumerate(lengths)]),
+            lengths=flat([lengths]),
+            advantages=flat([np.array([sample.advantage for sample in samples], np.float32)]),
+        )
+        ratio = policy.importance_ratio(tokens, args.importance_sampling_level)
+        losses, notes = policy.VARIANTS[args.loss_type].surrogate(tokens, ratio, args.trust())
+        statistics: Statistics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
+
+        chosen = flat([self.chosen[number] for number in numbers])
+        losses = losses * chosen
+        if args.off_policy_mask_threshold is not None:
+            known = all(sample.sampled is not None for sample in samples)
+            sampled = flat([sample.sampled for sample in samples]) if known else tokens.old_log_probs
+            losses = losses * policy.near_policy(tokens, sampled, args.off_policy_mask_threshold)
+        if args.beta:
+            kl = policy.kl(
+                tokens, flat([sample.reference for sample in samples]), corrected=args.use_bias_correction_kl
+            )
+            losses, statistics["kl"] = losses + args.beta * kl, Mean.of(kl)
+
+        loss = (losses * self.weights[list(numbers)].to(losses.device)[tokens.owner]).sum() / self.denominator
+        if self.entropy_weight is None:
+            return Loss({"loss": loss}, statistics)
+        entropy = (scores.entropy * chosen).sum() / self.chosen_count
+        return Loss(
+            {"loss": loss - self.entropy_weight * entropy, "policy_loss": loss, "bonus_entropy": entropy}, statistics
+        )
+
+    def _describe(self, tokens: policy.Tokens, notes: dict[str, torch.Tensor]) -> Statistics:
+        """Where a sequence has one ratio, each sequence counts once."""
+        by_sequence = {name: tokens.sequence_mean(note.float()) for name, note in notes.items()}
+        one_ratio = self.args.importance_sampling_level == "sequence" or self.args.loss_type == "vespo"
+        statistics: Statistics = {name: Mean.of(note) for name, note in (by_sequence if one_ratio else notes).items()}
+        if "clip_ratio/low_mean" in notes:
+            statistics["clip_ratio/low_min"] = Min.of(by_sequence["clip_ratio/low_mean"])
+            statistics["clip_ratio/high_max"] = Max.of(by_sequence["clip_ratio/high_mean"])
+        return statistics

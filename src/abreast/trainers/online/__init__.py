@@ -1,0 +1,1 @@
+"""What methods that sample their own training data have in common."""

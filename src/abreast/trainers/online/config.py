@@ -1,0 +1,147 @@
+"""The settings of methods that sample their own training data."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from abreast.errors import InputError
+from abreast.log import count
+from abreast.rollout.sampling import Sampling
+from abreast.trainers import options
+from abreast.trainers.config import Config, Sizes
+from abreast.trainers.options import Use, option
+
+_NO_VLLM = "it applies only with use_vllm"
+_BATCHING = "the sampler always batches continuously, with a cache of its own"
+_SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)} - {"stop_tokens", "context"}
+
+
+@dataclass(repr=False)
+class OnlineConfig(Config):
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
+        *Config._VALID_DICT_FIELDS,
+        "generation_kwargs",
+        "chat_template_kwargs",
+        "transformers_continuous_batching_config",
+    ]
+
+    learning_rate: float = option(1e-6, "The peak learning rate.")
+    disable_dropout: bool = option(True, "Turn dropout off, so that sampler, policy and reference agree.")
+    cast_lm_head_to_fp32: bool = option(False, "Compute the output layer in float32, also under bf16.")
+    remove_unused_columns: bool | None = option(False, "Keep other columns from the reward functions.")
+    shuffle_dataset: bool | None = option(True, "Shuffle the prompts in each epoch.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the chat template.")
+    reward_weights: list[float] | None = option(None, "A weight for each reward function. By default all are 1.")
+
+    num_generations: int = option(8, "Completions for each prompt.")
+    num_generations_eval: int | None = option(None, "The same, in evaluation. By default num_generations.", Use.FREE)
+    generation_batch_size: int | None = option(None, "Completions sampled at a time. By default a step's.", Use.FREE)
+    steps_per_generation: int | None = option(None, "The same, counted in accumulation steps.", Use.FREE)
+    num_iterations: int = option(1, "How often each completion is trained on.")
+    max_rows_in_flight: int = option(256, "The most completions that a process decodes at once.", Use.FREE)
+
+    max_completion_length: int | None = option(512, "The most tokens in a completion.")
+    temperature: float = option(1.0, "Divides the logits of sampler, policy and reference alike.")
+    top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
+    top_k: int | None = option(0, "Sample among this many of the likeliest tokens. 0 means all.")
+    min_p: float | None = option(None, "Sample among tokens at least this share as likely as the likeliest.")
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens that the prompt or completion holds.")
+    generation_kwargs: dict[str, Any] | str | None = option(
+        None, "Further sampling settings, which override those above."
+    )
+
+    log_completions: bool = option(False, "Show and save completions with each log entry.", Use.FREE)
+    num_completions_to_print: int | None = option(None, "How many of them to show. By default all.", Use.FREE)
+    log_unique_prompts: bool = option(False, "Show one completion for each prompt.", Use.FREE)
+    log_multimodal: bool = option(True, "abreast trains on text only", Use.UNNEEDED)
+    log_completions_hub_repo: str | None = option(None, "nothing is uploaded", Use.REFUSED)
+
+    cache_implementation: str | None = option(None, _BATCHING, Use.UNNEEDED)
+    use_transformers_continuous_batching: bool = option(False, _BATCHING, Use.UNNEEDED)
+    transformers_continuous_batching_config: dict[str, Any] | str | None = option(None, _BATCHING, Use.UNNEEDED)
+    use_transformers_paged: bool = option(False, _BATCHING, Use.UNNEEDED)
+    ds3_gather_for_generation: bool = option(True, "each process holds the whole model", Use.UNNEEDED)
+
+    use_vllm: bool = option(False, "vLLM is not wired in. Remove it to use the built-in sampler", Use.REFUSED)
+    vllm_structured_outputs_regex: str | None = option(None, "the sampler follows no grammar", Use.REFUSED)
+    vllm_mode: str = option("colocate", _NO_VLLM, Use.UNNEEDED)
+    vllm_model_impl: str = option("vllm", _NO_VLLM, Use.UNNEEDED)
+    vllm_enable_sleep_mode: bool = option(False, _NO_VLLM, Use.UNNEEDED)
+    vllm_server_base_url: str | None = option(None, _NO_VLLM, Use.UNNEEDED)
+    vllm_server_host: str = option("0.0.0.0", _NO_VLLM, Use.UNNEEDED)
+    vllm_server_port: int = option(8000, _NO_VLLM, Use.UNNEEDED)
+    vllm_server_timeout: float = option(240.0, _NO_VLLM, Use.UNNEEDED)
+    vllm_group_port: int = option(51216, _NO_VLLM, Use.UNNEEDED)
+    vllm_gpu_memory_utilization: float = option(0.3, _NO_VLLM, Use.UNNEEDED)
+    vllm_max_model_length: int | None = option(None, _NO_VLLM, Use.UNNEEDED)
+    vllm_tensor_parallel_size: int = option(1, _NO_VLLM, Use.UNNEEDED)
+    vllm_importance_sampling_correction: bool = option(True, _NO_VLLM, Use.UNNEEDED)
+    vllm_importance_sampling_mode: str = option("sequence_mask", _NO_VLLM, Use.UNNEEDED)
+    vllm_importance_sampling_clip_max: float | None = option(3.0, _NO_VLLM, Use.UNNEEDED)
+    vllm_importance_sampling_clip_min: float | None = option(None, _NO_VLLM, Use.UNNEEDED)
+    vllm_importance_sampling_cap: float | None = option(None, _NO_VLLM, Use.UNNEEDED)
+
+    def validate(self) -> None:
+        super().validate()
+        options.within(self, "num_generations", 2, whole=True)
+        counts = ("num_generations_eval", "generation_batch_size", "steps_per_generation", "num_iterations")
+        for name in (*counts, "max_rows_in_flight", "max_completion_length"):
+            options.within(self, name, 1, whole=True)
+        if self.generation_batch_size and self.steps_per_generation:
+            raise InputError("generation_batch_size and steps_per_generation name one setting. Give only one of them.")
+        self.sampling([], None, 1)
+
+    def sampling(self, stop_tokens: list[int], context: int | None, longest: int) -> Sampling:
+        """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""
+        given = self.mapping("generation_kwargs")
+        stops = given.pop("eos_token_id", stop_tokens)
+        given.pop("pad_token_id", None)  # nothing is padded
+        if unknown := sorted(set(given) - _SAMPLING_KEYS):
+            taken = ", ".join(sorted({*_SAMPLING_KEYS, "eos_token_id"}))
+            raise InputError(f"generation_kwargs: {', '.join(unknown)} is refused. The sampler takes {taken}.")
+        own = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+        settings = {name: value for name, value in {**own, **given}.items() if value is not None}
+        settings.setdefault("max_new_tokens", self.max_completion_length or longest)
+        settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # scripts say "all" with 0, 0.0 and -1
+        settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
+        sampling = Sampling(
+            stop_tokens=frozenset([stops] if isinstance(stops, int) else stops or ()), context=context, **settings
+        )
+        for name, least, most in (
+            ("temperature", 1e-6, math.inf),
+            ("repetition_penalty", 1e-6, math.inf),
+            ("top_p", 1e-6, 1),
+            ("min_p", 0, 1),
+        ):
+            options.within(sampling, name, least, most)
+        options.within(sampling, "max_new_tokens", 1, whole=True)
+        return dataclasses.replace(sampling, repetition_penalty=float(sampling.repetition_penalty))
+
+    def sizes(self) -> Sizes:
+        """Sizes that do not divide are rounded up, so that every generation is of whole groups."""
+        step, generation = self._asked_sizes()
+        prompts = math.ceil(max(step, generation) / self.num_generations)
+        completions = prompts * self.num_generations
+        if completions != generation:
+            step = math.ceil(completions / math.ceil(generation / step))
+        return Sizes(step, prompts, completions)
+
+    def describe(self, sizes: Sizes) -> str:
+        pins = {"global_batch_size": sizes.step} | (
+            {"generation_batch_size": sizes.rows} if sizes.rows != sizes.step else {}
+        )
+        step, generation = self._asked_sizes()
+        rounded = (
+            f" The sizes asked for, {step} and {generation}, are rounded up so that each generation is of whole groups"
+            " and fills a step."
+        )
+        return (
+            f"{self._global_batch(sizes, 'completion')} "
+            f"Generation batch: {sizes.rows:,} ({count(sizes.items, 'prompt')} x {self.num_generations}). "
+            f"{self._pinned_by(**pins)}{rounded if generation != sizes.rows else ''}"
+        )
+
+    def _asked_sizes(self) -> tuple[int, int]:
+        step, accumulated = super().sizes().step, self.gradient_accumulation_steps
+        return step, self.generation_batch_size or step * (self.steps_per_generation or accumulated) // accumulated

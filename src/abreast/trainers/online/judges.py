@@ -1,0 +1,54 @@
+"""A trainer's `reward_funcs`, in all their forms, as plain functions."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from abreast import guard
+from abreast.errors import InputError
+from abreast.model import loading
+from abreast.ranks.collectives import copy_from_first
+from abreast.ranks.together import require_same
+from abreast.rollout.reward_model import RewardModel
+from abreast.rollout.rewards import Judges
+from abreast.trainers import setup
+from abreast.trainers.online.config import OnlineConfig
+
+
+def make_judges(reward_funcs: Any, tokenizers: Any, args: OnlineConfig) -> Judges:
+    sources = _listed(reward_funcs)
+    if not sources:
+        raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
+    tokenizers = _listed(tokenizers) or [None] * len(sources)
+    for name, given in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
+        if given is not None and len(given) != len(sources):
+            raise InputError(f"{name} has {len(given)} entries for {len(sources)} reward functions. Give one for each.")
+    judges = Judges([_function(*pair, args) for pair in zip(sources, tokenizers, strict=True)], guard.watch)
+    require_same("compare the reward functions", {"reward_funcs": judges.names}, "Give every rank the same ones.")
+    return judges
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _function(source: Any, tokenizer: Any, args: OnlineConfig) -> Any:
+    options = {"trust_remote_code": args.trust_remote_code}
+    if isinstance(source, str | os.PathLike):
+        dtype = args.mapping("model_init_kwargs").get("dtype", "float32")
+        name, kind = source, transformers.AutoModelForSequenceClassification
+        source, report = loading.load_model(name, {**options, "dtype": dtype, "output_loading_info": True}, kind)
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
+            )
+    if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
+        loading.place(source, setup.device_of(args))
+        copy_from_first(source.parameters(), label="copy rank 0's reward model")
+        tokenizer = loading.load_tokenizer(tokenizer, source, options)
+        return RewardModel(source, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"))
+    if not callable(source):
+        raise InputError(f"reward_funcs holds a {type(source).__name__}. Pass functions, reward models or their names.")
+    return source

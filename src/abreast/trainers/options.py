@@ -1,0 +1,122 @@
+"""What abreast does with each field of a config. No field is silently ignored.
+
+A field that is listed nowhere, as one that a later transformers adds, is refused once it is set.
+"""
+
+import dataclasses
+import enum
+import json
+from typing import Any
+
+from abreast.errors import InputError
+
+
+class Use(enum.Enum):
+    SHAPES = "works, and shapes the run: all ranks must agree on it, and so must a resume"
+    FREE = "works, and may differ on a resume"
+    UNNEEDED = "accepted, and the log says why it has no effect"
+    REFUSED = "an error that names it"
+
+
+def option(default: Any, help: str, use: Use = Use.SHAPES) -> Any:
+    """A field of ours. For one that is unneeded or refused, `help` gives the reason."""
+    return dataclasses.field(default=default, metadata={"help": help.replace("%", "%%"), "use": use})
+
+
+_SHAPES = """
+    num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
+    weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm tf32 full_determinism seed
+    data_seed dataloader_drop_last train_sampling_strategy
+"""
+# The batch sizes are here because it is their product, the global batch, that shapes the run.
+_FREE = """
+    output_dir per_device_train_batch_size gradient_accumulation_steps per_device_eval_batch_size torch_compile
+    torch_compile_backend torch_compile_mode torch_empty_cache_steps logging_strategy logging_first_step
+    log_on_each_node logging_nan_inf_filter include_num_input_tokens_seen log_level log_level_replica disable_tqdm
+    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
+    eval_delay eval_on_start prediction_loss_only save_only_model save_strategy save_steps save_total_limit
+    load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint use_cpu ddp_backend
+    ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank hub_token hub_private_repo hub_model_id
+"""
+_UNNEEDED = {
+    "rows are read without a DataLoader": """
+        dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
+        dataloader_multiprocessing_context dataloader_in_order remove_unused_columns length_column_name
+    """,
+    "gradients are summed without the DDP wrapper": "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph",
+    "evaluation gathers sums, not predictions": "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
+    "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
+    "the sampler has a cache of its own, and training needs none": "use_cache",
+}
+_REFUSED = {
+    "fp16 needs loss scaling, which is not built. Use bf16": "fp16",
+    "sharding is not built: each process holds the whole model": "fsdp fsdp_config deepspeed parallelism_config",
+    "evaluation runs at the precision of training": "bf16_full_eval fp16_full_eval",
+    "losses are always divided by the counts of the global batch": "average_tokens_across_devices",
+    "logits never exist whole": "label_smoothing_factor include_for_metrics batch_eval_metrics",
+    "the output head is chunked already, and Liger would replace it": "use_liger_kernel liger_kernel_config",
+    "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
+    "a resumed run always goes on at the right row": "ignore_data_skip",
+    "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",
+    "nothing is uploaded. Call trainer.model.push_to_hub": "push_to_hub hub_strategy hub_always_push hub_revision",
+}
+_UNKNOWN = (Use.REFUSED, "it is not built")
+_INHERITED = {
+    **dict.fromkeys(_SHAPES.split(), (Use.SHAPES, "")),
+    **dict.fromkeys(_FREE.split(), (Use.FREE, "")),
+    **{name: (Use.UNNEEDED, reason) for reason, names in _UNNEEDED.items() for name in names.split()},
+    **{name: (Use.REFUSED, reason) for reason, names in _REFUSED.items() for name in names.split()},
+}
+
+
+def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
+    if "use" in field.metadata:
+        return field.metadata["use"], field.metadata["help"]
+    return _INHERITED.get(field.name, _UNKNOWN)
+
+
+def changed(config: Any, use: Use) -> dict[str, str]:
+    """The fields with this `use` that were set, and the reason for each."""
+    fields = (field for field in dataclasses.fields(config) if use_of(field)[0] is use)
+    return {field.name: use_of(field)[1] for field in fields if not _is_default(config, field)}
+
+
+def refuse_unsupported(config: Any) -> None:
+    if refused := changed(config, Use.REFUSED):
+        lines = (f"{name}={getattr(config, name)!r} is refused: {reason}." for name, reason in refused.items())
+        raise InputError(" ".join(lines))
+
+
+def shaping(config: Any) -> dict[str, Any]:
+    """The settings that shape the run, as JSON holds them."""
+    names = (field.name for field in dataclasses.fields(config) if use_of(field)[0] is Use.SHAPES)
+    return json.loads(json.dumps({name: getattr(config, name) for name in names}, default=lambda o: type(o).__name__))
+
+
+def one_of(config: Any, name: str, *choices: Any) -> None:
+    if getattr(config, name) not in choices:
+        raise InputError(f"{name}={getattr(config, name)!r} is refused. Use one of {', '.join(map(repr, choices))}.")
+
+
+def within(config: Any, name: str, least: float, most: float = float("inf"), *, whole: bool = False) -> None:
+    """Check a number's range. None passes where the field's type allows it."""
+    value = getattr(config, name)
+    if value is None and "None" in str(config.__dataclass_fields__[name].type):
+        return
+    if not isinstance(value, int if whole else int | float) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
+        raise InputError(f"{name}={value!r} is refused. Use a {'whole ' * whole}number {bounds}.")
+
+
+def _is_default(config: Any, field: dataclasses.Field[Any]) -> bool:
+    value = getattr(config, field.name)
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    # TrainingArguments rewrites these by itself.
+    if field.name == "dataloader_pin_memory" and config.use_cpu:
+        return True
+    if field.name == "accelerator_config" and value:
+        from transformers.trainer_pt_utils import AcceleratorConfig
+
+        given = value if isinstance(value, dict) else getattr(value, "__dict__", {"file": value})
+        return given.items() <= vars(AcceleratorConfig()).items()
+    return value == default or not (value or default)

@@ -1,0 +1,116 @@
+"""Supervised fine-tuning on the one loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abreast.data.examples import Examples
+from abreast.data.fitting import Fitted
+from abreast.data.sequence import Row, count_targets, count_tokens
+from abreast.data.source import Stream, open_source
+from abreast.data.tokenizer import Encoder
+from abreast.loop.engine import Engine
+from abreast.loop.step import Loss, Method, Step
+from abreast.model import loading
+from abreast.model.policy import Scores
+from abreast.objectives.likelihood import LOSSES
+from abreast.ranks.statistics import Mean
+from abreast.trainers import experts, setup
+from abreast.trainers.config import Sizes
+from abreast.trainers.sft import tokens
+from abreast.trainers.sft.config import SFTConfig
+from abreast.trainers.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Supervised(Method):
+    """The mean of a loss over the batch's targets."""
+
+    engine: Engine
+    objective: Callable[[torch.Tensor], torch.Tensor]
+    router_weight: float
+
+    def step(self, batch: list[Row], part: int) -> Step:
+        targets = count_targets(batch)
+
+        def loss(_: tuple[int, ...], scores: Scores) -> Loss:
+            statistics = {"entropy": Mean.of(scores.entropy), "mean_token_accuracy": Mean.of(scores.correct)}
+            return Loss({"loss": self.objective(scores.log_probs).sum() / targets}, {**statistics})
+
+        return experts.balanced(Step(batch, loss, targets, count_tokens(batch)), self.engine, self.router_weight)
+
+
+class SFTTrainer(Trainer):
+    """Trains a causal language model on text, conversations, prompt-completion pairs or ready tokens.
+
+    The arguments are those of TRL's `SFTTrainer`. A data set may also be a list of dicts.
+    """
+
+    _config = SFTConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: None = None,
+        compute_metrics: None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+    ) -> None:
+        setup.refuse_arguments(
+            "rows are never padded. Put any masking in a 'labels' column", data_collator=data_collator
+        )
+        setup.refuse_arguments(
+            "logits never exist whole. Compute other figures in a callback's on_evaluate",
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        super().__init__(
+            model, args, processing_class, callbacks, optimizers, quantization_config, optimizer_cls_and_kwargs
+        )
+        with_adapter = peft_config is not None or loading.has_adapter(self.model)
+        tokens.adapt(self.model, self.processing_class, self.args, with_adapter=with_adapter)
+        self._formatter = formatting_func
+        self._prepare(train_dataset, eval_dataset, peft_config)
+
+    def _recipe(self, *, evaluation: bool) -> Fitted:
+        args, encoder = self.args, Encoder(self.processing_class)
+        loading.stop_tokens(self.model, encoder.end_of_turn())
+        examples = Examples(
+            encoder,
+            loading.vocabulary(self.model),
+            args.dataset_text_field,
+            args.completion_only_loss,
+            args.assistant_only_loss,
+            self._formatter,
+        )
+        limits = [None if args.takes_rows_as_they_are else args.max_length, loading.context_limit(self.model)]
+        packs = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
+        return Fitted(
+            examples,
+            min(filter(None, limits), default=None),
+            keep_end=args.truncation_mode == "keep_end",
+            packing=args.packing_strategy if packs else None,
+            shuffle_seed=args.seed if args.shuffle_dataset else None,
+        )
+
+    def _shuffles(self) -> bool:
+        streams = isinstance(open_source("train_dataset", self.train_dataset), Stream)
+        return self.args.shuffle_dataset or not (streams or self.args.train_sampling_strategy == "sequential")
+
+    def _method(self, engine: Engine, sizes: Sizes) -> Method:
+        return Supervised(
+            engine, LOSSES[self.args.loss_type], experts.coefficient(self.model, self.args.router_aux_loss_coef)
+        )

@@ -1,0 +1,321 @@
+"""What all trainers have in common: the interface of `transformers.Trainer`, on abreast's own loop."""
+
+import dataclasses
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import transformers
+from transformers import trainer_pt_utils
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.trainer_utils import TrainOutput
+
+from abreast import guard
+from abreast.errors import InputError
+from abreast.log import logger
+from abreast.loop import feed
+from abreast.loop.callbacks import Callbacks
+from abreast.loop.checkpoints import folder, run
+from abreast.loop.display import Display
+from abreast.loop.engine import Engine
+from abreast.loop.loop import Loop
+from abreast.loop.optimizer import Updater, make_optimizer, make_scheduler
+from abreast.loop.schedule import schedule
+from abreast.loop.step import Method
+from abreast.model import loading, weights
+from abreast.model.policy import Policy
+from abreast.ranks import interrupts, world
+from abreast.ranks.collectives import copy_from_first
+from abreast.ranks.statistics import Statistics, Sum, combine, report
+from abreast.ranks.together import on_first, require_same, together
+from abreast.trainers import options, resuming, setup
+from abreast.trainers.accelerator import Accelerator
+from abreast.trainers.config import Config, Sizes
+
+
+class Trainer(ABC):
+    """A subclass says how rows are read, and which method turns them into steps."""
+
+    _config: ClassVar[type[Config]]
+    _policy: Policy
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any,
+        processing_class: Any,
+        callbacks: list[Any] | None,
+        optimizers: tuple[Any, Any],
+        quantization_config: Any,
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
+    ) -> None:
+        """Load the model and tokenizer. A subclass may change them before it calls `_prepare`."""
+        setup.refuse_overrides(type(self), Trainer)
+        self.args = args = setup.config_for(self._config, args, model)
+        guard.install(output_dir=args.output_dir, timeout=args.ddp_timeout)
+        setup.start_logging(args)
+        require_same("compare the configs", self._settings(), "Give every rank the same config.")
+        if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
+            raise InputError("optimizers and optimizer_cls_and_kwargs both give the optimizer. Pass only one.")
+        self.optimizer, self.lr_scheduler = optimizers
+        self._optimizer_kind, self._own_scheduler = optimizer_cls_and_kwargs, None
+
+        transformers.set_seed(args.seed)
+        self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
+        quantized = {} if quantization_config is None else {"quantization_config": quantization_config}
+        self.model = loading.load_model(model, {**self._load_options, **quantized})
+        self.processing_class = loading.load_tokenizer(processing_class, self.model, self._load_options)
+        self.accelerator = Accelerator(args, setup.device_of(args))
+
+        self._display = Display()
+        listeners = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to), *(callbacks or ())]
+        self.callback_handler = CallbackHandler(
+            [*listeners, self._display], self.model, self.processing_class, *optimizers
+        )
+        self._callbacks = Callbacks(self.callback_handler, args)
+        self._feeds: dict[str, tuple[Any, feed.Feed]] = {}
+
+    def _prepare(self, train_dataset: Any, eval_dataset: Any, peft_config: Any) -> None:
+        if train_dataset is None and eval_dataset is None:
+            raise InputError("train_dataset is missing. Pass a `datasets` object or a list of dicts.")
+        if eval_dataset is None and self.args.eval_strategy != "no":
+            raise InputError("eval_strategy asks for evaluation, but eval_dataset is missing. Pass one.")
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if train_dataset is not None:
+            self._feed("train_dataset", train_dataset)
+        for part, data in _parts(eval_dataset).items():
+            self._feed(f"eval_dataset{part and [part]}", data)
+        self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
+        self._policy = self._make_policy()
+        self._callbacks.fire("on_init_end")
+
+    @abstractmethod
+    def _recipe(self, *, evaluation: bool) -> feed.Recipe: ...
+
+    @abstractmethod
+    def _shuffles(self) -> bool: ...
+
+    @abstractmethod
+    def _method(self, engine: Engine, sizes: Sizes) -> Method: ...
+
+    def _make_policy(self) -> Policy:
+        return setup.make_policy(self.model, self.args)
+
+    def _evaluation_items(self, sizes: Sizes) -> int:
+        """How many items are evaluated at a time. It must not depend on the number of processes."""
+        return max(sizes.items, 256)
+
+    def _facts(self) -> dict[str, Any]:
+        """What shapes the run besides the config and the data."""
+        return {}
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
+        """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`."""
+        wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        self.args.validate()
+        require_same("start training", self._settings(), "Give every rank the same config.")
+        loop, keeper = self._begin(run.locate(Path(self.args.output_dir), wanted))
+        started, first_step = time.perf_counter(), self.state.global_step
+        rows_before = loop.progress.overall.get("rows", Sum(0)).value
+        with interrupts.listening(), setup.deterministic_kernels(self.args.full_determinism):
+            try:
+                loop.run()
+                together("end training", lambda: None)
+            except interrupts.Interrupted as stop:
+                saved = f"Its last complete step is saved in {keeper.save(loop)}." if self.state.global_step else ""
+                logger.warning(f"{stop.signal.name} stopped the run. {saved}".strip())
+                raise SystemExit(128 + stop.signal) from None
+            finally:
+                self._display.close()
+        if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
+            on_first("verify the best checkpoint", lambda: folder.verify(Path(best)))
+            weights.restore(self.model, Path(best))
+
+        figures, seconds = report(loop.progress.overall), time.perf_counter() - started
+        metrics = _speeds("train", seconds, figures.pop("rows", 0) - rows_before, self.state.global_step - first_step)
+        self.state.total_flos = (
+            6.0 * self.model.num_parameters(exclude_embeddings=True) * self.state.num_input_tokens_seen
+        )
+        metrics |= {"total_flos": self.state.total_flos, **figures}
+        self.log(metrics)
+        self._callbacks.fire("on_train_end")
+        return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Evaluate on every row once. All ranks must call it, and all get the same figures."""
+        setup.refuse_arguments("evaluation keeps no model outputs", ignore_keys=ignore_keys)
+        require_same("start evaluation", {"metric_key_prefix": metric_key_prefix}, "Make the same call on every rank.")
+        if isinstance(eval_dataset, str):
+            if eval_dataset not in _parts(self.eval_dataset):
+                raise InputError(f"The trainer has no eval_dataset named {eval_dataset!r}.")
+            return self._evaluate(eval_dataset, self.eval_dataset[eval_dataset], metric_key_prefix)
+        parts = _parts(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if not parts:
+            raise InputError("There is nothing to evaluate. Pass eval_dataset to the trainer or to evaluate().")
+        metrics: dict[str, float] = {}
+        for part, data in parts.items():
+            metrics |= self._evaluate(part, data, f"{metric_key_prefix}_{part}" if part else metric_key_prefix)
+        return metrics
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
+        if world.rank() == 0:
+            weights.save(self.model, self.processing_class, Path(output_dir or self.args.output_dir))
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        """Add an entry to `state.log_history`, and hand it to the callbacks."""
+        logs["epoch"] = self.state.epoch or 0
+        if self.args.include_num_input_tokens_seen != "no":
+            logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        self.state.log_history.append({**logs, "step": self.state.global_step})
+        self._callbacks.fire("on_log", logs=logs)
+
+    @property
+    def state(self) -> transformers.TrainerState:
+        return self._callbacks.state
+
+    @property
+    def control(self) -> transformers.TrainerControl:
+        return self._callbacks.control
+
+    def add_callback(self, callback: Any) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.state.is_world_process_zero
+
+    def is_local_process_zero(self) -> bool:
+        return self.state.is_local_process_zero
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        trainer_pt_utils.log_metrics(self, split, metrics)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        trainer_pt_utils.save_metrics(self, split, metrics, combined)
+
+    def save_state(self) -> None:
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        trainer_pt_utils.save_state(self)
+
+    def _begin(self, checkpoint: Path | None) -> tuple[Loop, run.Keeper]:
+        args, data, engine = self.args, self._feed("train_dataset", self.train_dataset), self._engine()
+        copy_from_first((w for w in self.model.parameters() if w.requires_grad), label="copy rank 0's weights")
+        identity = self._identity(data, engine)
+        sizes = (
+            resuming.continued_sizes(run.read_identity(checkpoint), identity, checkpoint)
+            if checkpoint
+            else args.sizes()
+        )
+        keeper = run.Keeper(args, self.processing_class, {**identity, "sizes": sizes._asdict()}, checkpoint)
+        self._sizes = sizes
+
+        seed = args.seed if args.data_seed is None else args.data_seed
+        order = feed.Order(sizes.items, seed if self._shuffles() else None, args.dataloader_drop_last)
+        method = self._method(engine, sizes)
+        length = schedule(args, data, order, method)
+        self._callbacks.reset()
+        self.state.max_steps, self.state.train_batch_size = length.steps, args.per_device_train_batch_size
+        self.state.num_train_epochs = (
+            math.ceil(length.steps / length.steps_per_epoch) if length.steps_per_epoch else length.epochs
+        )
+        self.state.compute_steps(args, length.steps)
+        updater = self._updater(length.steps)
+        loop = Loop(
+            args, data, order, length, method, engine, updater, self._callbacks, self.log, self.evaluate, keeper.save
+        )
+        if checkpoint:
+            run.restore(loop, checkpoint)
+        if args.save_strategy != "no":
+            keeper.claim()
+        return loop, keeper
+
+    def _evaluate(self, part: str, data: Any, prefix: str) -> dict[str, float]:
+        started, rows = time.perf_counter(), self._feed(f"eval_dataset{part and [part]}", data)
+        sizes, engine = getattr(self, "_sizes", self.args.sizes()), self._engine(evaluation=True)
+        method, order = self._method(engine, sizes), feed.Order(self._evaluation_items(sizes))
+        statistics: Statistics = {}
+        batches = samples = 0
+        with setup.deterministic_kernels(self.args.full_determinism):
+            while batch := rows.batch(order, 0, batches):
+                step = method.evaluation(batch.items)
+                statistics = combine([statistics, engine.evaluate(step)])
+                batches, samples = batches + 1, samples + len(step.rows)
+                self._callbacks.fire("on_prediction_step")
+        if "loss" not in statistics:
+            logger.warning("Evaluation found no token to score, so it gives no loss.")
+        figures = {**report(statistics), "num_tokens": self.state.num_input_tokens_seen}
+        metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
+        metrics |= _speeds(prefix, time.perf_counter() - started, samples, batches)
+        self.log(metrics)
+        self._callbacks.fire("on_evaluate", metrics=metrics)
+        return metrics
+
+    def _feed(self, name: str, data: Any) -> feed.Feed:
+        if name not in self._feeds or self._feeds[name][0] is not data:
+            self._feeds[name] = data, feed.prepare(name, data, self._recipe(evaluation=name != "train_dataset"))
+        return self._feeds[name][1]
+
+    def _engine(self, *, evaluation: bool = False) -> Engine:
+        if self._policy.model is not self.model:
+            self._policy, self.callback_handler.model = self._make_policy(), self.model
+        args, bucket = self.args, (self.args.ddp_bucket_cap_mb or 32) * 2**20
+        return Engine(self._policy, args.limit(evaluation=evaluation), args.seed, args.full_determinism, bucket)
+
+    def _updater(self, steps: int) -> Updater:
+        """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
+        if self.optimizer is None:
+            self.optimizer = make_optimizer(self.model, self.args, self._optimizer_kind)
+        if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
+            self.lr_scheduler = self._own_scheduler = make_scheduler(self.optimizer, self.args, steps)
+        self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        return Updater(self.model, self.optimizer, self.lr_scheduler, self.args.max_grad_norm)
+
+    def _settings(self) -> dict[str, Any]:
+        return {**options.shaping(self.args), "the batch": self.args.sizes(), "the micro-batch": self.args.limit()}
+
+    def _identity(self, data: feed.Feed, engine: Engine) -> dict[str, Any]:
+        """What a checkpoint records of its run."""
+        args, frozen = self.args, (weight for weight in self.model.parameters() if not weight.requires_grad)
+        facts = {
+            "method": self._config.__name__,
+            "train_dataset": data.fingerprint,
+            "the frozen weights": weights.fingerprint(frozen),
+        }
+        if engine.exact or engine.policy.dropout:
+            facts["the micro-batch"] = str(dataclasses.astuple(engine.limit))
+        asked = (
+            "global_batch_size",
+            "per_device_train_batch_size",
+            "gradient_accumulation_steps",
+            "generation_batch_size",
+            "steps_per_generation",
+        )
+        return {
+            "run": {**facts, **self._facts(), **options.shaping(args)},
+            "asked": {name: getattr(args, name, None) for name in asked},
+            "sizes": args.sizes()._asdict(),
+        }
+
+
+def _parts(data: Any) -> dict[str, Any]:
+    """Evaluation data sets by name. A single one has the name ""."""
+    return {} if data is None else dict(data) if isinstance(data, Mapping) else {"": data}
+
+
+def _speeds(prefix: str, seconds: float, samples: int, steps: int) -> dict[str, float]:
+    figures = {"runtime": seconds, "samples_per_second": samples / seconds, "steps_per_second": steps / seconds}
+    return {f"{prefix}_{name}": round(value, 4) for name, value in figures.items()}
