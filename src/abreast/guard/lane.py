@@ -1,0 +1,70 @@
+"""A lane is the calls that its members must all make, in one order: a group's, or one sender's to one receiver."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from . import spans
+from .call import Call
+from .records import Position
+
+HISTORY = 8192  # calls; further than a host runs ahead of its device
+TAIL = 16
+_MASK = 2**61 - 1
+
+
+class Entry(NamedTuple):
+    number: int  # from 1
+    call: Call
+    digest: int  # of all the calls up to here
+    fine_digest: int
+
+
+class Lane:
+    """Written by the thread that makes the calls and read by the watchdog, which is why entries never change."""
+
+    def __init__(self, name: str, group: str, members: Iterable[int], *, on_host: bool, timeout: float, pair: bool):
+        self.name, self.group, self.pair = name, group, pair
+        self.members = sorted(members)
+        self.on_host = on_host  # a blocking call blocks the calling thread, as on gloo, rather than a device's stream
+        self.timeout = timeout  # torch's own
+        self.last = Entry(0, Call(""), 0, 0)
+        self.blocked = False
+        self.threaded = False  # another thread than the main one has used it
+        self.fussy = True  # the fine digest is still worth comparing
+        self.disputed = range(0)  # the calls since a neighbour's digest last agreed
+        self._members = spans.fold(self.members)
+        self._history: dict[int, Entry] = {}
+
+    def append(self, call: Call) -> int:
+        number, _, digest, fine = self.last
+        number += 1
+        entry = Entry(number, call, (digest * 31 + call.digests[0]) % _MASK, (fine * 31 + call.digests[1]) % _MASK)
+        self._history[number] = self.last = entry
+        self._history.pop(number - HISTORY, None)
+        return number
+
+    def entry(self, number: int) -> Entry | None:
+        return self._history.get(number)
+
+    def neighbours(self, rank: int) -> set[int]:
+        at = bisect_left(self.members, rank)
+        return {self.members[at - 1], self.members[(at + 1) % len(self.members)]} - {rank}
+
+    def position(self, deadline: float, *, final: bool, focus: int = 0) -> Position:
+        """`final` adds the last few calls, and `focus` the call of that number and the one before."""
+        count, call, digest, fine = self.last
+        numbers = [*self.disputed, *(range(count - TAIL, count) if final else ()), focus - 1, focus]
+        calls = {str(number): entry.call for number in numbers if (entry := self.entry(number))} | {str(count): call}
+        return Position(
+            group=self.group,
+            members=self._members,
+            deadline=deadline,
+            count=count,
+            digest=digest,
+            fine_digest=fine if self.fussy else None,
+            blocked=self.blocked and not self.threaded,
+            pair=self.pair,
+            disputed=bool(self.disputed),
+            calls=calls,
+        )
