@@ -3,7 +3,6 @@
 import atexit
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -18,8 +17,8 @@ from .records import Fault, Status, View
 
 
 class Alarm:
-    def __init__(self, rank: Rank, board: Board, pulse: Pulse, run: str, post: Callable[[Fault], Status]) -> None:
-        self._rank, self._board, self._pulse, self._run, self._post = rank, board, pulse, run, post
+    def __init__(self, rank: Rank, board: Board, pulse: Pulse, run: str) -> None:
+        self._rank, self._board, self._pulse, self._run = rank, board, pulse, run
         self._pause = max(0.05, timing.poll(rank.world_size))
         self._concluding = threading.Lock()
         self.sounding = False
@@ -36,16 +35,6 @@ class Alarm:
             self.report_alone(fault)
         self._exit(fault)
 
-    def without_store(self, rank_0_hosts: bool) -> Fault | None:
-        """The fault that a lost store stands for. None if rank 0 took it along when it left in good order."""
-        host = self._board.known.get(0) if self._rank.number else None
-        if host and host.ending:
-            return None
-        if host and rank_0_hosts:
-            self._board.known[0] = replace(host, lost=True)
-            return diagnosis.diagnose({0: self._board.known[0]}, strict=False)
-        return diagnosis.store_lost()
-
     def report_alone(self, fault: Fault) -> NoReturn:
         """Report what this rank knows, when there is no store to ask the others through."""
         self.sounding = True
@@ -60,7 +49,7 @@ class Alarm:
     def _report(self, fault: Fault) -> bool:
         until = time.monotonic() + timing.GATHER
         while True:
-            self._post(fault)
+            self._board.post(self._rank.status(fault))
             view = self._board.read(range(self._rank.world_size))
             lost = fault.ranks if fault.kind == "lost" else []
             view |= {rank: replace(view[rank], lost=True) for rank in lost}
@@ -74,7 +63,7 @@ class Alarm:
     def _await_report(self, fault: Fault) -> bool:
         until = time.monotonic() + timing.REPORT
         while not self._board.reported and time.monotonic() < until:
-            self._post(fault)
+            self._board.post(self._rank.status(fault))
             time.sleep(self._pause)
             self._board.read(self._rank.ring())
         return self._board.reported

@@ -20,7 +20,7 @@ def base_store(store: Store) -> Store:
 
 def connect(store: Store) -> Store:
     """A connection that no other thread can hold up, and that does not keep the store's server alive."""
-    return store.clone() if isinstance(base_store(store), TCPStore) else store
+    return store.clone() if isinstance(base_store(store), TCPStore) else store  # type: ignore[attr-defined]
 
 
 def fresh_corner(store: Store, rank: int) -> str:
@@ -40,13 +40,16 @@ class Board:
         self.store, self.rank, self._clock = store, rank, clock
         self.alarm: Fault | None = None
         self.reported = False
+        self.beat = 0
         self.known: View = {}  # the latest status of every rank that was ever read
         self._heard: dict[int, float] = {}  # when each last changed
         self._keys: set[str] = set()
         self._turn, self._turn_since = "", 0.0
 
     def post(self, status: Status) -> None:
+        status = replace(status, beat=self.beat + 1)
         self.store.set(f"status/{self.rank}", wire.encode(status))
+        self.beat = self._note(status).beat
 
     def read(self, ranks: Iterable[int]) -> View:
         """These ranks' statuses, and the alarm, in one request. A rank that has posted nothing is left out."""

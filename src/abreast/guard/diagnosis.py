@@ -46,6 +46,14 @@ def drift(lane: str, ranks: list[int]) -> Fault:
     return Fault("mismatch", f"The calls of {spans.named(ranks)} have differed.", _MISMATCHES["op"][1], ranks, lane)
 
 
+def lost(ranks: list[int]) -> Fault:
+    advice = (
+        "A process ends like this when it is killed (often for lack of memory: see `dmesg` or the scheduler's log), "
+        "crashes in native code, or loses its host or its link. The launcher may print its signal."
+    )
+    return Fault("lost", f"{_subject(ranks)} died or became unreachable, without a word.", advice, ranks)
+
+
 def store_lost() -> Fault:
     advice = "The host that keeps it (rank 0's, or the launcher's) is gone, or the link to it is cut. Look there."
     return Fault("store", "The process group's store no longer answers.", advice, [])
@@ -54,8 +62,9 @@ def store_lost() -> Fault:
 def slow(view: View) -> Fault | None:
     """Whom the ranks have long been waiting for. It is only a notice."""
     pending = waits.find(view)
-    still = (it for it in view.values() if it.idle >= timing.NOTICE and _deadline(it, pending) < float("inf"))
-    if (longest := max(still, key=lambda status: (status.rank in pending, status.idle), default=None)) is None:
+    still = waits.standstills(view)
+    long = [it for it in view.values() if still[it.rank] >= timing.NOTICE and _deadline(it, pending) < float("inf")]
+    if (longest := max(long, key=lambda status: (status.rank in pending, status.idle), default=None)) is None:
         return None
     if longest.rank in pending:
         ranks = _holdouts(pending, longest.rank)
@@ -77,8 +86,8 @@ def _mismatch(view: View, strict: bool) -> Fault | None:
     made: dict[tuple[int, str], dict[Call, list[int]]] = defaultdict(lambda: defaultdict(list))
     for status in view.values():
         for lane, position in status.positions.items():
-            for index, call in position.calls.items() if not position.pair else ():
-                made[int(index), lane][call].append(status.rank)
+            for number, call in position.calls.items() if not position.pair else ():
+                made[int(number), lane][call].append(status.rank)
     for (index, lane), callers in sorted(made.items()):
         usual = max(callers, key=lambda call: len(callers[call]))
         odd = {call: aspect for call in callers if (aspect := difference(usual, call)) and (strict or aspect != "line")}
@@ -89,13 +98,8 @@ def _mismatch(view: View, strict: bool) -> Fault | None:
 
 
 def _lost(view: View) -> Fault | None:
-    if not (ranks := sorted(rank for rank, status in view.items() if status.lost)):
-        return None
-    advice = (
-        "A process ends like this when it is killed (often for lack of memory: see `dmesg` or the scheduler's log), "
-        "crashes in native code, or loses its host or its link. The launcher may print its signal."
-    )
-    return Fault("lost", f"{_subject(ranks)} died or became unreachable, without a word.", advice, ranks)
+    ranks = sorted(rank for rank, status in view.items() if status.lost)
+    return lost(ranks) if ranks else None
 
 
 def _raised(view: View) -> Fault | None:
@@ -140,14 +144,15 @@ def _cycle(view: View, pending: Waits) -> Fault | None:
 
 
 def _stuck(view: View, pending: Waits) -> Fault | None:
+    still = waits.standstills(view)
     cleared: set[tuple[float, frozenset[frozenset[int]]]] = set()
     for rank, status in sorted(view.items()):
         own, deadline = pending.get(rank, []), _deadline(status, pending)
         timed_out = _transport_of(status) == "timeout" and bool(own)
         case = (deadline, frozenset(wait.absent for wait in own))
-        if not timed_out and (status.idle < deadline or case in cleared):
+        if not timed_out and (still[rank] < deadline or case in cleared):
             continue
-        if timed_out or all(view[other].idle >= deadline for other in waits.awaited(pending, [rank])):
+        if timed_out or all(still[other] >= deadline for other in waits.awaited(pending, [rank])):
             return _stuck_fault(view, _holdouts(pending, rank) if own else _alike(view, pending, status), own)
         cleared.add(case)
     return None

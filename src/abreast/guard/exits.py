@@ -20,8 +20,8 @@ class Exits:
         self._leave = leave
         self._asked: Ending | None = None  # by `sys.exit`: `atexit` handlers are not told the status
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
-        self._sys_exit, sys.exit = sys.exit, self._on_sys_exit  # type: ignore[assignment]
-        self._os_exit, os._exit = os._exit, self._on_os_exit  # type: ignore[assignment]
+        self._sys_exit, sys.exit = sys.exit, self._on_sys_exit
+        self._os_exit, os._exit = os._exit, self._on_os_exit
         atexit.register(self._at_exit)
 
     def on_join(self) -> None:

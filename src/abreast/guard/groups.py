@@ -50,7 +50,7 @@ class Lanes:
     def __init__(self, world: ProcessGroup) -> None:
         self.rank = world.rank()
         self.all: dict[str, Lane] = {}
-        self.late = {group.group_name: made for group in c10d._world.pg_map if (made := _calls_made(group))}
+        self.late = {str(group.group_name): made for group in c10d._world.pg_map if (made := _calls_made(group))}
         self._address = _address(store_of(world))
         self._found: dict[tuple[str, str], tuple[Lane, list[int]] | None] = {}
 

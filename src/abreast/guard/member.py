@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch.distributed import PrefixStore, ProcessGroup, Work
+import torch
+from torch.distributed import DistError, PrefixStore, ProcessGroup, Work
 
 from . import diagnosis, frames, groups, timing
 from .activity import Activity
@@ -18,6 +19,8 @@ from .ops import Arguments, Op
 from .rank import Rank
 from .settings import Settings
 from .watchdog import Watchdog
+
+Launch = Callable[[], Any]
 
 
 class Member:
@@ -31,7 +34,7 @@ class Member:
         self.watchdog = Watchdog(self._rank, board, run)
         self.watchdog.start()
 
-    def run(self, op: Op, arguments: Arguments, launch: Callable[[], Any]) -> Any:
+    def run(self, op: Op, arguments: Arguments, launch: Launch) -> Any:
         tensor = op.first_tensor(arguments)
         if tensor is None or tensor.is_meta:  # torch refuses it, or is only tracing
             return launch()
@@ -39,81 +42,76 @@ class Member:
             return launch()
         lane, members = found
         self._activity.progress += 1
-        if op.name == "recv from any rank":
-            self._rank.wildcard = True
-            return launch()
         call = op.describe(arguments, members, self._activity.thread.exchange, *frames.user_line())
-        if op.peer:
-            self._point_to_point(lane, call, members, arguments[op.peer])
-            return launch()
-        return self._collective(lane, call, arguments, launch)
+        if op.name not in ("send", "recv"):
+            return self._collective(lane, call, arguments, launch)
+        if not op.peer:
+            self._rank.wildcard = True
+        elif 0 <= arguments[op.peer] < len(members):
+            ends = (self._rank.number, members[arguments[op.peer]])
+            pair = self._lanes.of_pair(lane, *(ends if op.name == "send" else ends[::-1]))
+            pair.append(call, blocking=_within_blocking_transfer(), aside=_on_a_side_thread())
+        return launch()
 
-    def _point_to_point(self, parent: Lane, call: Call, members: list[int], peer: int) -> None:
-        if 0 <= peer < len(members):
-            ends = (self._rank.number, members[peer])
-            lane = self._lanes.of_pair(parent, *(ends if call.op == "send" else ends[::-1]))
-            self._record(lane, call, blocking=_within_blocking_transfer())
-
-    def _collective(self, lane: Lane, call: Call, arguments: Arguments, launch: Callable[[], Any]) -> Any:
+    def _collective(self, lane: Lane, call: Call, arguments: Arguments, launch: Launch) -> Any:
         blocking = not arguments.get("async_op", False)
-        number = self._record(lane, call, blocking=blocking)
+        number = lane.append(call, blocking=blocking, aside=_on_a_side_thread())
         if lane.on_host or call.label:
             self._check(lane, number, call)
         if not lane.on_host:
-            self._assemble(lane, call)
+            if call.label:
+                self._assemble(lane)
             return launch()
         # The guard's deadline takes the place of gloo's, which cannot tell a peer that advances from one that hangs.
         if (blocking or call.label) and arguments.get("timeout") == -1 and lane.timeout >= self._rank.deadline(lane):
-            arguments["timeout"] = int(FOREVER.total_seconds() * 1000)
+            arguments["timeout"], lane.patient = int(FOREVER.total_seconds() * 1000), True
         return self._complete(lane, launch) if blocking else launch()
-
-    def _record(self, lane: Lane, call: Call, *, blocking: bool) -> int:
-        lane.threaded |= threading.get_ident() != threading.main_thread().ident and call.direct
-        lane.blocked = False
-        number = lane.append(call)
-        lane.blocked = blocking
-        return number
 
     def _check(self, lane: Lane, number: int, call: Call) -> None:
         first = call
-        with suppress(RuntimeError):  # the watchdog deals with a lost store
+        with suppress(DistError):  # the watchdog deals with a lost store
             first = call if self.watchdog.offline else self._gate.first(lane.name, number, call)
         if first is call or not (aspect := difference(first, call)):
             return
         if aspect == "line" and not self._rank.settings.strict:
-            self.watchdog.warn_of_lines(call, first)
+            self.watchdog.lookout.warn_of_lines(call, first)
             return
         self._rank.fault = diagnosis.mismatch(lane.name, number, aspect, [self._rank.number])
-        self._rank.changed.set()
-        self.watchdog.join()  # the watchdog ends the process
+        self.watchdog.hold(FOREVER.total_seconds())
         raise RuntimeError(f"This rank calls {call} at {call.line}, where another calls {first} at {first.line}.")
 
-    def _assemble(self, lane: Lane, call: Call) -> None:
+    def _assemble(self, lane: Lane) -> None:
+        """Wait for the others at an exchange's first call, where no timeout of NCCL's is running yet."""
         thread = self._activity.thread
-        if call.label and not thread.assembled and not self.watchdog.offline:
-            thread.assembled = self._rank.inside = True
-            try:
-                with suppress(RuntimeError):
-                    self._gate.assemble(lane.name, len(lane.members))
-            finally:
-                self._rank.inside = False
+        if thread.assembled or self.watchdog.offline:
+            return
+        thread.assembled = lane.inside = lane.patient = True
+        try:
+            with suppress(DistError):
+                self._gate.assemble(lane.name, len(lane.members))
+        finally:
+            lane.inside = False
 
-    def _complete(self, lane: Lane, launch: Callable[[], Any]) -> Any:
+    def _complete(self, lane: Lane, launch: Launch) -> Any:
         """Wait here, so that the guard knows that this rank waits, and is the first to hear of a broken connection."""
-        self._rank.inside = True
+        lane.inside = True
         try:
             result = launch()
             if result is not None:
                 Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
         except RuntimeError as error:
             if frames.transport(error) == "broken":
-                self._rank.changed.set()
                 self.watchdog.hold(timing.CAUSE)
             raise
         finally:
-            self._rank.inside = lane.blocked = False
             self._activity.progress += 1
+            lane.inside = lane.blocked = False
         return result
+
+
+def _on_a_side_thread() -> bool:
+    """Whether the main thread goes on meanwhile. It does not while autograd's threads work for it."""
+    return threading.get_ident() != threading.main_thread().ident and torch._C._current_graph_task_id() == -1
 
 
 def _within_blocking_transfer() -> bool:

@@ -13,7 +13,7 @@ from .call import Call
 Arguments = dict[str, Any]
 Shapes = tuple[tuple[int, ...], ...]
 
-_REDUCE_OPS = {int(op): name for name, op in ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Op:
     name: str
     tensors: str  # the argument that every rank passes
     shapes: Callable[[Arguments], Shapes] | None = None  # if not simply those tensors'
-    peer: str = ""  # the argument that names the other end, for point-to-point
+    peer: str = ""  # the argument that names the other end, for point-to-point with a given rank
 
     def first_tensor(self, arguments: Arguments) -> torch.Tensor | None:
         tensors = _listed(arguments[self.tensors])
@@ -103,5 +103,5 @@ OPS = {
     "monitored_barrier_": Op("monitored_barrier", "tensor", _nothing),
     "send": Op("send", "tensors", peer="dst"),
     "recv_": Op("recv", "tensors", peer="src"),
-    "recv_any_source_": Op("recv from any rank", "tensors"),
+    "recv_any_source_": Op("recv", "tensors"),
 }

@@ -14,19 +14,18 @@ from torch.distributed import Store, TCPStore
 from . import processes, timing
 from .board import Board, base_store, connect
 from .gate import FOREVER
+from .rank import Rank
 from .records import Status, View
-from .timing import Clock
 
 
 class Pulse:
-    def __init__(self, board: Board, clock: Clock) -> None:
-        self._board, self._clock = board, clock
+    def __init__(self, rank: Rank, board: Board) -> None:
+        self._rank, self._board, self._clock = rank, board, rank.activity.clock
         base = base_store(board.store)
         self._has_queues = isinstance(base, TCPStore) and base.libuvBackend  # type: ignore[attr-defined]
         self._pinged: dict[str, float] = {}
         self._thread: threading.Thread | None = None
         self._stopping = False
-        self.pongs: int | None = None
 
     def mark_lost(self, view: View, ranks: Iterable[int]) -> View:
         return view | {
@@ -51,7 +50,7 @@ class Pulse:
         if self._thread and not self._stopping:
             self._stopping = True
             while self._thread.is_alive():
-                self._board.store.queue_push(_queue(self._board.rank, self.pongs or 0), "stop")
+                self._board.store.queue_push(_queue(self._board.rank, self._rank.pongs or 0), "stop")
                 self._thread.join(timing.TICK)
 
     def _ignores_ping(self, peer: Status) -> bool:
@@ -68,8 +67,8 @@ class Pulse:
         store.set_timeout(FOREVER)
         with suppress(RuntimeError):  # the watchdog deals with a lost store
             while not self._stopping:
-                self.pongs = 0 if self.pongs is None else self.pongs + 1
-                store.queue_pop(_queue(self._board.rank, self.pongs))
+                self._rank.pongs = 0 if self._rank.pongs is None else self._rank.pongs + 1
+                store.queue_pop(_queue(self._board.rank, self._rank.pongs))
 
 
 def _queue(rank: int, pongs: int) -> str:

@@ -54,6 +54,7 @@ class Position:
     members: str
     deadline: float
     count: int
+    age: float  # of the last call
     digest: int
     fine_digest: int | None  # None once a harmless difference has been found
     blocked: bool  # the rank can do nothing until the others make this call
@@ -86,6 +87,9 @@ class Status:
     # Filled in by the reader:
     silent: float = 0.0
     lost: bool = False
+
+    def count(self, lane: str) -> int:
+        return self.positions[lane].count if lane in self.positions else 0
 
 
 @dataclass(frozen=True)

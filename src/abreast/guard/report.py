@@ -102,7 +102,7 @@ def _agreed(fault: Fault, view: View) -> Agreed | None:
     lane = fault.lane if fault.lane in lanes else max(lanes, key=lambda it: (len(lanes[it]), lanes[it][0].count))
     positions, members = lanes[lane], lanes[lane][0].members
     heard = [view[rank] for rank in spans.unfold(members) if rank in view and not view[rank].lost]
-    number = min(status.positions[lane].count if lane in status.positions else 0 for status in heard)
+    number = min(status.count(lane) for status in heard)
     if fault.index:
         number = min(number, fault.index - 1)
     elif len(heard) < len(spans.unfold(members)):

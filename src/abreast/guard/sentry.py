@@ -42,8 +42,8 @@ class Sentry(threading.Thread):
 
     def _watch_store(self, watchdog: Watchdog) -> None:
         """Over a cut link, a request to the store blocks for good. Rounds are counted, as a held GIL stops them too."""
-        self._missed = self._missed + 1 if watchdog.beat == self._beat and watchdog.needs_answers() else 0
-        self._beat = watchdog.beat
+        self._missed = self._missed + 1 if watchdog.board.beat == self._beat and watchdog.needs_answers() else 0
+        self._beat = watchdog.board.beat
         if self._missed * _TICK > timing.STORE:
             watchdog.alarm.report_alone(diagnosis.store_lost())
 

@@ -56,19 +56,22 @@ def deadlocked(view: View, waits: Waits) -> set[int]:
     return ranks
 
 
+def standstills(view: View) -> dict[int, float]:
+    """For each rank, the seconds since it advanced, or since a peer made a call that may have ended its wait."""
+    latest: dict[str, float] = {}
+    for status in view.values():
+        for lane, position in status.positions.items():
+            latest[lane] = min(position.age + status.silent, latest.get(lane, float("inf")))
+    return {rank: min([status.idle, *(latest[lane] for lane in status.positions)]) for rank, status in view.items()}
+
+
 def _behind(view: View, status: Status, lane: str) -> frozenset[int]:
     position = status.positions[lane]
     members = spans.unfold(position.members)
-    peers = [view[rank] for rank in min(view, members, key=len) if rank in view and rank in members]
-    return frozenset(
-        peer.rank for peer in peers if _countable(status, peer, position) and _count(peer, lane) < position.count
-    )
+    peers = [view[rank] for rank in (view if len(view) < len(members) else members) if rank in view and rank in members]
+    return frozenset(it.rank for it in peers if _countable(status, it, position) and it.count(lane) < position.count)
 
 
 def _countable(status: Status, peer: Status, position: Position) -> bool:
     same_start = peer.late.get(position.group) == status.late.get(position.group)
     return same_start and not (position.pair and peer.wildcard)
-
-
-def _count(status: Status, lane: str) -> int:
-    return status.positions[lane].count if lane in status.positions else 0
