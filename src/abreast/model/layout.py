@@ -8,7 +8,7 @@ import numpy as np
 from abreast.data.sequence import common_length
 
 # Below this many tokens, another attention call costs more than sharing saves.
-LEAST_SHARED = 16
+LEAST_SHARED = 8
 
 
 class Segment(NamedTuple):

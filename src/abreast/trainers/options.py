@@ -18,9 +18,19 @@ class Use(enum.Enum):
     REFUSED = "an error that names it"
 
 
+class _Help(str):
+    """Carries the use, because `HfArgumentParser` would hand any other metadata to argparse."""
+
+    use: Use
+
+
 def option(default: Any, help: str, use: Use = Use.SHAPES) -> Any:
     """A field of ours. For one that is unneeded or refused, `help` gives the reason."""
-    return dataclasses.field(default=default, metadata={"help": help.replace("%", "%%"), "use": use})
+    text = _Help(help)
+    text.use = use
+    if isinstance(default, list):
+        return dataclasses.field(default_factory=default.copy, metadata={"help": text})
+    return dataclasses.field(default=default, metadata={"help": text})
 
 
 _SHAPES = """
@@ -70,8 +80,8 @@ _INHERITED = {
 
 
 def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
-    if "use" in field.metadata:
-        return field.metadata["use"], field.metadata["help"]
+    if isinstance(text := field.metadata.get("help"), _Help):
+        return text.use, text
     return _INHERITED.get(field.name, _UNKNOWN)
 
 

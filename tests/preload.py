@@ -1,0 +1,20 @@
+"""What the fork server imports, so that no rank has to."""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+import gc
+
+import datasets  # noqa: F401
+import peft  # noqa: F401
+import transformers
+
+import abreast
+from tests import runs, tiny  # noqa: F401
+
+for name in abreast.__all__:
+    getattr(abreast, name)
+for name in ("Trainer", "LlamaForCausalLM", "GPT2LMHeadModel"):
+    getattr(transformers, name)
+gc.freeze()

@@ -1,0 +1,92 @@
+"""Small training runs, and ways to compare them."""
+
+import hashlib
+from typing import NamedTuple
+
+import pytest
+from transformers import TrainerCallback
+
+import abreast
+from tests import tiny
+
+CONFIG = {
+    "output_dir": "out",
+    "use_cpu": True,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "per_device_train_batch_size": 2,
+}
+
+
+def varied_reward(completions, **_):
+    return [len(text) / 10 + sum(map(ord, str(text))) % 7 / 7 for text in completions]
+
+
+def trainer(kind, data, model=None, arguments=None, **config):
+    """`kind` is the start of the trainer's name. `arguments` go to the trainer, and the rest to its config."""
+    arguments = {"processing_class": tiny.tokenizer(), **(arguments or {})}
+    args = getattr(abreast, f"{kind}Config")(**{**CONFIG, **config})
+    model = tiny.model() if model is None else model
+    return getattr(abreast, f"{kind}Trainer")(model=model, args=args, train_dataset=data, **arguments)
+
+
+def sft(data=None, model=None, arguments=None, **config):
+    return trainer(
+        "SFT", tiny.answers(19) if data is None else data, model, arguments, **{"global_batch_size": 8, **config}
+    )
+
+
+def grpo(data=None, model=None, arguments=None, *, kind="GRPO", **config):
+    defaults = {"global_batch_size": 8, "num_generations": 4, "max_completion_length": 10, "num_train_epochs": 1}
+    arguments = {"reward_funcs": varied_reward, **(arguments or {})}
+    return trainer(kind, tiny.prompts(5) if data is None else data, model, arguments, **{**defaults, **config})
+
+
+def weights(model):
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in model.named_parameters()}
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(tensors[name].float().numpy().tobytes() for name in sorted(tensors))).hexdigest()
+
+
+def untimed(entries):
+    return [{key: value for key, value in entry.items() if not key.endswith(("time", "second"))} for entry in entries]
+
+
+class Outcome(NamedTuple):
+    start: dict
+    end: dict
+    history: list
+
+    def steps(self, name):
+        return [entry[name] for entry in self.history if name in entry]
+
+
+def outcome(trainer, **options):
+    start = weights(trainer.model)
+    trainer.train(**options)
+    return Outcome(start, weights(trainer.model), untimed(trainer.state.log_history))
+
+
+def assert_same_weights(start, expected, got, tolerance=2e-4):
+    """Within a small share of the largest change that training made."""
+    change = max((expected[name] - start[name]).abs().max() for name in start)
+    assert change > 0
+    assert max((expected[name] - got[name]).abs().max() for name in start) <= tolerance * change
+
+
+def assert_same(expected, got):
+    assert_same_weights(expected.start, expected.end, got.end)
+    assert got.history == [pytest.approx(entry, rel=2e-4, abs=1e-5) for entry in expected.history]
+
+
+class On(TrainerCallback):
+    """`On(step_end=f)` calls `f(state, control)`."""
+
+    def __init__(self, **events):
+        for event, act in events.items():
+            setattr(self, f"on_{event}", lambda args, state, control, act=act, **_: (act(state, control), None)[1])

@@ -1,0 +1,121 @@
+"""Tiny random models, a tokenizer and rows."""
+
+import copy
+import functools
+import random
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 320
+END, PAD, USER, ASSISTANT, BOS = range(5)
+TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+WORDS = "the cat sat on a mat and then ran far away from home to see seven green hills".split()  # noqa: SIM905
+
+
+def sentence(draw, least=2, most=12):
+    return " ".join(draw.choices(WORDS, k=draw.randint(least, most)))
+
+
+def turn(role, content):
+    return [{"role": role, "content": content}]
+
+
+def answers(count, seed=0):
+    draw = random.Random(seed)
+    return [
+        {"prompt": turn("user", sentence(draw)), "completion": turn("assistant", sentence(draw))} for _ in range(count)
+    ]
+
+
+def prompts(count, seed=0):
+    draw = random.Random(seed)
+    return [{"prompt": sentence(draw, 4, 24), "number": number} for number in range(count)]
+
+
+@functools.cache
+def _core():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|end|>", "<|pad|>", "<|user|>", "<|assistant|>", "<|bos|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([" ".join(WORDS)] * 4, trainer)
+    return core
+
+
+def tokenizer(*, adds=None, **options):
+    """`adds` is what the tokenizer puts around a text by itself, as in "<|bos|> $A"."""
+    core = copy.deepcopy(_core())
+    if adds:
+        specials = [("<|bos|>", BOS), ("<|end|>", END)]
+        core.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=specials)
+    defaults = {"eos_token": "<|end|>", "pad_token": "<|pad|>", "bos_token": "<|bos|>", "chat_template": TEMPLATE}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{**defaults, **options})
+
+
+_LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FLAT = {
+    "llama": _LLAMA,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "mistral": {**_LLAMA, "sliding_window": 6},
+    "qwen2": {**_LLAMA, **_MIXED, "use_sliding_window": True},
+    "qwen3": {**_LLAMA, "head_dim": 16, "tie_word_embeddings": True},
+    "gemma2": {**_LLAMA, **_MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": {**_LLAMA, **_MIXED},
+    "phi": _LLAMA,
+    "phi3": _LLAMA,
+    "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},
+    "opt": {"hidden_size": 32, "ffn_dim": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.2},
+    "cohere": {**_LLAMA, "logit_scale": 0.5},
+    "granite": {**_LLAMA, "logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "olmo2": _LLAMA,
+    "mixtral": {**_LLAMA, **_EXPERTS},
+    "gpt_oss": {**_LLAMA, **_MIXED, **_EXPERTS},
+}
+PADDED = {
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **options):
+    """Weights are wide enough that entropies differ, and a wrong mask shows."""
+    common = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
+    settings = {**common, "initializer_range": 0.2, **{**FLAT, **PADDED}[kind], **options}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    return auto.from_config(config, attn_implementation="eager").eval()
+
+
+def scorer(kind="llama", **options):
+    return model(kind, auto=transformers.AutoModelForSequenceClassification, **{"num_labels": 1, **options})
+
+
+def saved(network, folder):
+    network.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def log_probs(network, tokens, temperature=1.0):
+    """The plain way: one sequence, whole logits. Row i is the distribution after token i."""
+    ids = torch.as_tensor(tokens, dtype=torch.long, device=network.device)[None]
+    return (network(input_ids=ids, use_cache=False).logits[0] / temperature).log_softmax(-1)

@@ -1,0 +1,146 @@
+"""Callbacks and `trainer.accelerator`, where ranks do different things."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from abreast import ranks
+from tests import runs, tiny
+from tests.processes import Job, on_ranks
+
+
+def test_callbacks_see_the_events_of_transformers_in_their_order():
+    class Diary(transformers.TrainerCallback):
+        def __init__(self):
+            self.events = []
+            for event in (name for name in vars(transformers.TrainerCallback) if name.startswith("on_")):
+                if event not in ("on_substep_end", "on_prediction_step"):  # their number follows the plan
+                    setattr(
+                        self,
+                        event,
+                        lambda _, state, *a, event=event, **k: self.events.append((event, state.global_step)),
+                    )
+
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 4
+    config = {
+        "num_train_epochs": 2,
+        "eval_strategy": "epoch",
+        "save_strategy": "steps",
+        "save_steps": 3,
+        "eval_on_start": True,
+    }
+    ours, theirs = Diary(), Diary()
+    runs.sft(rows, None, {"callbacks": [ours], "eval_dataset": rows}, global_batch_size=2, **config).train()
+    args = transformers.TrainingArguments(**{**runs.CONFIG, **config, "output_dir": "theirs"})
+    transformers.Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[theirs]).train()
+    assert ours.events == theirs.events
+
+
+@pytest.mark.parametrize("event", ["step_begin", "step_end"])
+def test_a_request_on_one_rank_takes_effect_on_all_at_that_step(event):
+    def ask(state, control):
+        request = ["should_log", "should_evaluate", "should_save", "should_training_stop"][
+            state.global_step - (event == "step_end")
+        ]
+        setattr(control, request, ranks.rank() == 1)
+
+    def work():
+        arguments = {"callbacks": [runs.On(**{event: ask})], "eval_dataset": tiny.answers(2)}
+        trainer = runs.sft(arguments=arguments, logging_strategy="no")
+        got = runs.outcome(trainer)
+        return [(entry["step"], next(key for key in entry if key.endswith("loss"))) for entry in got.history]
+
+    assert on_ranks(3, work) == [[(1, "loss"), (2, "eval_loss"), (4, "train_loss")]] * 3
+    assert [path.name for path in Path("out").iterdir()] == ["checkpoint-3"]
+
+
+def test_a_request_made_while_logging_on_one_rank_takes_effect_at_that_step():
+    def ask(state, control):
+        control.should_training_stop = control.should_save = ranks.rank() == 0 and state.global_step == 2
+
+    assert on_ranks(2, lambda: runs.sft(arguments={"callbacks": [runs.On(log=ask)]}).train().global_step) == [2, 2]
+    assert Path("out/checkpoint-2").exists()
+
+
+def test_the_accelerator_takes_what_ranks_hold():
+    def work():
+        accelerator, rank = runs.sft().accelerator, ranks.rank()
+        held = [torch.arange(3), torch.tensor(7), torch.tensor([])][rank]
+        nested = accelerator.gather({"a": held, "b": [held]} if rank else {"b": [held], "a": held})
+        return (
+            (nested["a"].tolist(), nested["b"][0].tolist()),
+            accelerator.gather_for_metrics(held).tolist(),
+            accelerator.gather_for_metrics(["word"] * rank),
+            accelerator.reduce(held, scale=2).tolist(),
+            accelerator.pad_across_processes(torch.ones(1, rank + 1), dim=1).shape,
+            (accelerator.num_processes, accelerator.is_main_process == (rank == 0), accelerator.device.type),
+        )
+
+    expected = (([0, 1, 2, 7],) * 2, [0, 1, 2, 7], ["word"] * 3, [14, 2, 4], (1, 3), (3, True, "cpu"))
+    assert on_ranks(3, work) == [expected] * 3
+
+
+def test_save_model_works_on_one_rank():
+    def work():
+        trainer = runs.sft(max_steps=1)
+        trainer.train()
+        if ranks.rank() == 0:
+            trainer.save_model("model")
+        trainer.accelerator.wait_for_everyone()
+        return runs.digest(runs.weights(transformers.AutoModelForCausalLM.from_pretrained("model"))), runs.digest(
+            runs.weights(trainer.model)
+        )
+
+    assert len({digest for rank in on_ranks(2, work) for digest in rank}) == 1
+
+
+def judge_that_raises(completions, **_):
+    if ranks.rank() == 1:
+        raise ConnectionError("judge is down")
+    return runs.varied_reward(completions)
+
+
+def judge_that_sleeps(completions, **_):
+    time.sleep(600)
+
+
+def evaluate_on_one_rank():
+    trainer = runs.sft(arguments={"eval_dataset": tiny.answers(2)})
+    if ranks.rank() == 0:
+        trainer.evaluate()
+    trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("count", "work", "said"),
+    [
+        (
+            2,
+            lambda: runs.grpo(arguments={"reward_funcs": judge_that_raises}).train(),
+            ["ank 1", "judge is down", "judge_that_raises"],
+        ),
+        (
+            1,
+            lambda: runs.grpo(arguments={"reward_funcs": judge_that_sleeps}, ddp_timeout=3).train(),
+            ["judge_that_sleeps"],
+        ),
+        (
+            2,
+            lambda: runs.grpo(arguments={"reward_funcs": judge_that_sleeps}, ddp_timeout=3).train(),
+            ["judge_that_sleeps"],
+        ),
+        (2, evaluate_on_one_rank, ["start evaluation", "start training", "test_callbacks.py"]),
+        (3, lambda: runs.sft([{"txt": "a"}]), ["train_dataset, row 0: found the columns 'txt'"]),
+    ],
+)
+def test_a_fault_in_a_trainer_ends_every_rank_with_one_report(count, work, said):
+    job = Job(count, work)
+    assert all(job.wait(60))
+    report = Path("out/fault-report.txt").read_text()
+    assert [words for words in said if words not in report] == []
+    assert job.output.count(report.splitlines()[0]) == 1
+    assert json.loads(Path("out/fault-report.json").read_text())

@@ -1,0 +1,143 @@
+import dataclasses
+
+import peft
+import pytest
+import transformers
+
+import abreast
+from abreast import GRPOConfig, InputError, SFTConfig
+from tests import runs, tiny
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "named"),
+    [
+        (SFTConfig, {"fp16": True}, "fp16=True is refused"),
+        (SFTConfig, {"deepspeed": {"zero_optimization": {}}}, "deepspeed="),
+        (SFTConfig, {"fsdp": True}, "fsdp=True"),
+        (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5"),
+        (SFTConfig, {"accelerator_config": {"split_batches": True}}, "accelerator_config="),
+        (SFTConfig, {"optim": "lomo"}, "optim='lomo'"),
+        (SFTConfig, {"loss_type": "mse"}, "loss_type='mse'.*'nll', 'dft'"),
+        (SFTConfig, {"global_batch_size": 0}, "global_batch_size=0"),
+        (SFTConfig, {"global_batch_size": 8, "gradient_accumulation_steps": 3}, "would make it 24"),
+        (SFTConfig, {"packing": True, "max_length": None}, "packing needs max_length"),
+        (SFTConfig, {"dataset_kwargs": {"add_special_tokens": False}}, "add_special_tokens"),
+        (SFTConfig, {"gradient_checkpointing": True, "activation_checkpointing": False}, "name one setting"),
+        (SFTConfig, {"gradient_checkpointing_kwargs": {"selective": True}}, "selective"),
+        (GRPOConfig, {"use_vllm": True}, "use_vllm=True"),
+        (GRPOConfig, {"num_generations": 1}, "num_generations=1"),
+        (GRPOConfig, {"temperature": 0}, "temperature=0"),
+        (GRPOConfig, {"generation_kwargs": {"num_beams": 2}}, "num_beams"),
+        (GRPOConfig, {"generation_kwargs": "top_k=1"}, "generation_kwargs='top_k=1'"),
+        (GRPOConfig, {"sync_ref_model": True}, "beta=0"),
+        (GRPOConfig, {"top_entropy_quantile": 20}, "from 0 to 1"),
+    ],
+)
+def test_what_does_not_work_is_refused_by_name(kind, options, named):
+    with pytest.raises(InputError, match=named):
+        kind(**options)
+
+
+def test_a_field_that_a_later_transformers_adds_is_refused_once_set():
+    @dataclasses.dataclass
+    class Later(transformers.TrainingArguments):
+        novelty: int = 0
+
+    @dataclasses.dataclass
+    class Config(SFTConfig, Later):
+        pass
+
+    assert Config().novelty == 0
+    with pytest.raises(InputError, match="novelty=1 is refused"):
+        Config(novelty=1)
+
+
+def test_a_field_set_after_the_config_was_made_is_checked_too():
+    trainer = runs.sft()
+    trainer.args.label_smoothing_factor = 0.1
+    with pytest.raises(InputError, match="label_smoothing_factor"):
+        trainer.train()
+
+
+def test_the_log_says_what_has_no_effect(caplog):
+    runs.sft(dataloader_num_workers=2, padding_free=True)
+    said = [record.message for record in caplog.records if "has no effect" in record.message]
+    assert [message.partition("=")[0] for message in said] == ["dataloader_num_workers", "padding_free"]
+
+
+@pytest.mark.parametrize("kind", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")])
+def test_a_config_needs_no_flag_and_survives_copying_and_parsing(kind):
+    config = kind(use_cpu=True)
+    assert (config.bf16, config.activation_checkpointing, config.gradient_checkpointing) == (False, True, True)
+    assert dataclasses.replace(config, seed=1).seed == 1
+    flags = [
+        "--global_batch_size",
+        "6",
+        "--gradient_checkpointing",
+        "false",
+        "--model_init_kwargs",
+        '{"dtype": "auto"}',
+    ]
+    (parsed,) = transformers.HfArgumentParser(kind).parse_args_into_dataclasses(flags)
+    assert (parsed.global_batch_size, parsed.activation_checkpointing, parsed.model_init_kwargs) == (
+        6,
+        False,
+        {"dtype": "auto"},
+    )
+
+
+def test_the_launchers_precision_is_the_default(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert (GRPOConfig().bf16, GRPOConfig(bf16=False).bf16) == (True, False)
+
+
+def test_plain_training_arguments_serve_for_sft():
+    args = transformers.TrainingArguments(**runs.CONFIG, max_steps=1)
+    assert (
+        abreast.SFTTrainer(tiny.model(), args, None, tiny.answers(3), processing_class=tiny.tokenizer())
+        .train()
+        .global_step
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: runs.sft(arguments={"compute_metrics": len}), "compute_metrics is refused"),
+        (lambda: runs.sft(arguments={"data_collator": len}), "data_collator is refused"),
+        (
+            lambda: runs.sft(
+                arguments={"peft_config": peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")}
+            ),
+            "peft_config",
+        ),
+        (lambda: runs.sft(model_init_kwargs={"dtype": "bfloat16"}), "loaded already"),
+        (lambda: runs.sft(eval_strategy="epoch"), "eval_dataset is missing"),
+        (lambda: runs.sft(eos_token="<|none|>"), "eos_token='<|none|>'"),
+        (lambda: runs.sft({"train": tiny.answers(2)}), r"mapping with the keys \['train'\]"),
+        (lambda: runs.sft([]), "train_dataset has no rows"),
+        (lambda: runs.sft(["a text"]), "row 0 is a str"),
+        (lambda: runs.grpo(arguments={"tools": [len]}), "tools is refused"),
+        (lambda: runs.grpo(reward_weights=[1, 2]), "2 entries for 1 reward"),
+        (
+            lambda: runs.grpo([{"question": "a", "answer": "b"}]),
+            "found the columns 'question', 'answer', but a row needs 'prompt'",
+        ),
+        (lambda: runs.grpo([{"prompt": "a"}, {"prompt": ""}]), "row 1: field 'prompt' is empty"),
+        (lambda: runs.grpo([{"prompt": "cat " * 200}], tiny.model("gpt2")), "no room in the model's 128 positions"),
+    ],
+)
+def test_a_trainer_refuses_by_name(make, named):
+    with pytest.raises(InputError, match=named):
+        make()
+
+
+def test_an_override_that_would_never_be_called_is_refused():
+    class Custom(abreast.SFTTrainer):
+        def compute_loss(self, model, inputs):
+            raise NotImplementedError
+
+    with pytest.raises(InputError, match=r"Custom\.compute_loss is refused"):
+        Custom(tiny.model(), train_dataset=tiny.answers(2))

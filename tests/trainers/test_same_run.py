@@ -1,0 +1,178 @@
+"""The same global batch gives the same run on one, two and three processes."""
+
+import peft
+import pytest
+import torch
+
+from abreast import ranks
+from tests import runs, tiny
+from tests.processes import on_ranks, refusal_on_ranks
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
+
+
+def logging_reward(completions, log_metric, **_):
+    log_metric("letters", sum(map(len, completions)) / len(completions))
+    return runs.varied_reward(completions)
+
+
+def nearly_all_masked():
+    rows = [{"input_ids": list(range(5, 15 + n)), "labels": [-100] * (10 + n)} for n in range(8)]
+    rows[3]["labels"] = rows[3]["input_ids"]
+    return rows
+
+
+def one_completion_in_all(prompts, trainer):
+    completions = [
+        [9, 8, tiny.END] if prompt == "ends" and n % 4 == 0 else [9 + n % 4] for n, prompt in enumerate(prompts)
+    ]
+    return {"prompt_ids": [[5, 6]] * len(prompts), "completion_ids": completions, "logprobs": None}
+
+
+def with_a_rare_weight():
+    """A weight that only the row with token 299 reaches."""
+    model = tiny.model()
+    model.rare = torch.nn.Parameter(torch.zeros(32))
+    model.never = torch.nn.Parameter(torch.ones(3))
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, output: output + (ids[0] == 299)[..., None] * model.rare if 299 in ids[0] else output
+    )
+    return model
+
+
+RARE_ROWS = [{"input_ids": [5 + n, 299 if n == 2 else 6, 7, 8]} for n in range(6)]
+CASES = {
+    # An incident: without packing, ranks held logits of unequal length, and a last step had fewer rows than ranks.
+    "sft-uneven": lambda: runs.sft(
+        tiny.answers(17), None, {"eval_dataset": tiny.answers(2, 1)}, num_train_epochs=2, **EVALUATED
+    ),
+    "sft-one-micro-batch": lambda: runs.sft(per_device_train_batch_size=8, max_steps=3, logging_steps=2),
+    "sft-dropout": lambda: runs.sft(model=tiny.model("gpt2"), max_steps=3),
+    "sft-packed": lambda: runs.sft(
+        packing=True, max_length=48, global_batch_size=4, max_tokens_per_micro_batch=60, max_steps=3
+    ),
+    "sft-experts": lambda: runs.sft(model=tiny.model("mixtral", router_aux_loss_coef=0.1), max_steps=2),
+    "sft-lora": lambda: runs.sft(arguments={"peft_config": peft.LoraConfig(r=4, lora_dropout=0.2)}, max_steps=3),
+    # An incident: some ranks had only masked labels.
+    "sft-masked": lambda: runs.sft(nearly_all_masked(), global_batch_size=4),
+    "sft-rare-weight": lambda: runs.sft(RARE_ROWS, with_a_rare_weight(), max_steps=2),
+    "sft-other-weights-on-each-rank": lambda: runs.sft(model=tiny.model(seed=ranks.rank()), max_steps=1),
+    "grpo": lambda: runs.grpo(
+        None, None, {"reward_funcs": logging_reward, "eval_dataset": tiny.prompts(3, 1)}, beta=0.04, **EVALUATED
+    ),
+    # An incident: the threshold gathered entropies of unequal length.
+    "grpo-entropy": lambda: runs.grpo(
+        top_entropy_quantile=0.2, entropy_coef=0.01, generation_kwargs={"eos_token_id": list(range(40))}
+    ),
+    # An incident: a rank with no tokens skipped that gather.
+    "grpo-entropy-empty-rank": lambda: runs.grpo(
+        [{"prompt": "ends"}, {"prompt": "goes on"}],
+        arguments={"rollout_func": one_completion_in_all},
+        top_entropy_quantile=0.5,
+        mask_truncated_completions=True,
+    ),
+    "grpo-reused": lambda: runs.grpo(
+        generation_batch_size=12,
+        global_batch_size=6,
+        num_iterations=2,
+        loss_type="bnpo",
+        scale_rewards="batch",
+        top_entropy_quantile=0.5,
+    ),
+    "grpo-padded-path": lambda: runs.grpo(model=tiny.model("bloom"), max_steps=2),
+}
+
+
+def all_cases():
+    return {name: runs.outcome(make()) for name, make in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("runs"))
+        return {count: on_ranks(count, all_cases) for count in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_weights_and_metrics(outcomes, case, count):
+    first, *others = (rank[case] for rank in outcomes[count])
+    runs.assert_same(outcomes[1][0][case], first)
+    for other in others:
+        assert (runs.digest(other.end), other.history) == (runs.digest(first.end), first.history)
+
+
+def test_a_weight_that_one_rank_reaches_trains_and_one_that_none_reaches_rests(outcomes):
+    end = outcomes[3][2]["sft-rare-weight"].end
+    assert end["rare"].abs().min() > 0
+    assert end["never"].tolist() == [1, 1, 1]
+
+
+def test_dropout_is_on_in_sft(outcomes):
+    still = runs.sft(model=tiny.model("gpt2", resid_pdrop=0.0, attn_pdrop=0.0, embd_pdrop=0.0), max_steps=3)
+    assert runs.outcome(still).steps("loss")[0] != pytest.approx(
+        outcomes[1][0]["sft-dropout"].steps("loss")[0], rel=1e-4
+    )
+
+
+def test_every_prompt_gets_the_same_completions_in_a_whole_group():
+    def work():
+        seen = []
+
+        def reward(number, completion_ids, **_):
+            seen.extend((number[at], completion_ids[at : at + 4]) for at in range(0, len(number), 4))
+            return [sum(ids) % 5 for ids in completion_ids]
+
+        runs.grpo(arguments={"reward_funcs": reward}).train()
+        return seen
+
+    alone, *shared = (sorted(group for rank in on_ranks(count, work) for group in rank) for count in (1, 2, 3))
+    assert [number for number, _ in alone] == [0, 1, 2, 3, 4]
+    assert shared == [alone, alone]
+
+
+def test_without_a_pin_the_batch_grows_with_the_processes():
+    def work():
+        return runs.outcome(runs.sft(global_batch_size=None, gradient_accumulation_steps=2, max_steps=2))
+
+    runs.assert_same(runs.outcome(runs.sft(max_steps=2)), on_ranks(2, work)[1])
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_gradient_that_is_not_finite_on_one_rank_reaches_no_weights(exact):
+    def work():
+        trainer = runs.sft(max_steps=3, optim="adamw_torch", full_determinism=exact)
+        seen = []
+        trainer.add_callback(runs.On(step_end=lambda *_: seen.append(runs.digest(runs.weights(trainer.model)))))
+        trainer.model.model.norm.weight.register_hook(
+            lambda g: g * torch.inf if (ranks.rank(), len(seen)) == (1, 1) else g
+        )
+        return runs.outcome(trainer).history, seen
+
+    (history, seen), other = on_ranks(2, work)
+    assert other == (history, seen)
+    assert seen[0] == seen[1] != seen[2]
+    assert [(entry.get("skipped_steps"), "grad_norm" in entry) for entry in history[:3]] == [
+        (None, True),
+        (1, False),
+        (None, True),
+    ]
+
+
+def picky(number, **_):
+    return [float("nan") if n == 1 else 1.0 for n in number]
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (lambda: runs.grpo(arguments={"reward_funcs": picky}).train(), "picky returned nan for a completion of row 1"),
+        (lambda: runs.sft([*tiny.answers(5), {"text": 7}]), "train_dataset, row 5: field 'text' holds 7"),
+        (lambda: runs.sft(tiny.answers(5, seed=ranks.rank())), "train_dataset differs between rank 0 and rank 1"),
+        (lambda: runs.sft(seed=ranks.rank()), "disagree about seed: 0 on rank 0, 1 on rank 1"),
+        (lambda: runs.sft(model=tiny.model(num_hidden_layers=1 + ranks.rank())), "disagree about model.layers.1"),
+    ],
+)
+def test_bad_input_on_one_rank_is_the_same_error_on_all(work, message):
+    assert message in refusal_on_ranks(2, work)
