@@ -100,7 +100,7 @@ def measure(size, calls, rounds=2):
     assert not any(faults), faults
     most = world.busiest()
     for rank in world.ranks:
-        assert rank.gate.first("world", 1, CALL) == CALL
+        assert rank.gate.first("world", 1, CALL.fingerprint) == CALL.fingerprint
     return Load(most["requests"] / rounds, most["bytes"] / rounds, min(seconds), world.busiest()["requests"])
 
 

@@ -29,7 +29,11 @@ INSTALL, INIT = "guard.install()\n", 'dist.init_process_group("gloo")\n'
 # The guard then treats gloo as it does NCCL: it neither checks a call first nor waits for it.
 LIKE_NCCL = "from abreast.guard import groups\ngroups.ON_HOST.clear()\n"
 # Each rank then takes the others for processes that it cannot see.
-REMOTE = "from abreast.guard import processes\nprocesses.machine = lambda: f'host {rank}'\n"
+REMOTE = """\
+from abreast.guard import near_gate, processes
+processes.machine, near_gate.FOLDER = lambda: f"host {rank}", pathlib.Path(f"host {rank}")
+near_gate.FOLDER.mkdir()
+"""
 
 
 @dataclass

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.guard.jobs import LIKE_NCCL
+from tests.guard.jobs import LIKE_NCCL, REMOTE
 
 TRANSPORT_TROUBLE = r"Connection (closed|reset)|Read error|SIGABRT|EnforceNotMet"
 
@@ -23,7 +23,8 @@ def test_entropies_of_unequal_length(run):
     assert_caught_first(outcome, "float32[211]", "float32[187]", outcome.line("here"))
 
 
-def test_advantages_reduced_key_by_key_on_six_ranks(run):
+@pytest.mark.parametrize("before", ["", REMOTE], ids=["one host", "six hosts"])
+def test_advantages_reduced_key_by_key_on_six_ranks(run, before):
     sizes = (7744, 7360, 7712, 7328, 7552, 7776)
     script = f"""
         stats = {{"loss": torch.ones(1), "advantages": torch.ones({sizes}[rank])}}
@@ -31,7 +32,8 @@ def test_advantages_reduced_key_by_key_on_six_ranks(run):
         for value in stats.values():
             dist.all_reduce(value)  # here
     """
-    outcome = run(script, 6)
+    outcome = run(script, 6, before=before)
+    assert not list(outcome.folder.glob("host */*"))
     assert_caught_first(outcome, outcome.line("here"))
     assert [outcome.row(rank)["call"]["shape"] for rank in range(6)] == [f"[{size}]" for size in sizes]
     agreed = outcome.report["last_agreed"]

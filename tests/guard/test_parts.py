@@ -1,7 +1,9 @@
 """The parts that need no second process."""
 
 import json
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
-from abreast.guard import diagnosis, frames, gate, output, report, spans, text, wire
+from abreast.guard import diagnosis, frames, gate, near_gate, output, report, spans, text, wire
 from abreast.guard.board import fresh_corner
 from abreast.guard.call import Call, difference
 from abreast.guard.lane import Lane
@@ -48,7 +50,7 @@ def test_every_operator_of_this_torch_is_known():
     schemas = {name: getattr(torch.ops.c10d, name).default._schema for name in names}
     arguments = {name: {argument.name for argument in schema.arguments} for name, schema in schemas.items()}
     assert {name for name in names if "process_group" in arguments[name]} == set(OPS)
-    assert all({op.tensors, op.peer or op.tensors} <= arguments[name] for name, op in OPS.items())
+    assert all({op.argument, op.peer or op.argument} <= arguments[name] for name, op in OPS.items())
 
 
 @seeded
@@ -63,26 +65,29 @@ def test_ranks_fold():
 
 @seeded
 @given(calls, calls)
-def test_calls_that_differ_have_different_digests(a, b):
+def test_fingerprints_conflict_just_when_calls_do(a, b):
     aspect = difference(a, b)
     assert aspect == difference(b, a)
-    assert aspect is None or a.digests != b.digests
-    assert aspect is not None or a.digests[0] == b.digests[0]
-    assert wire.decode(Call, a.json) == a
+    assert a.fingerprint.conflicts(b.fingerprint, strict=True) == (aspect is not None)
+    assert a.fingerprint.conflicts(b.fingerprint, strict=False) == (aspect not in (None, "line"))
+    assert wire.decode(Call, wire.encode(a)) == a
 
 
+@pytest.mark.parametrize("near", [False, True])
 @seeded
 @given(st.lists(st.integers(0, 2), max_size=60), st.integers(1, 12))
-def test_the_gate_in_any_order_of_arrival(order, odd):
+def test_the_gate_in_any_order_of_arrival(near, order, odd):
     """No two ranks pass with different calls, none is stopped over equal ones, and the keys are bounded."""
     store, made, passed = HashStore(), [0, 0, 0], {}
-    gates = [gate.Gate(store) for _ in made]
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setattr(near_gate, "FOLDER", Path(folder))
+        gates = [near_gate.NearGate("run", rank, 3) if near else gate.Gate(store) for rank in range(3)]
+        assert not list(Path(folder).iterdir())
         patch.setattr(gate, "SLOTS", 4)
         for rank in order:
             if made[rank] - min(made) < gate.SLOTS:
                 made[rank] = number = made[rank] + 1
-                call = Call("all_reduce", shape=f"[{number}, {rank if number == odd else 0}]")
+                call = Call("all_reduce", shape=f"[{number}, {rank if number == odd else 0}]").fingerprint
                 assert gates[rank].first("lane", number, call) == passed.setdefault(number, call)
     assert store.num_keys() <= 4
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from torch.distributed import DistError
 
-from . import diagnosis, output, processes, report, spans, timing, waits
+from . import diagnosis, near_gate, output, processes, report, spans, timing, waits
 from .board import Board
 from .pulse import Pulse
 from .rank import Rank
@@ -82,6 +82,7 @@ class Alarm:
             time.sleep(self._pause)
 
     def _exit(self, fault: Fault) -> NoReturn:
+        near_gate.remove(self._run)
         for status in self._board.known.values():
             # A rank whose GIL is held cannot end itself, and there may be no launcher to do it.
             if (

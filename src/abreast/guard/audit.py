@@ -30,12 +30,12 @@ class Audit:
             lane.fussy = False
         if self._compare_digests(lane, peer.rank, position, now) or not overdue:
             return None
-        return diagnosis.drift(lane.name, sorted([self._rank, peer.rank]))
+        return diagnosis.disagreement(lane.name, 0, sorted([self._rank, peer.rank]))
 
     def _compare_calls(self, lane: Lane, peer: int, position: Position, strict: bool) -> Fault | None:
         for index in sorted(map(int, position.calls)):
             theirs, entry = position.calls[str(index)], lane.entry(index)
-            if entry is None or entry.call.digests == theirs.digests:
+            if entry is None or entry.call.fingerprint == theirs.fingerprint:
                 continue
             aspect = difference(entry.call, theirs)
             if aspect and (strict or aspect != "line"):

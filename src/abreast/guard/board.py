@@ -31,7 +31,7 @@ def fresh_corner(store: Store, rank: int) -> str:
         # Nodes count their restarts apart, so a count means something only beside the same node's.
         same_attempt = store.compare_set(f"{run}/attempt/{node}", "", attempt).decode() == attempt
         if same_attempt and store.add(f"{run}/member/{rank}", 1) == 1:
-            return run
+            return uuid.UUID(run).hex  # it goes into file names
         run = store.compare_set("abreast.guard", run, uuid.uuid4().hex).decode()
 
 

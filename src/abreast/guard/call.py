@@ -3,11 +3,22 @@
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-
-from . import wire
+from typing import NamedTuple
 
 # What must be equal, in the order in which a difference explains the others.
 ASPECTS = ("label", "op", "dtype", "shape", "reduce_op", "root")
+
+
+class Fingerprint(NamedTuple):
+    """Hashes of a call's parts, where 0 is a part that it does not have."""
+
+    essence: int
+    even_shape: int
+    origin: int
+
+    def conflicts(self, other: "Fingerprint", *, strict: bool) -> bool:
+        optional = [(self.even_shape, other.even_shape), (self.origin, other.origin) if strict else (0, 0)]
+        return self.essence != other.essence or any(a and b and a != b for a, b in optional)
 
 
 @dataclass(frozen=True)
@@ -29,10 +40,6 @@ class Call:
         return f'"{self.label}": {text}' if self.label else text
 
     @cached_property
-    def json(self) -> str:
-        return wire.encode(self)
-
-    @cached_property
     def essence(self) -> tuple[object, ...]:
         # A scalar and a vector of one are the same bytes, and healthy programs mix them.
         return tuple("[]" if (value := getattr(self, aspect)) == "[1]" else value for aspect in ASPECTS)
@@ -43,9 +50,8 @@ class Call:
         return self.line.rpartition("/")[2] if self.reduce_op and self.direct and not self.label else ""
 
     @cached_property
-    def digests(self) -> tuple[int, int]:
-        """One that differs only for calls in conflict, and one that differs for calls that may be."""
-        return zlib.crc32(repr(self.essence).encode()), zlib.crc32(repr((self.origin, self.even_shape)).encode())
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(*(zlib.crc32(part.encode()) for part in (repr(self.essence), self.even_shape, self.origin)))
 
 
 def difference(a: Call, b: Call) -> str | None:

@@ -41,9 +41,9 @@ def mismatch(lane: str, index: int, aspect: str, ranks: list[int]) -> Fault:
     return Fault("mismatch", f"The ranks {what}.", advice, ranks, lane, index)
 
 
-def drift(lane: str, ranks: list[int]) -> Fault:
-    """A mismatch so far back that the calls themselves are forgotten."""
-    return Fault("mismatch", f"The calls of {spans.named(ranks)} have differed.", _MISMATCHES["op"][1], ranks, lane)
+def disagreement(lane: str, index: int, ranks: list[int]) -> Fault:
+    """A mismatch known only by hashes. The ranks' answers to the alarm usually show more."""
+    return Fault("mismatch", "The ranks' calls differ.", _MISMATCHES["op"][1], ranks, lane, index)
 
 
 def lost(ranks: list[int]) -> Fault:

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import FrameType
 from typing import Any, Literal
 
@@ -71,17 +72,25 @@ def _module(frame: FrameType) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] not in _LIBRARIES
+    return _role(_module(frame)) == "user"
+
+
+@cache
+def _role(module: str | None) -> Literal["user", "machinery", "conduit"]:
+    package = (module or "").partition(".")[0]
+    if package not in _LIBRARIES:
+        return "user"
+    return "machinery" if package == "torch" and module not in _CONDUITS else "conduit"
 
 
 def _search(frame: FrameType | None) -> tuple[str, bool]:
     direct = True
     while frame:
-        module = _module(frame)
-        package = module.partition(".")[0]
-        if package not in _LIBRARIES:
+        name = frame.f_globals.get("__name__")
+        role = _role(_module(frame) if name == "__main__" else name)
+        if role == "user":
             return f"{frame.f_code.co_filename}:{frame.f_lineno}", direct
-        direct = direct and (package != "torch" or module in _CONDUITS)
+        direct = direct and role == "conduit"
         frame = frame.f_back
     return "", False
 

@@ -1,44 +1,45 @@
-"""Checks a call before it is launched, with one request to the store and without waiting for any other rank.
+"""Checks a call before it is launched, without waiting for any other rank.
 
-The first rank to reach a call posts it, and each later one compares its own with that. A rank that differs never
-launches, so no two ranks in conflict ever exchange a byte.
+The first rank to reach a call posts its fingerprint, and each later one compares its own with that. A rank that
+differs never launches, so no two ranks in conflict ever exchange a byte.
 """
 
 from datetime import timedelta
 
 from torch.distributed import Store
 
-from . import wire
-from .call import Call
+from .call import Fingerprint
 
-SLOTS = 1024  # keys per lane, used in turn
+SLOTS = 1024  # per lane, used in turn
 FOREVER = timedelta(days=20)  # the store's client counts milliseconds in 31 bits
 
 
 class Gate:
+    """Through the store: one request a call."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._seen: dict[str, str] = {}
 
-    def first(self, lane: str, number: int, call: Call) -> Call:
-        """The call that the first rank to come here made."""
-        key, mine = f"gate/{lane}/{number % SLOTS}", f"{number} {call.json}"
+    def first(self, lane: str, number: int, own: Fingerprint) -> Fingerprint:
+        """The fingerprint of the first rank to come to this call."""
+        key, mine = f"gate/{lane}/{number % SLOTS}", " ".join(map(str, (number, *own)))
         expected = self._seen.get(key, "")
         while (found := self._store.compare_set(key, expected, mine).decode()) != mine:
-            posted, _, theirs = found.partition(" ")
-            if int(posted) >= number:
+            posted, *theirs = map(int, found.split())
+            if posted >= number:
                 self._seen[key] = found
                 # A later call in the slot means that some rank is far ahead. The watchdog still compares this one.
-                return wire.decode(Call, theirs) if int(posted) == number else call
+                return Fingerprint(*theirs) if posted == number else own
             expected = found
         self._seen[key] = mine
-        return call
+        return own
 
-    def assemble(self, group: str, size: int) -> None:
-        """Wait for the whole group. NCCL's own timeout cannot be put off once a call is launched."""
-        turn, place = divmod(self._store.add(f"arrived/{group}", 1) - 1, size)
+    def assemble(self, lane: str, size: int) -> None:
+        """Wait for every member. NCCL's own timeout cannot be put off once a call is launched."""
+        turn, place = divmod(self._store.add(f"arrived/{lane}", 1) - 1, size)
         if place == size - 1:
-            self._store.set(f"go/{group}/{turn}", "1")
-            self._store.delete_key(f"go/{group}/{turn - 1}")
+            self._store.set(f"go/{lane}/{turn}", "1")
+            self._store.delete_key(f"go/{lane}/{turn - 1}")
         else:
-            self._store.wait([f"go/{group}/{turn}"], FOREVER)
+            self._store.wait([f"go/{lane}/{turn}"], FOREVER)

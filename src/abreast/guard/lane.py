@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     number: int  # from 1
     call: Call
     digest: int  # of all the calls up to here
-    fine_digest: int
+    fine_digest: int  # of the parts that may differ without harm
 
 
 class Lane:
@@ -43,8 +43,9 @@ class Lane:
         self.blocked = self.patient = False
         self.threaded |= aside
         number, _, digest, fine = self.last
+        essence, even_shape, origin = call.fingerprint
         number += 1
-        entry = Entry(number, call, (digest * 31 + call.digests[0]) % _MASK, (fine * 31 + call.digests[1]) % _MASK)
+        entry = Entry(number, call, (digest * 31 + essence) % _MASK, (fine * 31 + even_shape + origin) % _MASK)
         self._history[number] = self.last = entry
         self._history.pop(number - HISTORY, None)
         self.blocked = blocking

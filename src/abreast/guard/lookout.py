@@ -19,7 +19,7 @@ from .records import Fault, Status, View
 class Lookout:
     def __init__(self, rank: Rank, board: Board, pulse: Pulse) -> None:
         self._rank, self._board, self._pulse = rank, board, pulse
-        self._audit = Audit(rank.number, self.warn_of_lines)
+        self._audit = Audit(rank.number, self._warn_of_lines)
         self._warnings: dict[str, str] = {}
         self._warned: set[str] = set()
 
@@ -34,7 +34,7 @@ class Lookout:
         self._say_warnings()
         return fault
 
-    def warn_of_lines(self, ours: Call, theirs: Call) -> None:
+    def _warn_of_lines(self, ours: Call, theirs: Call) -> None:
         if "lines" not in self._warnings:
             self._warnings["lines"] = text.other_line(ours, theirs)
 

@@ -12,9 +12,10 @@ from torch.distributed import DistError, PrefixStore, ProcessGroup, Work
 from . import diagnosis, frames, groups, timing
 from .activity import Activity
 from .board import Board, connect, fresh_corner
-from .call import Call, difference
+from .call import Call
 from .gate import FOREVER, Gate
 from .lane import Lane
+from .near_gate import NearGate
 from .ops import Arguments, Op
 from .rank import Rank
 from .settings import Settings
@@ -30,15 +31,16 @@ class Member:
         self._activity, self._lanes = activity, groups.Lanes(world)
         self._rank = Rank(world.rank(), world.size(), timeout, settings, activity, self._lanes.all, self._lanes.late)
         self._gate = Gate(PrefixStore(run, connect(store)))
+        self._near_gate = NearGate(run, world.rank(), world.size())
         board = Board(PrefixStore(run, connect(store)), world.rank(), activity.clock)
         self.watchdog = Watchdog(self._rank, board, run)
         self.watchdog.start()
 
     def run(self, op: Op, arguments: Arguments, launch: Launch) -> Any:
-        tensor = op.first_tensor(arguments)
-        if tensor is None or tensor.is_meta:  # torch refuses it, or is only tracing
+        tensors = op.tensors(arguments)
+        if not tensors or tensors[0].is_meta:  # torch refuses it, or is only tracing
             return launch()
-        if (found := self._lanes.of_group(ProcessGroup.unbox(arguments["process_group"]), tensor.device)) is None:
+        if (found := self._lanes.of_group(ProcessGroup.unbox(arguments["process_group"]), tensors[0].device)) is None:
             return launch()
         lane, members = found
         self._activity.progress += 1
@@ -68,17 +70,15 @@ class Member:
         return self._complete(lane, launch) if blocking else launch()
 
     def _check(self, lane: Lane, number: int, call: Call) -> None:
-        first = call
-        with suppress(DistError):  # the watchdog deals with a lost store
-            first = call if self.watchdog.offline else self._gate.first(lane.name, number, call)
-        if first is call or not (aspect := difference(first, call)):
-            return
-        if aspect == "line" and not self._rank.settings.strict:
-            self.watchdog.lookout.warn_of_lines(call, first)
-            return
-        self._rank.fault = diagnosis.mismatch(lane.name, number, aspect, [self._rank.number])
-        self.watchdog.hold(FOREVER.total_seconds())
-        raise RuntimeError(f"This rank calls {call} at {call.line}, where another calls {first} at {first.line}.")
+        own = call.fingerprint
+        first = self._near_gate.first(lane.name, number, own)
+        if first is None and not self.watchdog.offline:
+            with suppress(DistError):  # the watchdog deals with a lost store
+                first = self._gate.first(lane.name, number, own)
+        if first and first != own and first.conflicts(own, strict=self._rank.settings.strict):
+            self._rank.fault = diagnosis.disagreement(lane.name, number, [self._rank.number])
+            self.watchdog.hold(FOREVER.total_seconds())
+            raise RuntimeError(f"{call} at {call.line} differs from another rank's call.")
 
     def _assemble(self, lane: Lane) -> None:
         """Wait for the others at an exchange's first call, where no timeout of NCCL's is running yet."""

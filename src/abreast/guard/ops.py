@@ -19,45 +19,40 @@ _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.ite
 @dataclass(frozen=True)
 class Op:
     name: str
-    tensors: str  # the argument that every rank passes
+    argument: str  # the tensors that every rank passes
     shapes: Callable[[Arguments], Shapes] | None = None  # if not simply those tensors'
     peer: str = ""  # the argument that names the other end, for point-to-point with a given rank
 
-    def first_tensor(self, arguments: Arguments) -> torch.Tensor | None:
-        tensors = _listed(arguments[self.tensors])
-        return tensors[0] if tensors else None
+    def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
+        value = arguments[self.argument]
+        return value if isinstance(value, list) else [value]
 
     def describe(self, arguments: Arguments, members: list[int], label: str, line: str, direct: bool) -> Call:
-        tensors = _listed(arguments[self.tensors])
-        shapes = self.shapes(arguments) if self.shapes else _shapes(tensors)
-        kinds = () if "barrier" in self.name else tuple((tensor.dtype, tensor.is_sparse) for tensor in tensors)
+        held = tuple([(tensor.dtype, tensor.is_sparse, tensor.shape) for tensor in self.tensors(arguments)])
+        shapes = self.shapes(arguments) if self.shapes else None
         reduce_op = arguments["reduce_op"].op() if "reduce_op" in arguments else None
         root = arguments.get("root_rank")
         root = members[root] if root is not None and 0 <= root < len(members) else root
-        return _call(self.name, kinds, shapes, reduce_op, root, label, line, direct)
+        return _call(self.name, held, shapes, reduce_op, root, label, line, direct)
 
 
 @lru_cache(maxsize=4096)
 def _call(
     name: str,
-    kinds: tuple[tuple[torch.dtype, bool], ...],
-    shapes: Shapes,
+    held: tuple[tuple[torch.dtype, bool, torch.Size], ...],
+    shapes: Shapes | None,
     reduce_op: int | None,
     root: int | None,
     label: str,
     line: str,
     direct: bool,
 ) -> Call:
-    dtypes = [("sparse " if sparse else "") + str(dtype).removeprefix("torch.") for dtype, sparse in kinds]
-    dtype = " ".join(dtypes if len(set(dtypes)) > 1 else dtypes[:1])
-    shape = "".join(str(list(shape)) for shape in shapes)
+    dtypes = [("sparse " if sparse else "") + str(dtype).removeprefix("torch.") for dtype, sparse, _ in held]
+    dtype = "" if "barrier" in name else " ".join(dtypes if len(set(dtypes)) > 1 else dtypes[:1])
+    shape = "".join(str(list(shape)) for shape in ([shape for *_, shape in held] if shapes is None else shapes))
     shape, even_shape = ("", shape) if name == "all_to_all_single" else (shape, "")
     op = "" if reduce_op is None else _REDUCE_OPS[reduce_op]
     return Call(name, dtype, shape, op, root, even_shape, label, line, direct)
-
-
-def _listed(value: torch.Tensor | list[torch.Tensor]) -> list[torch.Tensor]:
-    return value if isinstance(value, list) else [value]
 
 
 def _shapes(tensors: list[torch.Tensor]) -> Shapes:

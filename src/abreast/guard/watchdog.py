@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch.distributed import DistError, TCPStore
 
-from . import diagnosis, processes, timing
+from . import diagnosis, near_gate, processes, timing
 from .alarm import Alarm
 from .board import Board, base_store
 from .lookout import Lookout
@@ -18,7 +18,7 @@ from .records import Ending, Status
 class Watchdog(threading.Thread):
     def __init__(self, rank: Rank, board: Board, run: str) -> None:
         super().__init__(name="abreast.guard watchdog", daemon=True)
-        self.rank, self.board, self._clock = rank, board, rank.activity.clock
+        self.rank, self.board, self._run, self._clock = rank, board, run, rank.activity.clock
         self._pulse = Pulse(rank, board)
         self.lookout = Lookout(rank, board, self._pulse)
         self.alarm = Alarm(rank, board, self._pulse, run)
@@ -55,6 +55,7 @@ class Watchdog(threading.Thread):
             self._watch()
         except DistError:
             self._on_lost_store()
+        near_gate.remove(self._run)
         while self.offline and self._watch_offline():
             self._sleep(timing.TICK)
 
