@@ -179,10 +179,26 @@ def test_a_cycle_through_three_groups(run, before):
     assert [outcome.row(rank)["doing"][:16] for rank in range(3)] == [f"waits for rank {rank}" for rank in (1, 2, 0)]
 
 
-def test_both_ranks_receive_first(run):
-    outcome = run("fault()\ndist.recv(torch.ones(1), 1 - rank)  # here")
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("dist.recv(x, 1)", "dist.irecv(x, 0).wait()"),
+        ("dist.barrier(side, async_op=True).wait()", "model(x).sum().backward()"),
+    ],
+)
+def test_a_cycle_of_two(run, first, second):
+    script = f"""
+        x, side = torch.ones(1), dist.new_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        fault()
+        if rank == 0:
+            {first}  # first
+        {second}  # second
+    """
+    outcome = run(script)
     outcome.assert_reported("cycle", [0, 1])
-    assert outcome.line("here") in outcome.text
+    assert outcome.row(0)["line"].endswith(outcome.line("first"))
+    assert outcome.row(1)["line"].endswith(outcome.line("second"))
 
 
 @pytest.mark.parametrize(
@@ -206,4 +222,5 @@ def test_ranks_started_by_multiprocessing(run, launch):
     """
     outcome = run(script, 1, start=INSTALL)
     assert outcome.statuses == [1]
-    assert outcome.report["headline"].startswith("Rank 1 raised AssertionError: bad row")
+    assert outcome.report["culprits"] == [1]
+    assert "AssertionError: bad row" in outcome.output

@@ -81,6 +81,24 @@ def test_async_calls_do_not_wait_for_peers(run, before):
     run(script, before=before + "timing.STANDSTILL = 0.5").assert_healthy()
 
 
+def test_waiting_for_a_slow_third_rank_while_async_calls_cross_is_no_cycle(run):
+    script = """
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        def start(group):
+            return dist.barrier(groups[group], async_op=True)
+        if rank == 2:
+            time.sleep(4)
+            dist.send(torch.ones(1), 0)
+            dist.send(torch.ones(1), 1)
+        else:
+            first = start(rank)
+            dist.irecv(torch.ones(1), 2).wait()
+            start(1 - rank).wait()
+            first.wait()
+    """
+    run(script, 3, before="timing.STANDSTILL = 0.5").assert_healthy()
+
+
 def test_a_thread_with_a_group_of_its_own_is_no_cycle(run):
     script = """
         side = dist.new_group()

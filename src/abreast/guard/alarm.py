@@ -40,8 +40,8 @@ class Alarm:
         self.sounding = True
         with self._concluding:  # the sentry may come here too
             if output.first_on_this_machine(self._run):
-                view = self._board.known | {self._rank.number: self._rank.status(fault)}
-                self._publish(fault, view)
+                recent = {rank: it for rank, it in self._board.known.items() if rank in self._rank.ring() | {0}}
+                self._publish(fault, recent | {self._rank.number: self._rank.status(fault)})
             else:
                 time.sleep(timing.TICK)
             self._exit(fault)

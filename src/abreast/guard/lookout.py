@@ -65,7 +65,7 @@ class Lookout:
         fault = diagnosis.diagnose(view, strict=self._rank.settings.strict)
         if fault and self._audit.disputes and fault.kind not in ("raised", "lost"):
             return None  # the audit is about to find the first call that differs, which says more
-        if fault and fault.kind != "stuck":  # a neighbour that seems stuck may wait for a rank that advances
+        if fault and fault.kind not in ("stuck", "cycle"):  # those depend on whom else the neighbours wait for
             return fault
         waits_long = me.idle >= min(timing.STANDSTILL, timing.NOTICE) and (me.inside or me.rank in waits.find(view))
         watches_long = me.idle >= timing.NOTICE and me.watches

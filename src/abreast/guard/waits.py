@@ -24,7 +24,7 @@ def find(view: View) -> Waits:
     for status in view.values():
         for lane, position in status.positions.items():
             # A program may post an `irecv` that it never expects to be answered.
-            if status.lost or (position.pair and not position.blocked):
+            if status.lost or (position.pair and not position.blocked and not _awaits_work(status)):
                 continue
             if (lane, position.count) not in absent:
                 absent[lane, position.count] = _behind(view, status, lane)
@@ -45,13 +45,8 @@ def awaited(waits: Waits, ranks: Iterable[int]) -> set[int]:
 
 def deadlocked(view: View, waits: Waits) -> set[int]:
     """The ranks that are blocked on each other in a cycle, or on such a cycle."""
-    blocked = {
-        rank: [wait.absent for wait in own if wait.position.blocked]
-        for rank, own in waits.items()
-        if view[rank].idle - view[rank].silent >= timing.STANDSTILL
-    }
-    ranks = set(blocked)
-    while free := {rank for rank in ranks if all(absent.isdisjoint(ranks) for absent in blocked[rank])}:
+    ranks = {rank for rank in waits if view[rank].idle - view[rank].silent >= timing.STANDSTILL}
+    while free := {rank for rank in ranks if not _held_by(ranks, view[rank], waits[rank])}:
         ranks -= free
     return ranks
 
@@ -63,6 +58,21 @@ def standstills(view: View) -> dict[int, float]:
         for lane, position in status.positions.items():
             latest[lane] = min(position.age + status.silent, latest.get(lane, float("inf")))
     return {rank: min([status.idle, *(latest[lane] for lane in status.positions)]) for rank, status in view.items()}
+
+
+def _held_by(ranks: set[int], status: Status, own: list[Wait]) -> bool:
+    """Whether a rank can do nothing until one of these moves."""
+    if any(wait.position.blocked and not wait.absent.isdisjoint(ranks) for wait in own):
+        return True
+    # Which of its async calls it waits for is not known, so each of them must be held.
+    return _awaits_work(status) and not status.wildcard and all(not wait.absent.isdisjoint(ranks) for wait in own)
+
+
+def _awaits_work(status: Status) -> bool:
+    """Whether its main thread has long been where async calls are waited for. Those waits pass no dispatcher."""
+    frames = status.stacks[0].frames[-2:] if status.stacks and status.idle >= timing.STANDSTILL else []
+    in_torch = any(frame.function in ("_engine_run_backward", "wait_tensor") for frame in frames)
+    return in_torch or any(".wait(" in frame.code for frame in frames[-1:])
 
 
 def _behind(view: View, status: Status, lane: str) -> frozenset[int]:
