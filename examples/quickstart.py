@@ -6,7 +6,10 @@ from pathlib import Path
 from abreast import GRPOConfig, GRPOTrainer
 
 lines = (Path(__file__).parent / "data" / "questions.jsonl").read_text().splitlines()
-rows = [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
+rows = [
+    {"prompt": [{"role": "user", "content": json.loads(line)["question"] + " Answer in one short sentence."}]}
+    for line in lines
+]
 
 
 def eight_words(completions, **kwargs):

@@ -30,7 +30,7 @@ def _rank(folder, rank, environment, cwd):
     os.dup2(log, 2)
     from abreast.ranks import world
 
-    world.join_on_cpu(timeout=120)
+    world.join("gloo", timeout=120)
     try:
         result = cloudpickle.loads((folder / "work").read_bytes())()
     except Exception:

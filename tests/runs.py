@@ -45,6 +45,19 @@ def grpo(data=None, model=None, arguments=None, *, kind="GRPO", **config):
     return trainer(kind, tiny.prompts(5) if data is None else data, model, arguments, **{**defaults, **config})
 
 
+def preferring(kind, data=None, model=None, arguments=None, **config):
+    """DPO, KTO or Reward."""
+    data = (tiny.judged if kind == "KTO" else tiny.pairs)(19) if data is None else data
+    model = tiny.scorer() if model is None and kind == "Reward" else model
+    return trainer(kind, data, model, arguments, **{"global_batch_size": 8, "max_steps": 3, **config})
+
+
+def ppo(data=None, model=None, arguments=None, **config):
+    return grpo(
+        data or tiny.prompts(19), model, arguments, kind="PPO", **{"num_generations": 1, "ppo_epochs": 2, **config}
+    )
+
+
 def weights(model):
     return {name: weight.detach().to("cpu", copy=True) for name, weight in model.named_parameters()}
 
@@ -54,7 +67,7 @@ def digest(tensors):
 
 
 def untimed(entries):
-    return [{key: value for key, value in entry.items() if not key.endswith(("time", "second"))} for entry in entries]
+    return [{key: value for key, value in entry.items() if not ("time" in key or "second" in key)} for entry in entries]
 
 
 class Outcome(NamedTuple):

@@ -32,6 +32,18 @@ def answers(count, seed=0):
     ]
 
 
+def pairs(count, seed=0):
+    others = answers(count, seed + 100)
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+        for row, other in zip(answers(count, seed), others, strict=True)
+    ]
+
+
+def judged(count, seed=0):
+    return [{**row, "label": number % 3 > 0} for number, row in enumerate(answers(count, seed))]
+
+
 def prompts(count, seed=0):
     draw = random.Random(seed)
     return [{"prompt": sentence(draw, 4, 24), "number": number} for number in range(count)]
@@ -94,12 +106,13 @@ PADDED = {
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
+ENCODERS = {"distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4}}
 
 
 def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **options):
     """Weights are wide enough that entropies differ, and a wrong mask shows."""
     common = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
-    settings = {**common, "initializer_range": 0.2, **{**FLAT, **PADDED}[kind], **options}
+    settings = {**common, "initializer_range": 0.2, **{**FLAT, **PADDED, **ENCODERS}[kind], **options}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **settings)
     return auto.from_config(config, attn_implementation="eager").eval()

@@ -204,9 +204,13 @@ def test_torchrun_restarts_a_run_that_lost_a_process_from_its_checkpoint(monkeyp
     Path("script.py").write_text(RESTARTING % SAVING)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
-    done = subprocess.run([*launch, "script.py"], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    assert "Resumed from out/checkpoint-" in done.stderr
+    with subprocess.Popen([*launch, "script.py"], stderr=subprocess.PIPE, text=True) as job:
+        try:
+            _, said = job.communicate(timeout=180)
+        finally:
+            job.terminate()  # and not kill, so that torchrun takes its workers along
+    assert job.returncode == 0, said
+    assert "Resumed from out/checkpoint-" in said
     assert "ank 1" in Path("out/fault-report.txt").read_text()
     final = transformers.AutoModelForCausalLM.from_pretrained("final")
     assert runs.digest(runs.weights(final)) == runs.digest(runs.outcome(runs.sft(full_determinism=True, **SAVING)).end)

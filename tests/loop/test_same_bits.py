@@ -1,5 +1,6 @@
 """Under `full_determinism`, neither the number of processes nor a resume changes a bit."""
 
+import itertools
 import os
 import random
 import signal
@@ -51,9 +52,16 @@ def grpo(**config):
     )
 
 
+def lora():
+    return {"peft_config": peft.LoraConfig(r=4, lora_dropout=0.1)}
+
+
 def lora_stream(**config):
-    adapter = {"peft_config": peft.LoraConfig(r=4, lora_dropout=0.1)}
-    return runs.sft(iter(tiny.answers(90)), None, adapter, **{**EXACT, "shuffle_dataset": True, **config})
+    return runs.sft(iter(tiny.answers(90)), None, lora(), **{**EXACT, "shuffle_dataset": True, **config})
+
+
+def ppo(**config):
+    return runs.ppo(None, None, lora(), mini_batch_size=4, use_score_scaling=True, horizon=50.0, **EXACT, **config)
 
 
 CASES = {
@@ -62,6 +70,11 @@ CASES = {
     "grpo": grpo,
     "grpo-bf16": lambda **config: grpo(bf16=True, **config),
     "lora-stream": lora_stream,
+    "rloo": lambda **config: runs.grpo(tiny.prompts(9), kind="RLOO", num_iterations=2, **EXACT, **config),
+    "ppo": ppo,
+    "dpo": lambda **config: runs.preferring("DPO", sync_ref_model=True, ref_model_sync_steps=2, **EXACT, **config),
+    "kto": lambda **config: runs.preferring("KTO", precompute_ref_log_probs=True, bf16=True, **EXACT, **config),
+    "reward": lambda **config: runs.preferring("Reward", None, None, lora(), **EXACT, **config),
 }
 
 
@@ -181,3 +194,16 @@ def test_a_fixed_point_sum_is_exact_or_no_number(values, expected):
         total.end_unit()
     total.reduce(total.reached())
     assert weight.grad.item() == pytest.approx(expected, abs=2**-44, nan_ok=True)
+
+
+def test_a_signal_between_the_updates_of_a_ppo_step_loses_none_of_them():
+    def interrupted():
+        trainer, updates = ppo(), itertools.count(1)
+        trainer.add_callback(
+            runs.On(optimizer_step=lambda *_: next(updates) == 7 and os.kill(os.getpid(), signal.SIGTERM))
+        )
+        trainer.train()
+
+    assert Job(2, interrupted).wait() == [128 + signal.SIGTERM] * 2
+    assert Path("out/checkpoint-1").exists()
+    assert on_ranks(1, lambda: bits(ppo(), resume_from_checkpoint=True) == bits(ppo())) == [True]

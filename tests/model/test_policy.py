@@ -70,7 +70,7 @@ def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, mo
     monkeypatch.setattr(head, "CHUNK", dict.fromkeys(head.CHUNK, 7 * tiny.VOCABULARY))
     with caplog.at_level("INFO", "abreast"):
         policy = probe.serve(tiny.model(kind).to(device))
-    assert policy.head is not None
+    assert policy.head.linear is not None
     assert policy.flat == (kind in tiny.FLAT) == ("padded path" not in caplog.text)
     assert_like_plain(dataclasses.replace(policy, temperature=0.7))
 
@@ -96,7 +96,7 @@ def test_activation_checkpointing_computes_each_block_twice_and_changes_nothing(
 def test_adapters(options, chunked):
     config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
     policy = probe.serve(peft.get_peft_model(tiny.model(), config))
-    assert (policy.flat, policy.head is not None) == (True, chunked)
+    assert (policy.flat, policy.head.linear is not None) == (True, chunked)
     assert_like_plain(dataclasses.replace(policy, recompute_every=1))
 
 
@@ -104,7 +104,7 @@ def test_a_model_that_bends_its_logits_in_its_own_way_keeps_them_whole():
     model = tiny.model()
     model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.relu()))
     policy = probe.serve(model)
-    assert policy.head is None
+    assert policy.head.linear is None
     assert_like_plain(policy)
 
 

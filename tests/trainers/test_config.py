@@ -69,7 +69,10 @@ def test_the_log_says_what_has_no_effect(caplog):
 @pytest.mark.parametrize("kind", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")])
 def test_a_config_needs_no_flag_and_survives_copying_and_parsing(kind):
     config = kind(use_cpu=True)
-    assert (config.bf16, config.activation_checkpointing, config.gradient_checkpointing) == (False, True, True)
+    assert (config.bf16, config.activation_checkpointing, config.gradient_checkpointing) == (
+        False,
+        *[kind is not abreast.PPOConfig] * 2,
+    )
     assert dataclasses.replace(config, seed=1).seed == 1
     flags = [
         "--global_batch_size",

@@ -1,4 +1,4 @@
-"""Whole GRPO runs against a plain implementation: one sequence at a time, whole logits, no code of abreast's."""
+"""Whole GRPO and RLOO runs against plain implementations: one sequence at a time, and whole logits."""
 
 import copy
 import math
@@ -106,5 +106,49 @@ def test_losses_and_weights(options):
         runs.grpo(tiny.prompts(GROUPS), None, arguments, temperature=TEMPERATURE, **sizes, **steps, **options)
     )
 
+    assert got.steps("loss") == pytest.approx([loss.item() for loss in losses], rel=1e-3, abs=1e-5)
+    runs.assert_same_weights(got.start, runs.weights(model), got.end)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"beta": 0.0}, {"normalize_advantages": True, "reward_clip_range": (-1, 2)}], ids=str
+)
+def test_rloo(options):
+    model, data, losses = tiny.model(), rollouts(), []
+
+    def log_probs(network):
+        return torch.stack(
+            [scores(network, *pair)[0].sum() for pair in zip(data["prompt_ids"], data["completion_ids"], strict=True)]
+        )
+
+    for step in range(4):
+        if step % 2 == 0:
+            old = log_probs(model).detach()
+            rewards = torch.tensor(REWARDS).clamp(*options.get("reward_clip_range", (-9, 9)))
+            rewards = (rewards - options.get("beta", 0.05) * (old - log_probs(tiny.model()).detach())).view(
+                GROUPS, SIZE
+            )
+            advantages = torch.stack([r - (group.sum() - r) / (SIZE - 1) for group in rewards for r in group])
+            if options.get("normalize_advantages"):
+                advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-4)
+        ratio = (log_probs(model) - old).exp()
+        losses.append(torch.maximum(-ratio * advantages, -ratio.clamp(0.8, 1.2) * advantages).mean())
+        losses[-1].backward()
+        torch.optim.SGD(model.parameters(), 0.002).step()
+        model.zero_grad()
+
+    steps = {
+        "max_steps": 4,
+        "learning_rate": 0.002,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "num_iterations": 2,
+    }
+    sizes = {"global_batch_size": 6, "num_generations": SIZE, "temperature": TEMPERATURE}
+    trainer = runs.grpo(
+        tiny.prompts(GROUPS), None, {"reward_funcs": lambda **_: REWARDS}, kind="RLOO", **steps, **sizes, **options
+    )
+    trainer.rollout_func = lambda *_: rollouts()
+    got = runs.outcome(trainer)
     assert got.steps("loss") == pytest.approx([loss.item() for loss in losses], rel=1e-3, abs=1e-5)
     runs.assert_same_weights(got.start, runs.weights(model), got.end)

@@ -79,6 +79,22 @@ CASES = {
         scale_rewards="batch",
         top_entropy_quantile=0.5,
     ),
+    "rloo": lambda: runs.grpo(kind="RLOO", num_iterations=2, normalize_advantages=True),
+    "ppo": lambda: runs.ppo(
+        None,
+        None,
+        {"eval_dataset": tiny.prompts(2, 1)},
+        mini_batch_size=3,
+        use_score_scaling=True,
+        learning_rate=0.01,
+        **EVALUATED,
+    ),
+    "dpo": lambda: runs.preferring("DPO", None, None, {"eval_dataset": tiny.pairs(2, 1)}, **EVALUATED),
+    "dpo-aot": lambda: runs.preferring("DPO", loss_type=["aot", "aot_unpaired", "sft"]),
+    "kto": lambda: runs.preferring("KTO", None, None, {"ref_model": tiny.model(seed=1)}),
+    "kto-precomputed": lambda: runs.preferring("KTO", tiny.pairs(9), precompute_ref_log_probs=True),
+    "reward": lambda: runs.preferring("Reward"),
+    "reward-encoder": lambda: runs.preferring("Reward", None, tiny.scorer("distilbert")),
     "grpo-padded-path": lambda: runs.grpo(model=tiny.model("bloom"), max_steps=2),
 }
 

@@ -27,7 +27,7 @@ class Prompts:
     vocabulary: int
     context: int | None
     template_options: dict[str, Any]
-    packs = False
+    regroups = False
 
     def encode(self, row: dict[str, Any]) -> np.ndarray:
         held = fields.present(row)

@@ -31,6 +31,11 @@ class Sequence:
         kept = (self.places >= start) & (self.places < stop - 1)
         return type(self)(self.tokens[start:stop], self.places[kept] - start, self.targets[kept])
 
+    def truncated(self, length: int | None, *, keep_end: bool = False) -> Self:
+        if length is None or len(self) <= length:
+            return self
+        return self.cut(len(self) - length, len(self)) if keep_end else self.cut(0, length)
+
 
 # Sequences that count as one row of a batch and stay in one micro-batch: an example, or a pack of them.
 Row = tuple[Sequence, ...]

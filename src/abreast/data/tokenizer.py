@@ -21,16 +21,17 @@ class Encoder:
         # A copy, because a fast tokenizer cannot serve two threads, and rows are encoded in the background.
         self._tokenizer = copy.deepcopy(tokenizer)
         bare, full = self._ids("a"), self._tokenizer("a")["input_ids"]
-        self._opening = full[: full.index(bare[0])] if bare and bare[0] in full else []
+        start = full.index(bare[0]) if bare and bare[0] in full else 0
+        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._opening, self._closing = full[:start], eos or full[start + len(bare) :]
         self._added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def text(self, text: str, *, close: bool = False) -> list[int]:
-        """Plain text, opened as the tokenizer opens it. With `close`, it ends in EOS."""
+        """Plain text, opened as the tokenizer opens it. With `close`, it ends in EOS, or in an encoder's separator."""
         ids = self._ids(text)
         if ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
-        eos = self._tokenizer.eos_token_id
-        return [*ids, eos] if close and eos is not None and ids[-1:] != [eos] else ids
+        return ids + self._closing if close and ids[-len(self._closing) :] != self._closing else ids
 
     def chat(self, messages: Messages, *, reply: bool = False, **options: Any) -> list[int]:
         """A conversation. With `reply`, it ends where the assistant is to speak."""

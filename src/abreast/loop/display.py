@@ -8,22 +8,32 @@ from transformers import TrainerCallback
 
 from abreast.loop.schedule import ENDLESS
 
-_HEADLINES = ("reward", "loss")
+_HEADLINES = ("reward", "env/reward_mean", "loss")
 # These reach `log_history` and the trackers, but would drown a line.
-_DETAILS = ("clip_ratio", "/std", "/min_", "/max_", "terminated", "frac_reward", "_per_second", "total_flos")
+_DETAILS = (
+    "clip_ratio",
+    "/std",
+    "/min_",
+    "/max_",
+    "terminated",
+    "frac_reward",
+    "_per_second",
+    "total_flos",
+    "ppo/",
+    "tokens/",
+    "time/",
+    "logits/",
+)
 
 
 class Display(TrainerCallback):
     def __init__(self) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
+        self.shows_bar = self._console.is_terminal or self._console.is_jupyter
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (
-            state.is_world_process_zero
-            and not args.disable_tqdm
-            and (self._console.is_terminal or self._console.is_jupyter)
-        ):
+        if state.is_world_process_zero and self.shows_bar and not args.disable_tqdm:
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=self._console, refresh_per_second=2, speed_estimate_period=3600)
             total = None if state.max_steps == ENDLESS else state.max_steps

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -12,39 +12,40 @@ from abreast.data.keys import key, seeded
 from abreast.data.sequence import Row
 from abreast.loop.gradients import FixedPointSum, FloatSum
 from abreast.loop.step import Loss, Step
-from abreast.model.policy import Policy, Scores
+from abreast.model.network import Network
 from abreast.ranks import world
 from abreast.ranks.statistics import Mean, Statistics, Sum, combine
 from abreast.ranks.together import together
 
 T = TypeVar("T")
+N = TypeVar("N", bound=Network, covariant=True)
 
 
 @dataclass(frozen=True)
-class Engine:
+class Engine(Generic[N]):
     """With `exact`, results are the same bit for bit on any number of ranks."""
 
-    policy: Policy
+    policy: N
     limit: plan.Limit
     seed: int = 0
     exact: bool = False
     bucket_bytes: int = 2**25
 
     def survey(
-        self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Scores], T], policy: Policy | None = None
+        self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Any], T], policy: Network | None = None
     ) -> list[T]:
         """A pass without gradients. All ranks get what `read` makes of each micro-batch, in the plan's order."""
-        policy = policy or self.policy
+        network = policy or self.policy
         units, hand = self._plan(rows)
 
         def local() -> dict[int, list[T]]:
-            with policy.running(learn=False):
-                return {number: [read(*scored) for scored in _score(policy, rows, units[number])] for number in hand}
+            with network.running(learn=False):
+                return {number: [read(*scored) for scored in _score(network, rows, units[number])] for number in hand}
 
         return _in_order(together(label, local))
 
     def evaluate(self, step: Step) -> Statistics:
-        def read(numbers: tuple[int, ...], scores: Scores) -> Statistics:
+        def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
             return combine([_figures(step.loss(numbers, scores))])
 
         return _totals(step, self.survey("merge statistics", step.rows, read), step.weight)
@@ -85,7 +86,7 @@ class Engine:
         return units, plan.deal(units, world.size())[world.rank()]
 
 
-def _score(policy: Policy, rows: list[Row], unit: plan.Unit) -> Iterator[tuple[tuple[int, ...], Scores]]:
+def _score(policy: Network, rows: list[Row], unit: plan.Unit) -> Iterator[tuple[tuple[int, ...], Any]]:
     """Score a unit's micro-batches. Whatever gradients the caller sends back then go on through the prefix."""
     prefix = policy.prefix(rows[unit.rows[0]][0].tokens[: unit.prefix]) if unit.prefix and policy.flat else None
     for numbers in unit.batches:

@@ -29,8 +29,8 @@ class Recipe(Protocol):
     """How a method reads rows."""
 
     @property
-    def packs(self) -> bool:
-        """Whether an item holds several rows."""
+    def regroups(self) -> bool:
+        """Whether rows and items are not one to one, as in packing."""
 
     def encode(self, row: dict[str, Any]) -> Any:
         """The costly part, for one row."""
@@ -70,6 +70,7 @@ class Feed(ABC):
     """A data set, ready for training."""
 
     fingerprint: str
+    items: list[Any] | None = None  # where the data set is held whole
 
     @abstractmethod
     def sizes(self, order: Order) -> tuple[int, int] | None:
@@ -85,7 +86,7 @@ def prepare(name: str, data: Any, recipe: Recipe) -> Feed:
     source = open_source(name, data)
     if isinstance(source, Stream):
         with guard.watch(f"reading {name}"):
-            return _Lazy(source, recipe, source.peek(_SAMPLE if recipe.packs else 1))
+            return _Lazy(source, recipe, source.peek(_SAMPLE if recipe.regroups else 1))
     sample = source.take(range(0, len(source), -(-len(source) // _SAMPLE)))
     if len(source) > WHOLE_ROWS or sum(map(len, map(canonical, sample))) / len(sample) * len(source) > WHOLE_BYTES:
         return _Lazy(source, recipe, sample)
@@ -95,15 +96,17 @@ def prepare(name: str, data: Any, recipe: Recipe) -> Feed:
 
 
 class _Whole(Feed):
+    items: list[Any]
+
     def __init__(self, items: list[Any], fingerprint: str) -> None:
-        self._items, self.fingerprint = items, fingerprint
+        self.items, self.fingerprint = items, fingerprint
 
     def sizes(self, order: Order) -> tuple[int, int]:
-        return order.sizes(len(self._items))
+        return order.sizes(len(self.items))
 
     def batch(self, order: Order, epoch: int, number: int) -> Batch | None:
-        numbers = order.numbers(len(self._items), epoch, number)
-        return Batch([self._items[number] for number in numbers]) if order.accepts(len(numbers)) else None
+        numbers = order.numbers(len(self.items), epoch, number)
+        return Batch([self.items[number] for number in numbers]) if order.accepts(len(numbers)) else None
 
 
 class _Lazy(Feed):
@@ -113,7 +116,7 @@ class _Lazy(Feed):
         self._source, self._recipe = source, recipe
         encoded, mark = _share(source.name, lambda: _encode(source.name, recipe, sample))
         self.fingerprint = f"{len(source)} rows, {mark}" if isinstance(source, Table) else f"a stream, {mark}"
-        self._rows_per_item = len(sample) / len(recipe.finish(sample, encoded, source.name)) if recipe.packs else 1
+        self._rows_per_item = len(sample) / len(recipe.finish(sample, encoded, source.name)) if recipe.regroups else 1
         self._ahead: tuple[tuple[Order, int, int], Future[_Share]] | None = None
         self._cursor: tuple[tuple[Order, int, int], Iterator[Record]] | None = None
 

@@ -1,22 +1,17 @@
 """The training loop. Every rank runs the same sequence of exchanges, whatever its data."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop.callbacks import Callbacks
-from abreast.loop.engine import Engine
 from abreast.loop.feed import Batch, Feed, Order
-from abreast.loop.optimizer import Updater
+from abreast.loop.learner import Learner
 from abreast.loop.schedule import Schedule
-from abreast.loop.step import Method
-from abreast.ranks.statistics import Mean, Statistics, Sum, combine, report
+from abreast.ranks.statistics import Statistics, Sum, combine, report
 
 
 @dataclass
@@ -39,9 +34,7 @@ class Loop:
     feed: Feed
     order: Order
     schedule: Schedule
-    method: Method
-    engine: Engine
-    updater: Updater
+    learner: Learner
     callbacks: Callbacks
     log: Callable[[dict[str, Any]], None]
     evaluate: Callable[[], dict[str, float]]
@@ -63,7 +56,7 @@ class Loop:
     def _epoch(self) -> None:
         progress = self.progress
         while batch := self.feed.batch(self.order, progress.epoch, progress.batch):
-            for part in range(progress.part, self.method.steps_in(len(batch.items))):
+            for part in range(progress.part, self.learner.method.steps_in(len(batch.items))):
                 if self._stopping() or self.callbacks.control.should_epoch_stop:
                     break
                 self._step(batch, part)
@@ -80,46 +73,18 @@ class Loop:
             self.callbacks.state.epoch = float(progress.epoch)
 
     def _step(self, batch: Batch, part: int) -> None:
-        state, progress, started = self.callbacks.state, self.progress, time.perf_counter()
-        self.callbacks.fire("on_step_begin")
-        step = self.method.step(batch.items, part)
-        statistics = self.engine.learn(step, state.global_step, lambda: self.callbacks.fire("on_substep_end"))
-
-        # No signal interrupts the rest, so a checkpoint never holds half a step.
-        statistics = self._update(statistics)
-        state.global_step += 1
-        state.num_input_tokens_seen += step.tokens
-        statistics |= self.method.after(statistics)
-        statistics["step_time"] = Mean(time.perf_counter() - started)
+        progress = self.progress
+        statistics, progress.latest, rows = self.learner.step(batch.items, part)
         progress.unlogged = combine([progress.unlogged, statistics])
         losses = {"train_loss": statistics["loss"]} if "loss" in statistics else {}
-        progress.overall = combine([progress.overall, losses, {"rows": Sum(len(step.rows))}])
+        progress.overall = combine([progress.overall, losses, {"rows": Sum(rows)}])
         progress.mark, progress.part, progress.steps_in_epoch = batch.mark, part + 1, progress.steps_in_epoch + 1
-        if progress.part == self.method.steps_in(len(batch.items)):
+        if progress.part == self.learner.method.steps_in(len(batch.items)):
             progress.batch, progress.part = progress.batch + 1, 0
-        state.epoch = progress.epoch + progress.steps_in_epoch / (self.schedule.steps_per_epoch or math.inf)
-        every = self.args.torch_empty_cache_steps
-        if every and state.global_step % every == 0 and self.engine.policy.device.type != "cpu":
-            torch.accelerator.empty_cache()
+        self.callbacks.state.epoch = progress.epoch + progress.steps_in_epoch / (
+            self.schedule.steps_per_epoch or math.inf
+        )
         self.callbacks.fire("on_step_end")
-
-    def _update(self, statistics: Statistics) -> Statistics:
-        """Apply the gradient, unless there is none or it is not finite."""
-        number, norm = self.callbacks.state.global_step + 1, self.updater.clip()
-        self.progress.latest = {"learning_rate": self.updater.learning_rate}
-        if norm is None:
-            logger.warning(f"Step {number} has no token to learn on any rank, and changes nothing.")
-        elif not math.isfinite(norm):
-            logger.warning(f"Step {number} has a gradient that is not finite, and changes nothing.")
-            finite = {name: part for name, part in statistics.items() if math.isfinite(part.value or 0)}
-            statistics = {**(finite if self.args.logging_nan_inf_filter else statistics), "skipped_steps": Sum(1)}
-        else:
-            self.progress.latest["grad_norm"] = norm
-            self.callbacks.fire("on_pre_optimizer_step")
-            self.updater.optimizer.step()
-            self.callbacks.fire("on_optimizer_step")
-        self.updater.end_step()
-        return statistics
 
     def _serve_requests(self) -> None:
         """Log, evaluate and save, once each, as callbacks on any rank ask. Each may bring new requests."""
@@ -145,7 +110,7 @@ class Loop:
         name = name if name.startswith("eval_") else f"eval_{name}"
         if name not in metrics:
             raise InputError(f"metric_for_best_model is {name!r}, but evaluation gave only {', '.join(metrics)}.")
-        self.updater.observe(metrics[name])
+        self.learner.updater.observe(metrics[name])
         sign = 1 if self.args.greater_is_better else -1
         if sign * metrics[name] > (-math.inf if state.best_metric is None else sign * state.best_metric):
             state.best_metric, state.best_global_step = metrics[name], state.global_step

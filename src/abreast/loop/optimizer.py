@@ -58,9 +58,8 @@ class Updater:
             torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
         return norm.item()
 
-    def end_step(self) -> None:
+    def advance_schedule(self) -> None:
         """Move the schedule on, also after a step that changed nothing: the rate follows the step's number."""
-        self._model.zero_grad()
         if type(self.scheduler).__name__ not in _BY_METRIC:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")

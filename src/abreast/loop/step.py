@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from abreast.data.sequence import Row
-from abreast.model.policy import Scores
 from abreast.ranks.statistics import Statistics
 
 
@@ -28,10 +27,12 @@ class Step:
     """
 
     rows: list[Row]
-    loss: Callable[[tuple[int, ...], Scores], Loss]
+    loss: Callable[[tuple[int, ...], Any], Loss]
     weight: float
     tokens: int
     statistics: Statistics = field(default_factory=dict)
+    # Given the merged statistics: what is wrong with the step, if its update must be skipped.
+    objection: Callable[[Statistics], str | None] = lambda _: None
 
 
 class Method(ABC):
@@ -43,14 +44,14 @@ class Method(ABC):
 
     @abstractmethod
     def step(self, batch: list[Any], part: int) -> Step:
-        """Step number `part` of those that `batch` feeds. It may be abandoned, so it must change nothing lasting."""
+        """Step number `part` of those that `batch` feeds. It may be abandoned, and asked for again."""
 
     def evaluation(self, batch: list[Any]) -> Step:
         return self.step(batch, 0)
 
-    def after(self, statistics: Statistics) -> Statistics:
-        """Called once a step is complete. Returns more statistics to log."""
-        return {}
+    def after(self, statistics: Statistics) -> Statistics | None:
+        """Called after each update. Returns the statistics to log, or None to make another update in the same step."""
+        return statistics
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint must hold for the method to go on."""

@@ -18,6 +18,7 @@ class Head:
     dtype: torch.dtype = torch.float32
     scale: float = 1.0
     softcap: float | None = None
+    detailed: bool = False
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """A new float32 tensor. Not differentiable."""
@@ -33,14 +34,32 @@ class Head:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
-    def score(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> tuple[torch.Tensor, ...]:
-        """Each target's log-probability, the entropy at its place, and whether it was the likeliest token."""
+    def score(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> "Figures":
+        """At each place: the target's log-probability, the entropy, and whether the target was likeliest.
+
+        Where `detailed`, also the mean logit and the log of the sum of squared probabilities. Else those are empty.
+        """
         weight, bias = (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
         return _Score.apply(hidden, weight, bias, targets, self, temperature)
 
 
+Figures = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def divergence(heads: tuple[Head, Head], hidden: tuple[torch.Tensor, torch.Tensor], temperature: float) -> torch.Tensor:
+    """KL(first || second) at each place, over the whole vocabulary. Not differentiable."""
+    parts = []
+    for part in _parts(hidden[0], heads[0].linear.weight if heads[0].linear else None):
+        first, second = (
+            _chunk(head, own[part], temperature).log_probs for head, own in zip(heads, hidden, strict=True)
+        )
+        parts.append((first.exp() * (first - second)).sum(-1))
+    return torch.cat(parts)
+
+
 class _Chunk(NamedTuple):
     log_probs: torch.Tensor
+    mean_logit: torch.Tensor | None
     slope: torch.Tensor | float  # of the final logits against the linear layer's output
 
 
@@ -51,7 +70,7 @@ def _chunk(head: Head, hidden: torch.Tensor, temperature: float) -> _Chunk:
         slope = (1 - (logits / head.softcap).square_()).mul_(slope)
     if temperature != 1:
         logits /= temperature
-    return _Chunk(logits.log_softmax(-1), slope)
+    return _Chunk(logits.log_softmax(-1), logits.mean(-1) if head.detailed else None, slope)
 
 
 def _parts(hidden: torch.Tensor, weight: torch.Tensor | None) -> list[slice]:
@@ -72,8 +91,9 @@ class _Score(torch.autograd.Function):
         targets: torch.Tensor,
         head: Head,
         temperature: float,
-    ) -> tuple[torch.Tensor, ...]:
+    ) -> Figures:
         picked, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        mean_logit, collision = (picked.new_empty(len(hidden) * head.detailed) for _ in range(2))
         likeliest = torch.empty_like(targets, dtype=torch.bool)
         for part in _parts(hidden, weight):
             ctx.kept = None
@@ -82,16 +102,18 @@ class _Score(torch.autograd.Function):
             picked[part] = log_probs.gather(1, targets[part, None])[:, 0]
             entropy[part] = -log_probs.exp().mul_(log_probs).sum(-1)
             likeliest[part] = log_probs.argmax(-1) == targets[part]
+            if head.detailed:
+                mean_logit[part], collision[part] = ctx.kept.mean_logit, log_probs.exp().square_().sum(-1).log()
         ctx.head, ctx.temperature = head, temperature
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(likeliest)
-        return picked, entropy, likeliest
+        ctx.mark_non_differentiable(likeliest, mean_logit, collision)
+        return picked, entropy, likeliest, mean_logit, collision
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        by_picked, by_entropy, _ = upstream
+        by_picked, by_entropy, *_ = upstream
         by_picked = torch.zeros_like(entropy) if by_picked is None else by_picked
         dtype = ctx.head.dtype
         matrix = None if weight is None else weight.to(dtype)
@@ -99,7 +121,7 @@ class _Score(torch.autograd.Function):
         for_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for part in reversed(_parts(hidden, weight)):
-            (log_probs, slope), ctx.kept = ctx.kept or _chunk(ctx.head, hidden[part], ctx.temperature), None
+            (log_probs, _, slope), ctx.kept = ctx.kept or _chunk(ctx.head, hidden[part], ctx.temperature), None
             pull = -by_picked[part, None]
             if by_entropy is not None:
                 pull = pull - by_entropy[part, None] * (log_probs + entropy[part, None])

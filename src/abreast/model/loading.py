@@ -87,15 +87,17 @@ def vocabulary(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def context_limit(model: Any) -> int | None:
-    """The most tokens that the model can take. Rotary positions go on without end; a table of them does not."""
+def context_limit(model: Any, wanted: int | None = None) -> int | None:
+    """The most tokens, up to `wanted`, that the model takes. Rotary positions never end; a table of them does."""
     config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if limit and limit > 0 and not getattr(config, "rope_parameters", None) else None
+    own = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    return min((limit for limit in (own, wanted) if limit and limit > 0), default=None)
 
 
 def stop_tokens(model: Any, *more: int | None) -> list[int]:
     """Add `more` to the tokens that end the model's replies, so that it stops there once saved. Returns them all."""
+    if not model.can_generate():
+        return []
     saved = model.generation_config.eos_token_id
     known = [saved] if isinstance(saved, int) else list(saved or ())
     tokens = list(dict.fromkeys(token for token in (*known, *more) if token is not None))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,8 +13,11 @@ from abreast.log import logger
 from abreast.model import attention
 from abreast.model.head import Head
 from abreast.model.layout import LEAST_SHARED
+from abreast.model.network import Network
 from abreast.model.policy import Policy
+from abreast.model.scorer import Scorer
 
+N = TypeVar("N", bound=Network)
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
@@ -22,15 +25,24 @@ def serve(model: Any, dtype: torch.dtype = torch.float32, *, head_dtype: torch.d
     """The fastest policy that gives the model's own results. The log says where it falls back."""
     # Try it at the precision of its weights, so that rounding hides as little as it can.
     plain = Policy(model, dtype=narrowest(model))
-    name = model.config.model_type
     head = _measure_head(plain)
     if head is None:
-        logger.info(f"This {name} model's output layer is not a plain linear one, so its logits are computed whole.")
-    obstacle = _obstacle(model) or _disagreement(dataclasses.replace(plain, flat=True, head=head))
+        logger.info("This model's output layer is not a plain linear one, so its logits are computed whole.")
+    fast = _flattened(dataclasses.replace(plain, head=head or Head(None)), plain, dtype)
+    return dataclasses.replace(fast, head=dataclasses.replace(fast.head, dtype=head_dtype or fast.dtype))
+
+
+def serve_scorer(model: Any, dtype: torch.dtype = torch.float32) -> Scorer:
+    plain = Scorer(model, dtype=narrowest(model))
+    return _flattened(plain, plain, dtype, None if plain.token_head else "it is an encoder")
+
+
+def _flattened(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
+    obstacle = obstacle or _obstacle(network.model) or _disagreement(dataclasses.replace(network, flat=True), plain)
     if obstacle:
+        name = network.model.config.model_type
         logger.info(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")
-    dtype = plain.dtype if dtype == torch.float32 else dtype
-    return Policy(model, not obstacle, head and dataclasses.replace(head, dtype=head_dtype or dtype), dtype)
+    return dataclasses.replace(network, flat=not obstacle, dtype=network.dtype if dtype == torch.float32 else dtype)
 
 
 def narrowest(model: nn.Module) -> torch.dtype:
@@ -50,7 +62,7 @@ def _obstacle(model: Any) -> str | None:
     return None
 
 
-def _disagreement(flat: Policy) -> str | None:
+def _disagreement(flat: Network, plain: Network) -> str | None:
     """Score a small tree, with a shared prefix, flat and plainly."""
     draw = np.random.default_rng(0)
     vocabulary = flat.model.config.get_text_config().vocab_size
@@ -62,14 +74,13 @@ def _disagreement(flat: Policy) -> str | None:
             prefix = flat.prefix(sequences[0].tokens[:start])
             if not prefix.layers:
                 return "it has attention code of its own"
-            got = flat.score(sequences, prefix).log_probs
+            got = flat.score(sequences, prefix)[0]
     except attention.Unservable as error:
         return str(error)
     except Exception as error:
         return f"it fails on flat tokens with {error!r}"
-    plain = Policy(flat.model, dtype=flat.dtype)
     with plain.running(learn=False), attention.using(flat.model, "eager"):
-        expected = plain.score(sequences).log_probs
+        expected = plain.score(sequences)[0]
     # Rounding moves a few tokens, as when it tips a router. A wrong layout moves most of them.
     gap = (got - expected).abs().quantile(0.75).item()
     # A model that gives NaN does so on either path.

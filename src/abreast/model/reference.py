@@ -10,14 +10,20 @@ from abreast.model.policy import Policy
 
 
 class Reference:
-    """Only the trained weights are copied and the rest are shared, so with LoRA it costs a second adapter."""
+    """A copy of the policy, unless one is `given`.
 
-    def __init__(self, policy: Policy) -> None:
-        frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
-        model, head = copy.deepcopy((policy.model, policy.head), frozen)
-        self.policy = dataclasses.replace(policy, model=model.requires_grad_(False), head=head, routed=False)
+    Only the trained weights are copied and the rest are shared, so with LoRA it costs a second adapter.
+    """
+
+    def __init__(self, policy: Policy, given: Policy | None = None) -> None:
         self._trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
-        self.origin = weights.fingerprint(self._trained.values())
+        self.origin = weights.fingerprint(given.model.parameters() if given else self._trained.values())
+        if given is None:
+            frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
+            model, head = copy.deepcopy((policy.model, policy.head), frozen)
+            given = dataclasses.replace(policy, model=model.requires_grad_(False), head=head)
+        plain = dataclasses.replace(given.head, detailed=False)
+        self.policy = dataclasses.replace(given, head=plain, temperature=policy.temperature, routed=False, valued=False)
 
     @torch.no_grad()
     def approach(self, share: float) -> None:

@@ -6,18 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from abreast.errors import InputError
 from abreast.model.loading import has_adapter
+
+VALUE_HEAD = "v_head.safetensors"
 
 
 def save(model: Any, tokenizer: Any, folder: Path, *, by_own_names: bool = False) -> None:
     """With `by_own_names`, tensors keep the names they have in memory, which `restore` needs."""
     _mend_generation_config(model)
-    options = {} if has_adapter(model) else {"save_original_format": not by_own_names}
+    tensors = model.state_dict()
+    # A file of its own, so that the rest loads as a plain model or adapter.
+    value_head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("v_head.")}
+    options = {} if has_adapter(model) else {"save_original_format": not by_own_names, "state_dict": tensors}
     model.save_pretrained(folder, **options)
-    tokenizer.save_pretrained(folder)
+    if value_head:
+        save_file(value_head, folder / VALUE_HEAD)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
 
 
 def restore(model: Any, folder: Path) -> None:
@@ -28,9 +36,11 @@ def restore(model: Any, folder: Path) -> None:
         name = model.active_adapter
         saved = load_file(folder / ("" if name == "default" else name) / "adapter_model.safetensors")
         peft.set_peft_model_state_dict(model, saved, name)
+        if (folder / VALUE_HEAD).exists():
+            model.load_state_dict(load_file(folder / VALUE_HEAD), strict=False)
         return
     tensors, filled = model.state_dict(), set()
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in (*folder.glob("model*.safetensors"), *folder.glob(VALUE_HEAD)):
         for name, tensor in load_file(file).items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(
@@ -53,8 +63,8 @@ def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
 
 def _mend_generation_config(model: Any) -> None:
     """transformers loads sampling settings that lack `do_sample`, but then refuses to save them."""
-    config = model.generation_config
     try:
-        config.validate(strict=True)
+        if config := getattr(model, "generation_config", None):
+            config.validate(strict=True)
     except ValueError:
-        config.do_sample = True
+        model.generation_config.do_sample = True

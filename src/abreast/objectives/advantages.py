@@ -29,6 +29,15 @@ def normalize_then_sum(rewards: torch.Tensor, weights: torch.Tensor) -> tuple[to
     return ((totals - totals.nanmean()) / (spread + _EPSILON)).nan_to_num(0.0), spread
 
 
+def leave_one_out(totals: torch.Tensor, *, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compare each of the [group, completion] totals with the mean of the others in its group."""
+    others = (~totals.isnan()).sum(1, keepdim=True) - 1
+    lead = totals - (totals.nansum(1, keepdim=True) - totals) / others
+    if normalize:
+        lead = (lead - lead.nanmean()) / (_std(lead, (0, 1)) + _EPSILON)
+    return lead.nan_to_num(0.0), _std(totals, (1,)).expand_as(totals)
+
+
 def _std(values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
     """The sample standard deviation of the values that are there. A single one has no spread."""
     squares = (values - values.nanmean(dims, keepdim=True)).square().nansum(dims, keepdim=True)

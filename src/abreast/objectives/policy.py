@@ -32,6 +32,11 @@ class Tokens:
     def sequence_mean(self, values: torch.Tensor) -> torch.Tensor:
         return self.sequence_sum(values) / self.lengths
 
+    def as_actions(self) -> "Tokens":
+        """Each sequence as a single token. Only its ratio is kept, as a sum of small differences rounds least."""
+        log_ratio, ones = self.sequence_sum(self.log_ratio), torch.ones_like(self.lengths)
+        return Tokens(log_ratio, torch.zeros_like(log_ratio), ones.cumsum(0) - 1, ones, self.advantages)
+
 
 @dataclass(frozen=True)
 class Trust:

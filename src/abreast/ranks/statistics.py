@@ -164,3 +164,13 @@ def merge(statistics: Mapping[str, Statistic], *, label: str = "merge statistics
 def report(statistics: Mapping[str, Statistic]) -> dict[str, Any]:
     """The figures, leaving out those that the data do not give."""
     return {name: value for name, statistic in statistics.items() if (value := statistic.value) is not None}
+
+
+def pack(statistics: Mapping[str, Statistic]) -> dict[str, list[Any]]:
+    """Plain data, for a checkpoint."""
+    return {name: [type(statistic).__name__, *vars(statistic).values()] for name, statistic in statistics.items()}
+
+
+def unpack(packed: Mapping[str, list[Any]]) -> Statistics:
+    kinds = {kind.__name__: kind for kind in (Sum, Mean, Min, Max, Moments, Values)}
+    return {name: kinds[kind](*numbers) for name, (kind, *numbers) in packed.items()}

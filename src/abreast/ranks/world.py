@@ -1,10 +1,16 @@
 """Which process this is, and how many there are."""
 
+import itertools
 import os
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from abreast.errors import InputError
+
+_joins = itertools.count()
 
 
 def rank() -> int:
@@ -30,9 +36,29 @@ def wire() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
-def join_on_cpu(timeout: float) -> None:
-    """Join a launcher's processes over gloo. Left to accelerate, a CPU group would ignore the timeout."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
-        # A rank may advance for longer than `timeout` while others wait: the guard judges that, not gloo.
-        patience = timeout if os.environ.get("ABREAST_GUARD") == "0" else max(timeout, 7 * 24 * 3600)
-        dist.init_process_group("gloo", timeout=timedelta(seconds=patience))
+def backend_for(device: torch.device | None) -> str:
+    return dist.get_default_backend_for_device(device or "cpu")
+
+
+def join(backend: str, timeout: float) -> None:
+    """Join a launcher's processes, which must all come within `timeout` seconds.
+
+    Left to accelerate, a CPU group would ignore the timeout, and a restarted job could dial its last attempt's ports.
+    """
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
+        return
+    shared, own_rank, count = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    # torchrun's store outlives an attempt, and torch would read the addresses left in it.
+    store = dist.PrefixStore(f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}", shared)
+    if store.add("present", 1) == count:
+        store.set("everyone", "")
+    try:
+        store.wait(["everyone"], timedelta(seconds=timeout))
+    except dist.DistStoreError:
+        raise InputError(
+            f"Only {store.add('present', 0)} of {count} processes made a config within ddp_timeout={timeout} seconds. "
+            "Every rank must make one."
+        ) from None
+    # A rank may advance for longer than `timeout` while others wait: the guard judges that, not the transport.
+    patience = timeout if os.environ.get("ABREAST_GUARD") == "0" else max(timeout, 7 * 24 * 3600)
+    dist.init_process_group(backend, timeout=timedelta(seconds=patience), world_size=count, rank=own_rank, store=store)

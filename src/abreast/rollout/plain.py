@@ -25,7 +25,7 @@ def complete_plainly(policy: Policy, group: list[Draft], sampling: Sampling, adv
         return torch.tensor([draft.finished(sampling) for draft in group], device=ids.device)
 
     ids = torch.as_tensor(group[0].prompt, dtype=torch.long, device=policy.device).repeat(len(group), 1)
-    blank = transformers.GenerationConfig(max_new_tokens=sampling.room(group[0].prompt), use_cache=True)
+    blank = transformers.GenerationConfig(max_new_tokens=group[0].room(sampling), use_cache=True)
     # `generate` fills every setting that is not given from the model's own, so those must be out of the way.
     model = policy.model.get_base_model() if has_adapter(policy.model) else policy.model
     saved, model.generation_config = model.generation_config, blank

@@ -37,6 +37,8 @@ class RewardModel:
         return rewards
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
+        if isinstance(prompt, str) and getattr(self.model.config, "scores_closed_text", False):
+            return self._encoder.text(prompt + completion, close=True)  # as RewardTrainer taught it
         if isinstance(prompt, str):
             ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]
             return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids

@@ -18,7 +18,7 @@ def complete(
     policy: Policy, requests: list[Request], sampling: Sampling, most_rows: int, advance: Callable[[], None]
 ) -> list[list[Draft]]:
     """Each request's completions. `advance` is called after every token."""
-    groups = [[Draft(request.prompt, key) for key in request.keys] for request in requests]
+    groups = [[Draft(prompt, key, max_new_tokens=most) for key in keys] for prompt, keys, most in requests]
     waiting = deque(group[start : start + most_rows] for group in groups for start in range(0, len(group), most_rows))
     # One autocast around it all, so that weights are cast once and not for every token.
     with policy.running(learn=False), policy.autocast():

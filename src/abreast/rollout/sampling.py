@@ -27,15 +27,13 @@ class Sampling:
     do_sample: bool = True
     context: int | None = None
 
-    def room(self, prompt: np.ndarray) -> int:
-        return min(self.max_new_tokens, self.context - len(prompt)) if self.context else self.max_new_tokens
-
 
 class Request(NamedTuple):
     """A prompt, and a key for each completion that is wanted of it."""
 
     prompt: np.ndarray
     keys: list[int]
+    max_new_tokens: int | None = None  # in place of the sampling's
 
 
 @dataclass(eq=False)
@@ -46,12 +44,17 @@ class Draft:
     key: int
     tokens: list[int] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
+    max_new_tokens: int | None = None
+
+    def room(self, sampling: Sampling) -> int:
+        wanted = self.max_new_tokens or sampling.max_new_tokens
+        return min(wanted, sampling.context - len(self.prompt)) if sampling.context else wanted
 
     def stopped(self, sampling: Sampling) -> bool:
         return bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
 
     def finished(self, sampling: Sampling) -> bool:
-        return self.stopped(sampling) or len(self.tokens) >= sampling.room(self.prompt)
+        return self.stopped(sampling) or len(self.tokens) >= self.room(sampling)
 
 
 def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> None:

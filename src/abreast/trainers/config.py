@@ -35,6 +35,7 @@ class Config(TrainingArguments):
         "activation_checkpointing_kwargs",
         "model_init_kwargs",
     ]
+    _CHECKPOINTS_BY_DEFAULT: ClassVar[bool] = True
 
     global_batch_size: int | None = option(
         None, "Rows in a step, on any number of processes. Unset, the batch grows with the processes.", Use.FREE
@@ -62,8 +63,9 @@ class Config(TrainingArguments):
         self._settle_device()
         # Both must come first: TrainingArguments joins the process group.
         guard.install(output_dir=self.output_dir or "trainer_output", timeout=self.ddp_timeout)
-        if self.use_cpu and self.ddp_backend in (None, "gloo"):
-            world.join_on_cpu(self.ddp_timeout)
+        if self.ddp_backend != "mpi":
+            device = torch.device("cpu") if self.use_cpu else torch.accelerator.current_accelerator()
+            world.join(self.ddp_backend or world.backend_for(device), self.ddp_timeout)
         super().__post_init__()
         self._n_gpu: int = min(self._n_gpu, 1)
         self.validate()
@@ -74,8 +76,7 @@ class Config(TrainingArguments):
         sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps")
         for name in (*sizes, "per_device_train_batch_size", "per_device_eval_batch_size"):
             options.within(self, name, 1, whole=True)
-        if hasattr(self, "train_sampling_strategy"):
-            options.one_of(self, "train_sampling_strategy", "random", "sequential")
+        options.one_of(self, "train_sampling_strategy", "random", "sequential")
         optimizer = str(getattr(self.optim, "value", self.optim))
         if any(word in optimizer for word in _UNSERVED_OPTIMIZERS):
             raise InputError(
@@ -88,11 +89,18 @@ class Config(TrainingArguments):
             raise InputError(
                 f"activation_checkpointing_kwargs: {', '.join(unknown)} is refused. It takes every_n_layers."
             )
+        self._check_accumulation()
+
+    def _check_accumulation(self) -> None:
         if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._grown_batch()):
             raise InputError(
                 f"global_batch_size={self.global_batch_size} fixes the batch, and gradient_accumulation_steps="
                 f"{self.gradient_accumulation_steps} would make it {self._grown_batch()}. Remove the latter."
             )
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
 
     def mapping(self, name: str) -> dict[str, Any]:
         """A copy of a field that holds a dict, which may have been given as JSON."""
@@ -127,7 +135,7 @@ class Config(TrainingArguments):
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * world.size()
 
     def _settle_aliases(self) -> None:
-        for suffix, default in (("", True), ("_kwargs", None)):
+        for suffix, default in (("", self._CHECKPOINTS_BY_DEFAULT), ("_kwargs", None)):
             names = f"activation_checkpointing{suffix}", f"gradient_checkpointing{suffix}"
             new, old = (getattr(self, name) for name in names)
             if None not in (new, old) and new != old:

@@ -21,7 +21,7 @@ def coefficient(model: Any, wanted: float | None) -> float:
     return 0.0
 
 
-def balanced(step: Step, engine: Engine, weight: float) -> Step:
+def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
     """Add the loss to a step. It depends on how often the whole batch picks each expert, which takes a survey."""
     if not weight:
         return step

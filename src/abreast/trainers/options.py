@@ -108,10 +108,12 @@ def one_of(config: Any, name: str, *choices: Any) -> None:
         raise InputError(f"{name}={getattr(config, name)!r} is refused. Use one of {', '.join(map(repr, choices))}.")
 
 
-def within(config: Any, name: str, least: float, most: float = float("inf"), *, whole: bool = False) -> None:
-    """Check a number's range. None passes where the field's type allows it."""
+def within(
+    config: Any, name: str, least: float, most: float = float("inf"), *, whole: bool = False, optional: bool = False
+) -> None:
+    """Check a number's range. None passes where it is the default, or the field is `optional`."""
     value = getattr(config, name)
-    if value is None and "None" in str(config.__dataclass_fields__[name].type):
+    if value is None and (optional or config.__dataclass_fields__[name].default is None):
         return
     if not isinstance(value, int if whole else int | float) or not least <= value <= most:
         bounds = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"

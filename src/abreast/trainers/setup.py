@@ -1,25 +1,27 @@
-"""From a trainer's arguments to a policy that is the same on every rank."""
+"""From a trainer's arguments to a model that is the same on every rank."""
 
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import blocks, loading, probe
-from abreast.model.policy import Policy
+from abreast.model import blocks, loading
+from abreast.model.network import Network
 from abreast.ranks import world
 from abreast.ranks.collectives import copy_from_first
 from abreast.ranks.together import require_same
 from abreast.trainers import experts, options
 from abreast.trainers.config import Config
+
+N = TypeVar("N", bound=Network)
 
 
 def config_for(kind: type[Config], args: Any, model: Any) -> Any:
@@ -54,14 +56,22 @@ def device_of(args: Config) -> torch.device:
     return torch.device("cpu") if args.use_cpu else torch.empty(0, device=args.device).device
 
 
-def make_policy(model: Any, args: Config, *, head_in_float32: bool = False) -> Policy:
-    """Place the model, start it from rank 0's weights, and find out how to run it."""
+def align(model: Any, args: Config) -> None:
+    """Place the model, and give it rank 0's weights."""
     loading.place(model, device_of(args))
-    loading.widen_trained_weights(model)
     weights = {name: (list(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()}
     require_same("compare the models", weights, "Give every rank the same model.")
     copy_from_first([*model.parameters(), *model.buffers()], label="copy rank 0's weights")
 
+
+def make_network(model: Any, args: Config, serve: Callable[[Any, torch.dtype], N]) -> N:
+    """Make the model ready to train. `serve` finds out how to run it."""
+    loading.widen_trained_weights(model)
+    align(model, args)
+    dropout = loading.has_dropout(model)
+    if dropout and getattr(args, "disable_dropout", False):
+        logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
+        dropout = False
     recompute = args.activation_checkpointing or any(
         getattr(m, "gradient_checkpointing", False) for m in model.modules()
     )
@@ -73,10 +83,9 @@ def make_policy(model: Any, args: Config, *, head_in_float32: bool = False) -> P
     compiler = functools.partial(
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
-    dtype = torch.bfloat16 if args.bf16 else torch.float32
     return dataclasses.replace(
-        probe.serve(model, dtype, head_dtype=torch.float32 if head_in_float32 else None),
-        dropout=loading.has_dropout(model),
+        serve(model, args.compute_dtype),
+        dropout=dropout,
         routed=bool(experts.coefficient(model, args.router_aux_loss_coef)),
         recompute_every=args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1) if recompute else 0,
         compiler=compiler if args.torch_compile else None,
@@ -118,6 +127,11 @@ def refuse_overrides(trainer: type, base: type) -> None:
                     f"{kind.__name__}.{name} is refused: abreast has a loop of its own, which would never call it. "
                     "Use a callback, a reward function or rollout_func."
                 )
+
+
+def refuse_collating(data_collator: Any, **logit_users: Any) -> None:
+    refuse_arguments("rows are never padded, so there is nothing to collate", data_collator=data_collator)
+    refuse_arguments("outputs never exist whole. Compute other figures in a callback's on_evaluate", **logit_users)
 
 
 def refuse_arguments(reason: str, **arguments: Any) -> None:

@@ -16,6 +16,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import TrainOutput
 
 from abreast import guard
+from abreast.data.source import Stream, open_source
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
@@ -23,12 +24,13 @@ from abreast.loop.callbacks import Callbacks
 from abreast.loop.checkpoints import folder, run
 from abreast.loop.display import Display
 from abreast.loop.engine import Engine
+from abreast.loop.learner import Learner
 from abreast.loop.loop import Loop
 from abreast.loop.optimizer import Updater, make_optimizer, make_scheduler
 from abreast.loop.schedule import schedule
 from abreast.loop.step import Method
-from abreast.model import loading, weights
-from abreast.model.policy import Policy
+from abreast.model import loading, probe, weights
+from abreast.model.network import Network
 from abreast.ranks import interrupts, world
 from abreast.ranks.collectives import copy_from_first
 from abreast.ranks.statistics import Statistics, Sum, combine, report
@@ -42,7 +44,7 @@ class Trainer(ABC):
     """A subclass says how rows are read, and which method turns them into steps."""
 
     _config: ClassVar[type[Config]]
-    _policy: Policy
+    _policy: Any
 
     def __init__(
         self,
@@ -68,8 +70,8 @@ class Trainer(ABC):
         transformers.set_seed(args.seed)
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantized = {} if quantization_config is None else {"quantization_config": quantization_config}
-        self.model = loading.load_model(model, {**self._load_options, **quantized})
-        self.processing_class = loading.load_tokenizer(processing_class, self.model, self._load_options)
+        self.model = self._load_model(model, {**self._load_options, **quantized})
+        self.processing_class = loading.load_tokenizer(processing_class, self._network, self._load_options)
         self.accelerator = Accelerator(args, setup.device_of(args))
 
         self._display = Display()
@@ -81,8 +83,6 @@ class Trainer(ABC):
         self._feeds: dict[str, tuple[Any, feed.Feed]] = {}
 
     def _prepare(self, train_dataset: Any, eval_dataset: Any, peft_config: Any) -> None:
-        if train_dataset is None and eval_dataset is None:
-            raise InputError("train_dataset is missing. Pass a `datasets` object or a list of dicts.")
         if eval_dataset is None and self.args.eval_strategy != "no":
             raise InputError("eval_strategy asks for evaluation, but eval_dataset is missing. Pass one.")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -90,7 +90,8 @@ class Trainer(ABC):
             self._feed("train_dataset", train_dataset)
         for part, data in _parts(eval_dataset).items():
             self._feed(f"eval_dataset{part and [part]}", data)
-        self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
+        if peft_config is not None or loading.has_adapter(self.model):
+            self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
         self._policy = self._make_policy()
         self._callbacks.fire("on_init_end")
 
@@ -98,13 +99,23 @@ class Trainer(ABC):
     def _recipe(self, *, evaluation: bool) -> feed.Recipe: ...
 
     @abstractmethod
-    def _shuffles(self) -> bool: ...
+    def _method(self, engine: Engine[Any], sizes: Sizes) -> Method: ...
 
-    @abstractmethod
-    def _method(self, engine: Engine, sizes: Sizes) -> Method: ...
+    def _load_model(self, model: Any, options: dict[str, Any]) -> Any:
+        return loading.load_model(model, options)
 
-    def _make_policy(self) -> Policy:
-        return setup.make_policy(self.model, self.args)
+    @property
+    def _network(self) -> Any:
+        """The transformers model that is trained."""
+        return self.model
+
+    def _make_policy(self) -> Network:
+        return setup.make_network(self._network, self.args, probe.serve)
+
+    def _shuffles(self) -> bool:
+        """Whether each epoch has an order of its own. A stream is read as it comes."""
+        streams = isinstance(open_source("train_dataset", self.train_dataset), Stream)
+        return not streams and self.args.train_sampling_strategy != "sequential"
 
     def _evaluation_items(self, sizes: Sizes) -> int:
         """How many items are evaluated at a time. It must not depend on the number of processes."""
@@ -134,12 +145,12 @@ class Trainer(ABC):
                 self._display.close()
         if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             on_first("verify the best checkpoint", lambda: folder.verify(Path(best)))
-            weights.restore(self.model, Path(best))
+            weights.restore(self._network, Path(best))
 
         figures, seconds = report(loop.progress.overall), time.perf_counter() - started
         metrics = _speeds("train", seconds, figures.pop("rows", 0) - rows_before, self.state.global_step - first_step)
         self.state.total_flos = (
-            6.0 * self.model.num_parameters(exclude_embeddings=True) * self.state.num_input_tokens_seen
+            6.0 * self._network.num_parameters(exclude_embeddings=True) * self.state.num_input_tokens_seen
         )
         metrics |= {"total_flos": self.state.total_flos, **figures}
         self.log(metrics)
@@ -167,7 +178,7 @@ class Trainer(ABC):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
         if world.rank() == 0:
-            weights.save(self.model, self.processing_class, Path(output_dir or self.args.output_dir))
+            weights.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         """Add an entry to `state.log_history`, and hand it to the callbacks."""
@@ -213,7 +224,7 @@ class Trainer(ABC):
 
     def _begin(self, checkpoint: Path | None) -> tuple[Loop, run.Keeper]:
         args, data, engine = self.args, self._feed("train_dataset", self.train_dataset), self._engine()
-        copy_from_first((w for w in self.model.parameters() if w.requires_grad), label="copy rank 0's weights")
+        copy_from_first((w for w in self._network.parameters() if w.requires_grad), label="copy rank 0's weights")
         identity = self._identity(data, engine)
         sizes = (
             resuming.continued_sizes(run.read_identity(checkpoint), identity, checkpoint)
@@ -233,10 +244,8 @@ class Trainer(ABC):
             math.ceil(length.steps / length.steps_per_epoch) if length.steps_per_epoch else length.epochs
         )
         self.state.compute_steps(args, length.steps)
-        updater = self._updater(length.steps)
-        loop = Loop(
-            args, data, order, length, method, engine, updater, self._callbacks, self.log, self.evaluate, keeper.save
-        )
+        learner = Learner(args, method, engine, self._updater(length.steps), self._callbacks)
+        loop = Loop(args, data, order, length, learner, self._callbacks, self.log, self.evaluate, keeper.save)
         if checkpoint:
             run.restore(loop, checkpoint)
         if args.save_strategy != "no":
@@ -265,12 +274,14 @@ class Trainer(ABC):
         return metrics
 
     def _feed(self, name: str, data: Any) -> feed.Feed:
+        if data is None:
+            raise InputError(f"{name} is missing. Pass a `datasets` object or a list of dicts.")
         if name not in self._feeds or self._feeds[name][0] is not data:
             self._feeds[name] = data, feed.prepare(name, data, self._recipe(evaluation=name != "train_dataset"))
         return self._feeds[name][1]
 
-    def _engine(self, *, evaluation: bool = False) -> Engine:
-        if self._policy.model is not self.model:
+    def _engine(self, *, evaluation: bool = False) -> Engine[Any]:
+        if self._policy.model is not self._network:
             self._policy, self.callback_handler.model = self._make_policy(), self.model
         args, bucket = self.args, (self.args.ddp_bucket_cap_mb or 32) * 2**20
         return Engine(self._policy, args.limit(evaluation=evaluation), args.seed, args.full_determinism, bucket)
@@ -278,18 +289,18 @@ class Trainer(ABC):
     def _updater(self, steps: int) -> Updater:
         """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
         if self.optimizer is None:
-            self.optimizer = make_optimizer(self.model, self.args, self._optimizer_kind)
+            self.optimizer = make_optimizer(self._network, self.args, self._optimizer_kind)
         if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
             self.lr_scheduler = self._own_scheduler = make_scheduler(self.optimizer, self.args, steps)
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
-        return Updater(self.model, self.optimizer, self.lr_scheduler, self.args.max_grad_norm)
+        return Updater(self._network, self.optimizer, self.lr_scheduler, self.args.max_grad_norm)
 
     def _settings(self) -> dict[str, Any]:
         return {**options.shaping(self.args), "the batch": self.args.sizes(), "the micro-batch": self.args.limit()}
 
-    def _identity(self, data: feed.Feed, engine: Engine) -> dict[str, Any]:
+    def _identity(self, data: feed.Feed, engine: Engine[Any]) -> dict[str, Any]:
         """What a checkpoint records of its run."""
-        args, frozen = self.args, (weight for weight in self.model.parameters() if not weight.requires_grad)
+        args, frozen = self.args, (weight for weight in self._network.parameters() if not weight.requires_grad)
         facts = {
             "method": self._config.__name__,
             "train_dataset": data.fingerprint,
@@ -303,6 +314,7 @@ class Trainer(ABC):
             "gradient_accumulation_steps",
             "generation_batch_size",
             "steps_per_generation",
+            "batch_size",
         )
         return {
             "run": {**facts, **self._facts(), **options.shaping(args)},

@@ -14,10 +14,6 @@ from abreast.model import weights
 from abreast.ranks import statistics
 from abreast.ranks.together import on_first, together
 
-_STATISTICS = {
-    kind.__name__: kind
-    for kind in (statistics.Sum, statistics.Mean, statistics.Min, statistics.Max, statistics.Moments)
-}
 _COUNTERS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
 
 
@@ -89,19 +85,19 @@ class Keeper:
 
     def _fill(self, loop: Loop, path: Path) -> None:
         state, control = loop.callbacks.state, loop.callbacks.control
-        weights.save(loop.engine.policy.model, self._tokenizer, path, by_own_names=True)
+        weights.save(loop.learner.engine.policy.model, self._tokenizer, path, by_own_names=True)
         (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
         if self._args.save_only_model:
             return
         (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
         progress = {
             **vars(loop.progress),
-            **{name: _pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")},
+            **{name: statistics.pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")},
         }
         run = {
             "progress": progress,
-            "optimizer": loop.updater.state(),
-            "method": loop.method.state(),
+            "optimizer": loop.learner.updater.state(),
+            "method": loop.learner.method.state(),
             "callbacks": loop.callbacks.export(),
             "evaluation_due": control.should_evaluate,
         }
@@ -111,11 +107,11 @@ class Keeper:
 def restore(loop: Loop, path: Path) -> None:
     """Put the loop where the checkpoint's run stood."""
     run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
-    weights.restore(loop.engine.policy.model, path)
-    loop.updater.restore(run["optimizer"])
-    loop.method.restore(run["method"])
+    weights.restore(loop.learner.engine.policy.model, path)
+    loop.learner.updater.restore(run["optimizer"])
+    loop.learner.method.restore(run["method"])
     loop.progress = Progress(
-        **{**run["progress"], **{name: _unpack(run["progress"][name]) for name in ("unlogged", "overall")}}
+        **{**run["progress"], **{name: statistics.unpack(run["progress"][name]) for name in ("unlogged", "overall")}}
     )
     state = loop.callbacks.state
     vars(state).update({name: saved[name] for name in _COUNTERS})
@@ -136,14 +132,6 @@ def _check_place(loop: Loop, path: Path) -> None:
         batch = loop.feed.batch(loop.order, progress.epoch, progress.batch - (progress.part == 0))
         if batch is None or batch.mark != progress.mark:
             raise InputError(f"train_dataset has changed since {path} was saved: its last step read other rows.")
-
-
-def _pack(held: statistics.Statistics) -> dict[str, list[Any]]:
-    return {name: [type(statistic).__name__, *vars(statistic).values()] for name, statistic in held.items()}
-
-
-def _unpack(packed: dict[str, list[Any]]) -> statistics.Statistics:
-    return {name: _STATISTICS[kind](*fields) for name, (kind, *fields) in packed.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,6 @@ class GRPOConfig(OnlineConfig):
     importance_sampling_level: str = option("token", "Take the ratio per 'token' or per 'sequence'.")
     scale_rewards: str = option("group", "Divide advantages by the spread of the 'group', the 'batch', or 'none'.")
     multi_objective_aggregation: str = option("sum_then_normalize", "Or 'normalize_then_sum'.")
-    mask_truncated_completions: bool = option(False, "Learn nothing from completions that did not end.")
     top_entropy_quantile: float = option(1.0, "Apply the policy loss to this share of tokens, those of most entropy.")
     off_policy_mask_threshold: float | None = option(None, "Mask bad completions that have drifted by more than this.")
 
@@ -34,9 +33,6 @@ class GRPOConfig(OnlineConfig):
 
     beta: float = option(0.0, "Weight of the KL to the reference, which is the model as it was given.")
     use_bias_correction_kl: bool = option(True, "Weigh the KL by the importance ratio.")
-    sync_ref_model: bool = option(False, "Move the reference towards the policy from time to time.")
-    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that mixture.")
-    ref_model_sync_steps: int = option(512, "Steps between those moves.")
 
     entropy_coef: float = option(0.0, "Weight of the entropy bonus.")
     use_adaptive_entropy: bool = option(False, "Adjust that weight to hold entropy at entropy_target.")
@@ -60,13 +56,9 @@ class GRPOConfig(OnlineConfig):
         options.one_of(self, "importance_sampling_level", "token", "sequence")
         options.one_of(self, "scale_rewards", "group", "batch", "none")
         options.one_of(self, "multi_objective_aggregation", "sum_then_normalize", "normalize_then_sum")
-        for name in ("top_entropy_quantile", "ref_model_mixup_alpha"):
-            options.within(self, name, 0, 1)
+        options.within(self, "top_entropy_quantile", 0, 1)
         for name in ("beta", "epsilon", "epsilon_high", "delta"):
             options.within(self, name, 0)
-        options.within(self, "ref_model_sync_steps", 1, whole=True)
-        if self.sync_ref_model and not self.beta:
-            raise InputError("sync_ref_model=True is refused: with beta=0 there is no reference. Set beta.")
         if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             raise InputError(
                 f"scale_rewards={self.scale_rewards!r} is refused: normalize_then_sum does its own scaling."

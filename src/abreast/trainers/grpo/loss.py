@@ -1,7 +1,6 @@
 """GRPO's loss for one step, from the pure objectives."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from abreast.model.policy import Scores
 from abreast.objectives import policy
 from abreast.ranks.statistics import Max, Mean, Min, Statistics
 from abreast.trainers.grpo.config import GRPOConfig
-from abreast.trainers.grpo.samples import Sample
+from abreast.trainers.online.samples import Sample, flat, tokens_of
 
 
 @dataclass(frozen=True)
@@ -28,31 +27,20 @@ class StepLoss:
 
     def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
         args, samples = self.args, [self.samples[number] for number in numbers]
-
-        def flat(arrays: list[Any]) -> torch.Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device)
-
-        lengths = [len(sample.sequence.targets) for sample in samples]
-        tokens = policy.Tokens(
-            scores.log_probs,
-            scores.log_probs.detach() if samples[0].old is None else flat([sample.old for sample in samples]),
-            owner=flat([np.full(length, place) for place, length in enumerate(lengths)]),
-            lengths=flat([lengths]),
-            advantages=flat([np.array([sample.advantage for sample in samples], np.float32)]),
-        )
+        tokens = tokens_of(samples, scores)
         ratio = policy.importance_ratio(tokens, args.importance_sampling_level)
         losses, notes = policy.VARIANTS[args.loss_type].surrogate(tokens, ratio, args.trust())
         statistics: Statistics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
 
-        chosen = flat([self.chosen[number] for number in numbers])
+        chosen = flat([self.chosen[number] for number in numbers], scores)
         losses = losses * chosen
         if args.off_policy_mask_threshold is not None:
             known = all(sample.sampled is not None for sample in samples)
-            sampled = flat([sample.sampled for sample in samples]) if known else tokens.old_log_probs
+            sampled = flat([sample.sampled for sample in samples], scores) if known else tokens.old_log_probs
             losses = losses * policy.near_policy(tokens, sampled, args.off_policy_mask_threshold)
         if args.beta:
             kl = policy.kl(
-                tokens, flat([sample.reference for sample in samples]), corrected=args.use_bias_correction_kl
+                tokens, flat([sample.reference for sample in samples], scores), corrected=args.use_bias_correction_kl
             )
             losses, statistics["kl"] = losses + args.beta * kl, Mean.of(kl)
 

@@ -19,12 +19,19 @@ FORMAT = 1
 
 
 class CompletionLog(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
         self._rows: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
 
-    def record(self, rollouts: Rollouts, names: list[str], advantages: torch.Tensor, *, evaluation: bool) -> None:
+    def record(
+        self, rollouts: Rollouts, names: list[str], advantages: torch.Tensor | None, *, evaluation: bool
+    ) -> None:
+        """`advantages` is None where they are per token."""
+        if not self._wanted:
+            return
         generations = rollouts.rewards.shape[1]
-        rewards, flat = rollouts.rewards.flatten(0, 1).tolist(), advantages.flatten().tolist()
+        rewards = rollouts.rewards.flatten(0, 1).tolist()
+        flat = [None] * len(rewards) if advantages is None else advantages.flatten().tolist()
         self._rows[evaluation] = [
             {
                 "row": rollouts.prompts[number // generations].record.number,

@@ -9,6 +9,7 @@ from abreast.errors import InputError
 from abreast.log import count
 from abreast.rollout.sampling import Sampling
 from abreast.trainers import options
+from abreast.trainers.anchored import AnchoredConfig
 from abreast.trainers.config import Config, Sizes
 from abreast.trainers.options import Use, option
 
@@ -18,21 +19,21 @@ _SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)} - {"stop
 
 
 @dataclass(repr=False)
-class OnlineConfig(Config):
+class OnlineConfig(AnchoredConfig):
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [
         *Config._VALID_DICT_FIELDS,
         "generation_kwargs",
         "chat_template_kwargs",
         "transformers_continuous_batching_config",
     ]
+    _LEAST_GENERATIONS: ClassVar[int] = 2
 
-    learning_rate: float = option(1e-6, "The peak learning rate.")
-    disable_dropout: bool = option(True, "Turn dropout off, so that sampler, policy and reference agree.")
     cast_lm_head_to_fp32: bool = option(False, "Compute the output layer in float32, also under bf16.")
     remove_unused_columns: bool | None = option(False, "Keep other columns from the reward functions.")
     shuffle_dataset: bool | None = option(True, "Shuffle the prompts in each epoch.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the chat template.")
     reward_weights: list[float] | None = option(None, "A weight for each reward function. By default all are 1.")
+    mask_truncated_completions: bool = option(False, "Learn nothing from completions that did not end.")
 
     num_generations: int = option(8, "Completions for each prompt.")
     num_generations_eval: int | None = option(None, "The same, in evaluation. By default num_generations.", Use.FREE)
@@ -84,29 +85,34 @@ class OnlineConfig(Config):
 
     def validate(self) -> None:
         super().validate()
-        options.within(self, "num_generations", 2, whole=True)
+        options.within(self, "num_generations", self._LEAST_GENERATIONS, whole=True)
         counts = ("num_generations_eval", "generation_batch_size", "steps_per_generation", "num_iterations")
-        for name in (*counts, "max_rows_in_flight", "max_completion_length"):
+        for name in (*counts, "max_rows_in_flight"):
             options.within(self, name, 1, whole=True)
+        options.within(self, "max_completion_length", 1, whole=True, optional=True)
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation name one setting. Give only one of them.")
         self.sampling([], None, 1)
 
-    def sampling(self, stop_tokens: list[int], context: int | None, longest: int) -> Sampling:
+    def sampling(self, stop_tokens: list[int], context: int | None, longest: int, **overrides: Any) -> Sampling:
         """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""
-        given = self.mapping("generation_kwargs")
+        given = {**self.mapping("generation_kwargs"), **overrides}
         stops = given.pop("eos_token_id", stop_tokens)
         given.pop("pad_token_id", None)  # nothing is padded
         if unknown := sorted(set(given) - _SAMPLING_KEYS):
             taken = ", ".join(sorted({*_SAMPLING_KEYS, "eos_token_id"}))
-            raise InputError(f"generation_kwargs: {', '.join(unknown)} is refused. The sampler takes {taken}.")
+            raise InputError(f"The generation setting {', '.join(unknown)} is refused. The sampler takes {taken}.")
         own = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
         settings = {name: value for name, value in {**own, **given}.items() if value is not None}
         settings.setdefault("max_new_tokens", self.max_completion_length or longest)
         settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # scripts say "all" with 0, 0.0 and -1
         settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
         sampling = Sampling(
-            stop_tokens=frozenset([stops] if isinstance(stops, int) else stops or ()), context=context, **settings
+            stop_tokens=frozenset(
+                token for token in ([stops] if isinstance(stops, int) else stops or ()) if token >= 0
+            ),
+            context=context,
+            **settings,
         )
         for name, least, most in (
             ("temperature", 1e-6, math.inf),

@@ -9,17 +9,19 @@ import transformers
 from abreast import guard
 from abreast.errors import InputError
 from abreast.model import loading
-from abreast.ranks.collectives import copy_from_first
 from abreast.ranks.together import require_same
 from abreast.rollout.reward_model import RewardModel
 from abreast.rollout.rewards import Judges
 from abreast.trainers import setup
 from abreast.trainers.online.config import OnlineConfig
 
+NONE = ()
+
 
 def make_judges(reward_funcs: Any, tokenizers: Any, args: OnlineConfig) -> Judges:
+    """`reward_funcs` is `NONE` where a script brings its own rewards."""
     sources = _listed(reward_funcs)
-    if not sources:
+    if not sources and reward_funcs is not NONE:
         raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
     tokenizers = _listed(tokenizers) or [None] * len(sources)
     for name, given in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
@@ -45,8 +47,7 @@ def _function(source: Any, tokenizer: Any, args: OnlineConfig) -> Any:
                 f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
             )
     if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-        loading.place(source, setup.device_of(args))
-        copy_from_first(source.parameters(), label="copy rank 0's reward model")
+        setup.align(source, args)
         tokenizer = loading.load_tokenizer(tokenizer, source, options)
         return RewardModel(source, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"))
     if not callable(source):

@@ -50,7 +50,7 @@ class SFTConfig(Config):
         options.one_of(self, "loss_type", *LOSSES)
         options.one_of(self, "truncation_mode", "keep_start", "keep_end")
         options.one_of(self, "packing_strategy", "bfd", "bfd_split", "wrapped")
-        options.within(self, "max_length", 2, whole=True)
+        options.within(self, "max_length", 2, whole=True, optional=True)
         if (self.packing or self.eval_packing) and (self.max_length is None or self.takes_rows_as_they_are):
             raise InputError("packing needs max_length, and rows that it may prepare. Set one, or turn packing off.")
         if unknown := set(self.mapping("dataset_kwargs")) - {"skip_prepare_dataset"}:

@@ -9,7 +9,6 @@ import torch
 from abreast.data.examples import Examples
 from abreast.data.fitting import Fitted
 from abreast.data.sequence import Row, count_targets, count_tokens
-from abreast.data.source import Stream, open_source
 from abreast.data.tokenizer import Encoder
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Method, Step
@@ -17,9 +16,8 @@ from abreast.model import loading
 from abreast.model.policy import Scores
 from abreast.objectives.likelihood import LOSSES
 from abreast.ranks.statistics import Mean
-from abreast.trainers import experts, setup
+from abreast.trainers import experts, setup, tokens
 from abreast.trainers.config import Sizes
-from abreast.trainers.sft import tokens
 from abreast.trainers.sft.config import SFTConfig
 from abreast.trainers.trainer import Trainer
 
@@ -28,7 +26,7 @@ from abreast.trainers.trainer import Trainer
 class Supervised(Method):
     """The mean of a loss over the batch's targets."""
 
-    engine: Engine
+    engine: Engine[Any]
     objective: Callable[[torch.Tensor], torch.Tensor]
     router_weight: float
 
@@ -68,11 +66,8 @@ class SFTTrainer(Trainer):
         peft_config: Any = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        setup.refuse_arguments(
-            "rows are never padded. Put any masking in a 'labels' column", data_collator=data_collator
-        )
-        setup.refuse_arguments(
-            "logits never exist whole. Compute other figures in a callback's on_evaluate",
+        setup.refuse_collating(
+            data_collator,
             compute_loss_func=compute_loss_func,
             compute_metrics=compute_metrics,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
@@ -80,8 +75,7 @@ class SFTTrainer(Trainer):
         super().__init__(
             model, args, processing_class, callbacks, optimizers, quantization_config, optimizer_cls_and_kwargs
         )
-        with_adapter = peft_config is not None or loading.has_adapter(self.model)
-        tokens.adapt(self.model, self.processing_class, self.args, with_adapter=with_adapter)
+        tokens.adapt(self.model, self.processing_class, self.args, peft_config)
         self._formatter = formatting_func
         self._prepare(train_dataset, eval_dataset, peft_config)
 
@@ -96,19 +90,17 @@ class SFTTrainer(Trainer):
             args.assistant_only_loss,
             self._formatter,
         )
-        limits = [None if args.takes_rows_as_they_are else args.max_length, loading.context_limit(self.model)]
         packs = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
         return Fitted(
             examples,
-            min(filter(None, limits), default=None),
+            loading.context_limit(self.model, None if args.takes_rows_as_they_are else args.max_length),
             keep_end=args.truncation_mode == "keep_end",
             packing=args.packing_strategy if packs else None,
             shuffle_seed=args.seed if args.shuffle_dataset else None,
         )
 
     def _shuffles(self) -> bool:
-        streams = isinstance(open_source("train_dataset", self.train_dataset), Stream)
-        return self.args.shuffle_dataset or not (streams or self.args.train_sampling_strategy == "sequential")
+        return self.args.shuffle_dataset or super()._shuffles()
 
     def _method(self, engine: Engine, sizes: Sizes) -> Method:
         return Supervised(

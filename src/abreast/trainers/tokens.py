@@ -7,18 +7,19 @@ import transformers
 
 from abreast.errors import InputError
 from abreast.model import loading
-from abreast.trainers.sft.config import SFTConfig
 
 
-def adapt(model: Any, tokenizer: Any, args: SFTConfig, *, with_adapter: bool) -> None:
-    if args.chat_template_path and args.chat_template_path.endswith((".jinja", ".j2")):
-        if not Path(args.chat_template_path).is_file():
-            raise InputError(f"chat_template_path: there is no file {args.chat_template_path}.")
-        tokenizer.chat_template = Path(args.chat_template_path).read_text(encoding="utf-8-sig")
-    elif args.chat_template_path:
-        _borrow_template(model, tokenizer, args.chat_template_path, with_adapter)
+def adapt(model: Any, tokenizer: Any, args: Any, peft_config: Any) -> None:
+    """Apply those of `chat_template_path`, `eos_token` and `pad_token` that the config has."""
+    path = getattr(args, "chat_template_path", None)
+    if path and path.endswith((".jinja", ".j2")):
+        if not Path(path).is_file():
+            raise InputError(f"chat_template_path: there is no file {path}.")
+        tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
+    elif path:
+        _borrow_template(model, tokenizer, path, peft_config is not None or loading.has_adapter(model))
     for name in ("eos_token", "pad_token"):
-        if (token := getattr(args, name)) is not None:
+        if (token := getattr(args, name, None)) is not None:
             if token not in tokenizer.get_vocab():
                 raise InputError(f"{name}={token!r} is not in the tokenizer's vocabulary. Choose a token that is.")
             setattr(tokenizer, name, token)

@@ -1,0 +1,134 @@
+"""What methods that hold the policy near a reference have in common."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.data.sequence import Row
+from abreast.errors import InputError
+from abreast.loop.callbacks import Callbacks
+from abreast.loop.engine import Engine
+from abreast.loop.step import Method, Step
+from abreast.model import loading, probe
+from abreast.model.policy import Policy, Scores
+from abreast.model.reference import Reference
+from abreast.ranks.statistics import Statistics
+from abreast.trainers import experts, options, setup
+from abreast.trainers.config import Config
+from abreast.trainers.options import option
+from abreast.trainers.trainer import Trainer
+
+
+@dataclass(repr=False)
+class AnchoredConfig(Config):
+    learning_rate: float = option(1e-6, "The peak learning rate.")
+    disable_dropout: bool = option(True, "Turn dropout off, so that log-probs can be compared.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy from time to time.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that mixture.")
+    ref_model_sync_steps: int = option(512, "Steps between those moves.")
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(getattr(self, "beta", True))
+
+    def validate(self) -> None:
+        super().validate()
+        options.within(self, "ref_model_mixup_alpha", 0, 1)
+        options.within(self, "ref_model_sync_steps", 1, whole=True)
+        if self.sync_ref_model and not self.needs_reference:
+            raise InputError("sync_ref_model=True is refused: with beta=0 there is no reference. Set beta.")
+
+
+@dataclass(frozen=True)
+class AnchoredMethod(Method):
+    args: Any
+    engine: Engine[Policy]
+    reference: Reference | None
+    callbacks: Callbacks
+
+    def after(self, statistics: Statistics) -> Statistics | None:
+        due = (self.callbacks.state.global_step + 1) % self.args.ref_model_sync_steps == 0
+        if self.reference and self.args.sync_ref_model and due:
+            self.reference.approach(self.args.ref_model_mixup_alpha)
+        return statistics
+
+    def state(self) -> dict[str, Any]:
+        return {"reference": self.reference.state() if self.reference and self.args.sync_ref_model else {}}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self.reference:
+            self.reference.restore(state["reference"])
+
+    def _balanced(self, step: Step) -> Step:
+        weight = experts.coefficient(self.engine.policy.model, self.args.router_aux_loss_coef)
+        return experts.balanced(step, self.engine, weight)
+
+
+def survey(engine: Engine[Policy], rows: list[Row], *names: str, policy: Policy | None = None) -> list[np.ndarray]:
+    """The named `Scores` of every sequence in the rows, on all ranks: [target], or [name, target] for several."""
+
+    def read(numbers: tuple[int, ...], scores: Scores) -> dict[tuple[int, int], np.ndarray]:
+        return by_sequence(rows, numbers, torch.stack([getattr(scores, name) for name in names]))
+
+    label = f"survey the {'reference' if policy else 'policy'}"
+    return [
+        found[0] if len(names) == 1 else found
+        for found in in_order(rows, engine.survey(label, rows, read, policy), len(names))
+    ]
+
+
+def by_sequence(rows: list[Row], numbers: tuple[int, ...], flat: torch.Tensor) -> dict[tuple[int, int], np.ndarray]:
+    """Split a micro-batch's [figure, target] by (row, place in the row)."""
+    lengths = {(n, place): len(sequence.targets) for n in numbers for place, sequence in enumerate(rows[n])}
+    return dict(zip(lengths, np.split(flat.cpu().numpy(), np.cumsum(list(lengths.values()))[:-1], 1), strict=True))
+
+
+def in_order(rows: list[Row], parts: list[dict[tuple[int, int], np.ndarray]], figures: int) -> list[np.ndarray]:
+    """A row without targets is in no micro-batch, and gets an empty array."""
+    found = {key: values for part in parts for key, values in part.items()}
+    nothing = np.zeros((figures, 0), np.float32)
+    return [found.get((number, place), nothing) for number, row in enumerate(rows) for place in range(len(row))]
+
+
+class AnchoredTrainer(Trainer):
+    _given_reference: Any = None
+    _reference: Reference | None = None
+
+    @property
+    def ref_model(self) -> Any:
+        """The reference, or None where none is kept."""
+        return self._reference and self._reference.policy.model
+
+    def _serve(self, model: Any, dtype: torch.dtype) -> Policy:
+        return probe.serve(model, dtype)
+
+    def _make_policy(self) -> Policy:
+        policy = setup.make_network(self._network, self.args, self._serve)
+        if self.args.needs_reference:
+            self._reference = Reference(policy, self._load_reference(policy))
+        return policy
+
+    def _load_reference(self, policy: Policy) -> Policy | None:
+        if self._given_reference is None:
+            return None
+        by_name = isinstance(self._given_reference, str)
+        model = loading.load_model(self._given_reference, self._load_options if by_name else {})
+        if model is policy.model:
+            raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
+        if loading.vocabulary(model) != loading.vocabulary(policy.model):
+            raise InputError("ref_model has another vocabulary than the model. Pass one with the same tokenizer.")
+        names = {name for name, _ in model.named_parameters()}
+        if self.args.sync_ref_model and any(
+            w.requires_grad and n not in names for n, w in policy.model.named_parameters()
+        ):
+            raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
+        self._given_reference = None
+        setup.align(model, self.args)
+        return self._serve(model, self.args.compute_dtype)
+
+    def _facts(self) -> dict[str, Any]:
+        if self._reference is None or self.args.sync_ref_model:
+            return {}
+        return {"the reference (the model that the run started from)": self._reference.origin}

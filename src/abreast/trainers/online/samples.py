@@ -1,0 +1,49 @@
+"""Completions, with all that a loss needs to know of each."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from abreast.data.sequence import Row, Sequence
+from abreast.model.policy import Scores
+from abreast.objectives.policy import Tokens
+
+
+@dataclass
+class Sample:
+    """The arrays have an entry for each target. `old` is None while the policy is the one that sampled."""
+
+    sequence: Sequence
+    advantage: float = 0.0
+    sampled: np.ndarray | None = None
+    old: np.ndarray | None = None
+    reference: np.ndarray | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {**vars(self), "sequence": vars(self.sequence)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**{**state, "sequence": Sequence(**state["sequence"])})
+
+
+def rows_of(samples: list[Sample]) -> list[Row]:
+    return [(sample.sequence,) for sample in samples]
+
+
+def flat(arrays: list[Any], scores: Scores) -> torch.Tensor:
+    """The arrays end to end, beside the scores."""
+    return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device)
+
+
+def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:
+    lengths = [len(sample.sequence.targets) for sample in samples]
+    return Tokens(
+        scores.log_probs,
+        scores.log_probs.detach() if samples[0].old is None else flat([sample.old for sample in samples], scores),
+        owner=flat([np.repeat(np.arange(len(samples)), lengths)], scores),
+        lengths=flat([lengths], scores),
+        advantages=flat([np.array([sample.advantage for sample in samples], np.float32)], scores),
+    )

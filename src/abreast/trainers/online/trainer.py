@@ -1,0 +1,82 @@
+"""What trainers that sample their own data have in common."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from abreast.data.prompts import Prompts
+from abreast.data.tokenizer import Encoder
+from abreast.errors import InputError
+from abreast.loop.engine import Engine
+from abreast.model import loading, probe
+from abreast.model.policy import Policy
+from abreast.rollout.sampling import Sampling
+from abreast.trainers.anchored import AnchoredTrainer
+from abreast.trainers.config import Sizes
+from abreast.trainers.online.completion_log import CompletionLog
+from abreast.trainers.online.judges import make_judges
+from abreast.trainers.online.method import OnlineMethod
+from abreast.trainers.online.rollouts import Collector
+
+
+class OnlineTrainer(AnchoredTrainer):
+    _kind: ClassVar[type[OnlineMethod]]
+    rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None
+
+    def _take_rewards(self, reward_funcs: Any, reward_processing_classes: Any) -> None:
+        self._judges = make_judges(reward_funcs, reward_processing_classes, self.args)
+        self.reward_func_names, self.num_generations = self._judges.names, self.args.num_generations
+        self._carried: dict[str, Any] = {}
+        self._completion_log = CompletionLog(self.args.log_completions)
+        self.add_callback(self._completion_log)
+        tokenizer = self.processing_class
+        self._stops = loading.stop_tokens(self._network, tokenizer.eos_token_id, Encoder(tokenizer).end_of_turn())
+
+    def _sampling(self, **overrides: Any) -> Sampling:
+        longest = getattr(self._network.config.get_text_config(), "max_position_embeddings", None)
+        if not (self.args.max_completion_length or longest):
+            raise InputError("max_completion_length=None is refused: this model states no length of its own. Set one.")
+        return self.args.sampling(self._stops, loading.context_limit(self._network), longest or 1, **overrides)
+
+    def _serve(self, model: Any, dtype: torch.dtype) -> Policy:
+        policy = probe.serve(model, dtype, head_dtype=torch.float32 if self.args.cast_lm_head_to_fp32 else None)
+        if self.args.cast_lm_head_to_fp32 and policy.head.linear is None:
+            raise InputError(
+                "cast_lm_head_to_fp32=True is refused: this model's output layer is not a plain linear one."
+            )
+        return dataclasses.replace(policy, temperature=self._sampling().temperature)
+
+    def _recipe(self, *, evaluation: bool) -> Prompts:
+        encoder, model = None if self.rollout_func else Encoder(self.processing_class), self._network
+        return Prompts(
+            encoder, loading.vocabulary(model), loading.context_limit(model), self.args.mapping("chat_template_kwargs")
+        )
+
+    def _shuffles(self) -> bool:
+        return bool(self.args.shuffle_dataset) and self.args.train_sampling_strategy != "sequential"
+
+    def _evaluation_items(self, sizes: Sizes) -> int:
+        return sizes.items
+
+    def _facts(self) -> dict[str, Any]:
+        cohorts = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
+        return {**super()._facts(), "reward_funcs": self.reward_func_names, **cohorts}
+
+    def _method(self, engine: Engine[Policy], sizes: Sizes) -> OnlineMethod:
+        args, custom = self.args, self.rollout_func
+        collector = Collector(
+            engine.policy,
+            self.processing_class,
+            # The policy's temperature, in case the config has been changed since it was set.
+            self._sampling(temperature=engine.policy.temperature),
+            self._judges,
+            args.max_rows_in_flight,
+            cohort_rows=args.per_device_train_batch_size if args.full_determinism else None,
+            passes_columns=not args.remove_unused_columns,
+            rollout_func=(lambda prompts: custom(prompts, self)) if custom else None,
+        )
+        return self._kind(
+            args, engine, self._reference, self._callbacks, collector, self._completion_log, sizes.step, self._carried
+        )

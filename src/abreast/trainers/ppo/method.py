@@ -1,0 +1,225 @@
+"""A PPO step: one batch of experience, and several updates on it."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.data.keys import key
+from abreast.data.order import shuffled
+from abreast.data.sequence import Row, count_targets, count_tokens
+from abreast.loop.step import Loss, Step
+from abreast.model.policy import Scores
+from abreast.objectives import ppo
+from abreast.ranks.statistics import Mean, Moments, Statistics, Values, combine, pack, unpack
+from abreast.trainers.online.method import OnlineMethod
+from abreast.trainers.online.samples import flat
+from abreast.trainers.ppo.config import PPOConfig
+from abreast.trainers.ppo.experience import Experience, Scored, estimate
+
+
+@dataclass
+class Round:
+    """A step under way. `experience` is in an order that depends on the samples alone, and `arrival` undoes it."""
+
+    experience: list[Experience]
+    arrival: list[int]
+    tokens: int
+    statistics: Statistics
+    ratios: list[np.ndarray]
+    updates: int = 0
+    this_epoch: Statistics = dataclasses.field(default_factory=dict)
+
+    def state(self) -> dict[str, Any]:
+        packed = {"statistics": pack(self.statistics), "this_epoch": pack(self.this_epoch)}
+        return {**vars(self), **packed, "experience": [one.state() for one in self.experience]}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Round":
+        unpacked = {"statistics": unpack(state["statistics"]), "this_epoch": unpack(state["this_epoch"])}
+        return cls(**{**state, **unpacked, "experience": [*map(Experience.from_state, state["experience"])]})
+
+
+@dataclass(frozen=True)
+class PPO(OnlineMethod):
+    """A batch is prompts to sample from, or `Scored` responses that a script brings."""
+
+    args: PPOConfig
+
+    @property
+    def kl_coef(self) -> float:
+        return self.carried.get("kl_coef", self.args.init_kl_coef)
+
+    def step(self, batch: list[Any], part: int) -> Step:
+        if "round" not in self.carried:
+            self.carried["round"], self.carried["scores"] = self._begin(batch, evaluation=False)
+        self.carried["started"], current = time.perf_counter(), self.carried["round"]
+        return self._update(current, self._mini_batch(current))
+
+    def evaluation(self, batch: list[Any]) -> Step:
+        current, _ = self._begin(batch, evaluation=True)
+        step = self._update(current, list(range(len(current.experience))), ratios=False)
+        return dataclasses.replace(step, statistics=current.statistics)
+
+    def after(self, statistics: Statistics) -> Statistics | None:
+        args, current = self.args, self.carried["round"]
+        for name in [name for name in statistics if name.startswith("ratio/")]:
+            current.ratios[int(name.removeprefix("ratio/"))] = statistics.pop(name).value.numpy()
+        statistics["ppo/time/ppo/optimizer_step"] = Mean(time.perf_counter() - self.carried.pop("started"))
+        current.statistics = combine([current.statistics, statistics])
+        current.this_epoch = combine([current.this_epoch, statistics])
+        current.updates += 1
+        epochs, within = divmod(current.updates, self._updates_per_epoch(current))
+        if within:
+            return None
+        moved, current.this_epoch = current.this_epoch.get("ppo/policy/policykl"), {}
+        stopped = args.early_stopping and moved and moved.value > 1.5 * args.target_kl
+        if epochs < args.ppo_epochs and current.experience and not stopped:
+            return None
+        if args.adap_kl_ctrl and current.experience:
+            share = len(current.experience) / args.horizon
+            self.carried["kl_coef"] = ppo.adapted(
+                self.kl_coef, current.statistics["objective/kl"].value, args.target, share
+            )
+        self.carried["last"] = self.carried.pop("round")
+        return super().after(current.statistics | _explained(current.statistics))
+
+    def state(self) -> dict[str, Any]:
+        current = self.carried.get("round")
+        running = pack({"scores": self.carried.get("scores", Moments(0, 0.0, 0.0))})
+        return {**super().state(), "kl_coef": self.kl_coef, "running": running, "round": current and current.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.carried.clear()
+        self.carried.update(unpack(state["running"]), kl_coef=state["kl_coef"])
+        if state["round"]:
+            self.carried["round"] = Round.from_state(state["round"])
+
+    def _begin(self, batch: list[Any], *, evaluation: bool) -> tuple[Round, Moments]:
+        """The round, and the moments of all scores so far."""
+        assert self.reference
+        brought = bool(batch) and isinstance(batch[0], Scored)
+        samples, tokens, statistics = (
+            (batch, count_tokens((s.sequence,) for s in batch), {}) if brought else self._sample(batch, evaluation)
+        )
+        order = sorted(range(len(samples)), key=lambda number: samples[number].digest())
+        samples, running = self._scaled([samples[number] for number in order])
+        experience = estimate(samples, self.engine, self.reference.policy, self.args, self.kl_coef) if samples else []
+        statistics |= _describe(samples, experience, self.kl_coef) if samples else {}
+        ratios = [np.ones_like(one.log_probs) for one in experience]
+        return Round(experience, np.argsort(order).tolist(), tokens, statistics, ratios), running
+
+    def _sample(self, prompts: list[Any], evaluation: bool) -> tuple[list[Scored], int, Statistics]:
+        rollouts, totals, statistics = self._collect(prompts, evaluation=evaluation)
+        self.completion_log.record(rollouts, self.collector.judges.names, None, evaluation=evaluation)
+        samples = [
+            Scored(completion.sequence(completion.written), score)
+            for completion, score in zip(rollouts.completions, totals.flatten().tolist(), strict=True)
+            if not (np.isnan(score) or (self.args.mask_truncated_completions and completion.truncated))
+        ]
+        return samples, rollouts.tokens, statistics
+
+    def _scaled(self, samples: list[Scored]) -> tuple[list[Scored], Moments]:
+        args, scores = self.args, torch.tensor([sample.score for sample in samples], dtype=torch.float64)
+        running = self.carried.get("scores", Moments(0, 0.0, 0.0)) + Moments.of(scores).on_host()
+        if args.use_score_scaling:
+            # Scores that have all been equal have no scale yet.
+            scores = (scores - running.mean * args.use_score_norm) / (running.value or 1)
+        if args.score_clip is not None:
+            scores = scores.clamp(-args.score_clip, args.score_clip)
+        return [sample._replace(score=score) for sample, score in zip(samples, scores.tolist(), strict=True)], running
+
+    def _updates_per_epoch(self, current: Round) -> int:
+        return max(1, min(self.args.updates_per_epoch, len(current.experience)))
+
+    def _mini_batch(self, current: Round) -> list[int]:
+        total, parts = len(current.experience), self._updates_per_epoch(current)
+        epoch, part = divmod(current.updates, parts)
+        seed = key(self.args.seed, "mini-batch", self.callbacks.state.global_step, epoch)
+        return sorted(shuffled(range(total * part // parts, total * (part + 1) // parts), total, seed))
+
+    def _update(self, current: Round, members: list[int], *, ratios: bool = True) -> Step:
+        rows: list[Row] = [(current.experience[member].sequence,) for member in members]
+        args, targets = self.args, count_targets(rows)
+
+        def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+            chosen = [current.experience[members[number]] for number in numbers]
+            shares, statistics, ratio = _losses(chosen, scores, args)
+            for number, part in zip(numbers, ratio.split([len(one.log_probs) for one in chosen]), strict=True):
+                statistics |= {f"ratio/{members[number]}": Values(part)} if ratios else {}
+            return Loss({name: total / targets for name, total in shares.items()}, statistics)
+
+        def objection(statistics: Statistics) -> str | None:
+            ratio = statistics["ppo/policy/ratio_mean"].value
+            return f"a mean ratio of {ratio:.3g}, above ratio_threshold" if ratio > args.ratio_threshold else None
+
+        return self._balanced(Step(rows, loss, targets, current.tokens, objection=objection))
+
+
+def _losses(
+    chosen: list[Experience], scores: Scores, args: PPOConfig
+) -> tuple[dict[str, torch.Tensor], Statistics, torch.Tensor]:
+    """Sums of the losses over a micro-batch's tokens, its statistics, and its ratios."""
+    assert scores.values is not None
+    old, old_values, advantages, returns = (
+        flat([getattr(one, name) for one in chosen], scores)
+        for name in ("log_probs", "values", "advantages", "returns")
+    )
+    ratio = (scores.log_probs - old).exp()
+    policy = ppo.policy_loss(ratio, advantages, args.cliprange)
+    value = ppo.value_loss(scores.values, old_values, returns, args.cliprange_value)
+    total = policy.loss.sum() + args.vf_coef * value.loss.sum()
+    figures = {
+        "policy/entropy": scores.entropy,
+        "policy/approxkl": (scores.log_probs - old).square() / 2,
+        "policy/policykl": old - scores.log_probs,
+        "policy/clipfrac": policy.clipped,
+        "policy/advantages_mean": advantages,
+        "policy/ratio_mean": ratio,
+        "val/vpred": scores.values,
+        "val/error": (scores.values - returns).square(),
+        "val/clipfrac": value.clipped,
+    }
+    sums = {
+        "loss": total,
+        "ppo/loss/total": total,
+        "ppo/loss/policy": policy.loss.sum(),
+        "ppo/loss/value": value.loss.sum(),
+    }
+    return sums, {f"ppo/{name}": Mean.of(values) for name, values in figures.items()}, ratio.detach()
+
+
+def _describe(samples: list[Scored], experience: list[Experience], kl_coef: float) -> Statistics:
+    def joined(name: str) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([getattr(one, name) for one in experience])).double()
+
+    scores = torch.tensor([sample.score for sample in samples], dtype=torch.float64)
+    statistics: Statistics = {
+        "objective/kl": Mean(joined("kl").sum(), len(samples)),
+        "objective/kl_coef": Mean(kl_coef),
+        "objective/entropy": Mean(-joined("log_probs").sum(), len(samples)),
+        "ppo/mean_non_score_reward": Mean.of(-kl_coef * joined("kl")),
+        "ppo/mean_scores": Mean.of(scores),
+        "ppo/std_scores": Moments.of(scores),
+    }
+    for name, values in (("returns", joined("returns")), ("val", joined("values"))):
+        moments = Moments.of(values)
+        statistics |= {
+            f"ppo/{name}/mean": Mean.of(values),
+            f"ppo/{name}/var": Mean(moments.squares, max(moments.count - 1, 1)),
+        }
+    return combine([statistics])
+
+
+def _explained(statistics: Statistics) -> Statistics:
+    """The share of the returns' variance that the values explain, where they vary."""
+    error, variance = statistics.get("ppo/val/error"), statistics.get("ppo/returns/var")
+    return (
+        {"ppo/val/var_explained": Mean(1 - error.value / variance.value)}
+        if error and variance and variance.value
+        else {}
+    )

@@ -1,0 +1,262 @@
+"""PPO, with the step interface of early TRL."""
+
+import dataclasses
+import itertools
+import numbers
+import os
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from abreast import guard
+from abreast.data.keys import key
+from abreast.errors import InputError
+from abreast.loop.engine import Engine
+from abreast.loop.learner import Learner
+from abreast.loop.schedule import ENDLESS
+from abreast.model import loading
+from abreast.model.policy import Policy
+from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
+from abreast.ranks import world
+from abreast.ranks.collectives import gather_objects
+from abreast.ranks.statistics import Mean, Moments, report
+from abreast.ranks.together import together
+from abreast.rollout import sampler
+from abreast.rollout.sampling import Request
+from abreast.trainers import setup
+from abreast.trainers.online import judges
+from abreast.trainers.online.trainer import OnlineTrainer
+from abreast.trainers.ppo import brought
+from abreast.trainers.ppo.config import PPOConfig
+from abreast.trainers.ppo.loader import Loader
+from abreast.trainers.ppo.method import PPO
+
+
+class PPOTrainer(OnlineTrainer):
+    """Call `generate` and `step` from a loop of your own; or pass `reward_funcs` and call `train`, as with GRPO.
+
+    `args`, `processing_class` and `train_dataset` are other names for `config`, `tokenizer` and `dataset`.
+    """
+
+    _config, _kind = PPOConfig, PPO
+
+    def __init__(
+        self,
+        config: PPOConfig | None = None,
+        model: Any = None,
+        ref_model: Any = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: Any = None,
+        data_collator: Callable[[list[Any]], Any] | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: None = None,
+        *,
+        reward_funcs: Any = None,
+        reward_processing_classes: Any = None,
+        eval_dataset: Any = None,
+        callbacks: list[Any] | None = None,
+        peft_config: Any = None,
+        args: PPOConfig | None = None,
+        processing_class: Any = None,
+        train_dataset: Any = None,
+    ) -> None:
+        setup.refuse_arguments("rows are never padded", training_data_collator=training_data_collator)
+        config = _either(config=config, args=args) or PPOConfig()
+        tokenizer, self.dataset = (
+            _either(tokenizer=tokenizer, processing_class=processing_class),
+            _either(dataset=dataset, train_dataset=train_dataset),
+        )
+        self._peft_config = peft_config
+        super().__init__(
+            config.model_name if model is None else model, config, tokenizer, callbacks, (optimizer, lr_scheduler), None
+        )
+        self.config, self.tokenizer, self.current_device = self.args, self.processing_class, self.accelerator.device
+        if num_shared_layers is not None:
+            setup.refuse_arguments("num_shared_layers makes a reference of its own", ref_model=ref_model)
+            ref_model = create_reference_model(self.model, num_shared_layers)
+        self._given_reference = getattr(ref_model, "pretrained_model", ref_model)
+        self._learner: Learner | None = None
+        self.dataloader = None
+        if reward_funcs is not None:
+            setup.refuse_arguments("train() reads the rows itself", data_collator=data_collator)
+            self._take_rewards(reward_funcs, reward_processing_classes)
+            self._prepare(self.dataset, eval_dataset, None)
+        else:
+            setup.refuse_arguments(
+                "it needs reward_funcs", eval_dataset=eval_dataset, reward_processing_classes=reward_processing_classes
+            )
+            self._take_rewards(judges.NONE, None)
+            self._prepare(None, None, None)
+            if self.dataset is not None:
+                self.dataloader = Loader(
+                    self.dataset, self.args.sizes().step, data_collator, self.args, self.current_device
+                )
+        if (
+            (options := self.args.mapping("tracker_kwargs").get("wandb"))
+            and "wandb" in self.args.report_to
+            and not world.rank()
+        ):
+            import wandb
+
+            wandb.init(**options)
+
+    @property
+    def kl_ctl(self) -> Any:
+        """Its `value` is the weight of the KL penalty."""
+        return types.SimpleNamespace(value=self._carried.get("kl_coef", self.args.init_kl_coef))
+
+    def generate(
+        self,
+        query_tensor: Any,
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int | None = None,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """Continue one query, giving a tensor of one row; or a list of queries, giving a list. No rank waits."""
+        single = getattr(query_tensor, "ndim", None) == 1 or (
+            len(query_tensor) > 0 and isinstance(query_tensor[0], int)
+        )
+        vocabulary, context = loading.vocabulary(self._network), loading.context_limit(self._network)
+        queries = [
+            brought.read_tokens("A query", query, vocabulary) for query in ([query_tensor] if single else query_tensor)
+        ]
+        if context and any(len(query) >= context for query in queries):
+            raise InputError(f"A query leaves no room in the model's {context:,} positions. Shorten it.")
+        assert self._reference
+        policies = [self._engine().policy, *[self._reference.policy] * generate_ref_response]
+        lengths = [length_sampler() if length_sampler else None for _ in queries]
+        results = []
+        for policy in policies:
+            responses = self._respond(policy, queries, lengths, batch_size, dict(generation_kwargs))
+            texts = [
+                torch.tensor([*query.tolist() * return_prompt, *response], device=policy.device)
+                for query, response in zip(queries, responses, strict=True)
+            ]
+            results.append(texts[0][None] if single else texts)
+        return tuple(results) if generate_ref_response else results[0]
+
+    def step(
+        self, queries: Any, responses: Any, scores: Any = None, response_masks: Any = None, *, rewards: Any = None
+    ) -> dict[str, Any]:
+        """Train on all ranks' samples, of which a rank may have any number. Every rank gets the same statistics."""
+        given = {"queries": queries, "responses": responses, "rewards": _either(scores=scores, rewards=rewards)}
+        given |= {} if response_masks is None else {"response_masks": response_masks}
+        limits = loading.vocabulary(self._network), loading.context_limit(self._network)
+        samples = list(itertools.chain(*together("PPO step", lambda: brought.read_samples(given, *limits))))
+        if not samples:
+            raise InputError("step got no sample on any rank.")
+        with setup.deterministic_kernels(self.args.full_determinism):
+            statistics, latest, _ = self._stepper().step(samples, 0)
+        self._callbacks.fire("on_step_end")
+        figures = {**report(statistics), **{f"ppo/{name}": value for name, value in latest.items()}}
+        figures["time/ppo/total"] = figures.pop("step_time")
+        figures.pop("loss", None)
+        # Times are the only figures that differ between ranks.
+        times = gather_objects(
+            {name: value for name, value in figures.items() if "time/" in name}, label="share the times"
+        )
+        return {**figures, **times[0], **brought.arrays(self._carried.pop("last"))}
+
+    def log_stats(
+        self,
+        stats: Mapping[str, Any],
+        batch: Mapping[str, Any],
+        rewards: Any,
+        columns_to_log: Iterable[str] = ("query", "response"),
+    ) -> None:
+        """Log a step's single figures, and all ranks' rewards. Every rank must call it."""
+        columns = [name for name in columns_to_log if name in batch and "wandb" in self.args.report_to]
+        mine = [[*(str(batch[name][n]) for name in columns), float(reward)] for n, reward in enumerate(rewards)]
+        rows = list(itertools.chain(*gather_objects(mine, label="log_stats")))
+        scores = torch.tensor([row[-1] for row in rows], dtype=torch.float64)
+        earned = report({"env/reward_mean": Mean.of(scores).on_host(), "env/reward_std": Moments.of(scores).on_host()})
+        self.log({**earned, **{name: value for name, value in stats.items() if isinstance(value, numbers.Real)}})
+        if columns and not world.rank():
+            wandb = sys.modules["wandb"]
+            wandb.log({"game_log": wandb.Table(columns=[*columns, "reward"], data=rows)})
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Save the model, its value head and the tokenizer. Rank 0 writes, and no rank waits for another."""
+        self.save_model(save_directory)
+
+    _save_pretrained = save_pretrained
+
+    def _load_model(self, model: Any, options: dict[str, Any]) -> Any:
+        if isinstance(model, AutoModelForCausalLMWithValueHead):
+            setup.refuse_arguments(
+                "pass it to from_pretrained, which adds the value head after it", peft_config=self._peft_config
+            )
+            loading.load_model(model, options)
+            return model
+        return AutoModelForCausalLMWithValueHead.from_pretrained(model, peft_config=self._peft_config, **options)
+
+    @property
+    def _network(self) -> Any:
+        return self.model.pretrained_model
+
+    def _serve(self, model: Any, dtype: torch.dtype) -> Policy:
+        return dataclasses.replace(super()._serve(model, dtype), valued=hasattr(model, "v_head"))
+
+    def _facts(self) -> dict[str, Any]:
+        return {**super()._facts(), "the updates in a PPO epoch": self.args.updates_per_epoch}
+
+    def _feed(self, name: str, data: Any) -> Any:
+        if not self.reward_func_names:
+            raise InputError("train() and evaluate() need reward_funcs. Pass them, or call step() from your own loop.")
+        return super()._feed(name, data)
+
+    def _stepper(self) -> Learner:
+        if self._learner is None:
+            if (
+                self.lr_scheduler is None
+                and self.args.max_steps <= 0
+                and not self.args.lr_scheduler_type.startswith("constant")
+            ):
+                raise InputError("lr_scheduler_type needs max_steps, since your own loop decides when to end. Set it.")
+            engine: Engine[Policy] = self._engine()
+            updater = self._updater(self.args.max_steps if self.args.max_steps > 0 else ENDLESS)
+            self._learner = Learner(
+                self.args, self._method(engine, self.args.sizes()), engine, updater, self._callbacks
+            )
+            self.state.max_steps = ENDLESS
+            self._display.shows_bar = False
+            self._callbacks.fire("on_train_begin")
+        return self._learner
+
+    def _respond(
+        self, policy: Policy, queries: list[Any], lengths: list[int | None], rows: int | None, options: dict[str, Any]
+    ) -> list[list[int]]:
+        """`max_length` and `min_length` count the query, and `do_sample` is the model's own, as in transformers."""
+        longest, shortest = options.pop("max_length", None), options.pop("min_length", None) or 0
+        options.setdefault("do_sample", bool(self._network.generation_config.do_sample))
+        # Scripts seed every rank alike, and a query that two ranks hold must not get the same response twice.
+        stream = key(int(torch.randint(2**62, ())), world.rank())
+        batches: dict[int, dict[int, Request]] = {}
+        for number, (query, length) in enumerate(zip(queries, lengths, strict=True)):
+            if length is None and longest and "max_new_tokens" not in options:
+                length = max(1, longest - len(query))
+            batches.setdefault(max(0, shortest - len(query)), {})[number] = Request(
+                query, [key(stream, number)], length
+            )
+        responses: dict[int, list[int]] = {}
+        for least, requests in batches.items():
+            sampling = self._sampling(**{"min_new_tokens": least, **options})
+            groups = sampler.complete(
+                policy, list(requests.values()), sampling, rows or self.args.max_rows_in_flight, guard.advance
+            )
+            responses |= {number: group[0].tokens for number, group in zip(requests, groups, strict=True)}
+        return [responses[number] for number in range(len(queries))]
+
+
+def _either(**names: Any) -> Any:
+    given = [value for value in names.values() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(names)} name one argument. Give only one of them.")
+    return given[0] if given else None
