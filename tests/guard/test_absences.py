@@ -54,6 +54,16 @@ def test_the_same_exception_on_every_rank_is_said_once(run):
     assert "Traceback" not in outcome.output
 
 
+def test_the_first_of_two_exceptions_is_the_headline(run):
+    script = """
+        dist.barrier()
+        time.sleep(0 if rank else 1.2)
+        fault()
+        raise (KeyError, ValueError)[rank]
+    """
+    run(script).assert_reported("raised", [1])
+
+
 def test_a_rank_that_raises_still_runs_its_exit_handlers_and_flushes(run):
     action = "__import__('atexit').register(print, 'cleaned up'); 1 / 0"
     outcome = run(one_rank_does(action))

@@ -70,7 +70,9 @@ class Alarm:
 
     def _publish(self, fault: Fault, view: View) -> None:
         # The ranks' answers show more than the one that raised the alarm could see.
-        fault = diagnosis.diagnose(view, strict=self._rank.settings.strict) or fault
+        found = diagnosis.diagnose(view, strict=self._rank.settings.strict) or fault
+        # But of two different exceptions, the one that raised the alarm came first.
+        fault = fault if fault.kind == found.kind == "raised" and fault.ranks[0] not in found.ranks else found
         output.publish(report.build(fault, view, self._rank.world_size), self._rank.settings.output_dir)
 
     def _let_go(self) -> None:
@@ -83,15 +85,7 @@ class Alarm:
 
     def _exit(self, fault: Fault) -> NoReturn:
         near_gate.remove(self._run)
-        for status in self._board.known.values():
-            # A rank whose GIL is held cannot end itself, and there may be no launcher to do it.
-            if (
-                status.process
-                and status.silent > timing.GATHER
-                and not status.ending
-                and status.rank != self._rank.number
-            ):
-                processes.kill(status.process)
+        self._kill_the_silent()
         if self._rank.ending and self._rank.ending.how == "raised":
             # Python would have run these, and trackers and data loaders count on it.
             with suppress(RuntimeError):
@@ -100,6 +94,12 @@ class Alarm:
         if fault.kind == "raised" and self._rank.number not in fault.ranks:
             time.sleep(timing.TICK)  # a launcher blames the rank that exits first
         output.end()
+
+    def _kill_the_silent(self) -> None:
+        """A rank whose GIL is held cannot end itself, and there may be no launcher to do it."""
+        for rank, status in self._board.known.items():
+            if status.process and status.silent > timing.GATHER and not status.ending and rank != self._rank.number:
+                processes.kill(status.process)
 
 
 def _all_have_told(fault: Fault, view: View, world_size: int) -> bool:

@@ -6,7 +6,7 @@ differ, the rank that notices shows its calls since they last agreed, and the ot
 
 from collections.abc import Callable
 
-from . import diagnosis, timing
+from . import faults, timing
 from .call import Call, difference
 from .lane import Lane
 from .records import Fault, Position, Status
@@ -30,7 +30,7 @@ class Audit:
             lane.fussy = False
         if self._compare_digests(lane, peer.rank, position, now) or not overdue:
             return None
-        return diagnosis.disagreement(lane.name, 0, sorted([self._rank, peer.rank]))
+        return faults.disagreement(lane.name, 0, sorted([self._rank, peer.rank]))
 
     def _compare_calls(self, lane: Lane, peer: int, position: Position, strict: bool) -> Fault | None:
         for index in sorted(map(int, position.calls)):
@@ -39,7 +39,7 @@ class Audit:
                 continue
             aspect = difference(entry.call, theirs)
             if aspect and (strict or aspect != "line"):
-                return diagnosis.mismatch(lane.name, index, aspect, sorted([self._rank, peer]))
+                return faults.mismatch(lane.name, index, aspect, sorted([self._rank, peer]))
             if aspect:
                 self._on_other_line(entry.call, theirs)
             lane.fussy = False

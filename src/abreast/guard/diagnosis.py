@@ -1,26 +1,12 @@
 """From the ranks' statuses to the first cause. Pure functions: any rank that has the statuses reaches the same one."""
 
 from collections import defaultdict
+from math import inf
 
-from . import spans, timing, waits
+from . import faults, timing, waits
 from .call import ASPECTS, Call, difference
-from .records import Ending, Fault, Status, View
+from .records import Fault, Status, View
 from .waits import Waits
-
-_SAME_PATH = "Look for a branch, an early return or a loop whose course depends on the rank or on its data."
-_MISMATCHES = {
-    "label": ("are in different exchanges", f"Every rank must make the same calls in the same order. {_SAME_PATH}"),
-    "op": ("call different collectives", f"Every rank must make the same calls in the same order. {_SAME_PATH}"),
-    "dtype": ("pass different dtypes", "Cast to one dtype on every rank. An empty list makes a float32 tensor."),
-    "shape": (
-        "pass different shapes",
-        "If the size depends on each rank's data, reduce to a fixed size first (a sum and a count), or gather the "
-        "sizes and pad. If the lines differ, the ranks are out of step: one of them skipped a collective.",
-    ),
-    "reduce_op": ("use different reduce ops", "Pass the same `op` on every rank."),
-    "root": ("name different roots", "Pass the same `src` or `dst` on every rank."),
-    "line": ("reduce from different lines", f"Unrelated values are probably being mixed. {_SAME_PATH}"),
-}
 
 
 def diagnose(view: View, *, strict: bool) -> Fault | None:
@@ -36,50 +22,14 @@ def diagnose(view: View, *, strict: bool) -> Fault | None:
     )
 
 
-def mismatch(lane: str, index: int, aspect: str, ranks: list[int]) -> Fault:
-    what, advice = _MISMATCHES[aspect]
-    return Fault("mismatch", f"The ranks {what}.", advice, ranks, lane, index)
-
-
-def disagreement(lane: str, index: int, ranks: list[int]) -> Fault:
-    """A mismatch known only by hashes. The ranks' answers to the alarm usually show more."""
-    return Fault("mismatch", "The ranks' calls differ.", _MISMATCHES["op"][1], ranks, lane, index)
-
-
-def lost(ranks: list[int]) -> Fault:
-    advice = (
-        "A process ends like this when it is killed (often for lack of memory: see `dmesg` or the scheduler's log), "
-        "crashes in native code, or loses its host or its link. The launcher may print its signal."
-    )
-    return Fault("lost", f"{_subject(ranks)} died or became unreachable, without a word.", advice, ranks)
-
-
-def store_lost() -> Fault:
-    advice = "The host that keeps it (rank 0's, or the launcher's) is gone, or the link to it is cut. Look there."
-    return Fault("store", "The process group's store no longer answers.", advice, [])
-
-
 def slow(view: View) -> Fault | None:
     """Whom the ranks have long been waiting for. It is only a notice."""
-    pending = waits.find(view)
-    still = waits.standstills(view)
-    long = [it for it in view.values() if still[it.rank] >= timing.NOTICE and _deadline(it, pending) < float("inf")]
-    if (longest := max(long, key=lambda status: (status.rank in pending, status.idle), default=None)) is None:
+    pending, still = waits.find(view), waits.standstills(view)
+    long = [it for it in view.values() if still[it.rank] >= timing.NOTICE and _deadline(it, pending) < inf]
+    if (witness := max(long, key=lambda status: (status.rank in pending, status.idle), default=None)) is None:
         return None
-    if longest.rank in pending:
-        ranks = _holdouts(pending, longest.rank)
-        headline = f"Still waiting for {spans.named(ranks)}, after {longest.idle:.0f} s."
-    else:
-        ranks = _alike(view, pending, longest)
-        headline = f"{_subject(ranks)} made no progress for {longest.idle:.0f} s{_inside(longest)}."
-    limit = f"The run ends after {_deadline(longest, pending):.0f} s without progress."
-    return Fault("stuck", f"{headline} {limit}", "", ranks)
-
-
-def _holdouts(pending: Waits, rank: int) -> list[int]:
-    """The ranks at the far end of this rank's waits."""
-    reached = waits.awaited(pending, [rank])
-    return sorted(reached - pending.keys() or reached)
+    ranks = _holdouts(view, pending, witness)
+    return faults.slow(ranks, witness, _deadline(witness, pending), waiting=witness.rank in pending)
 
 
 def _mismatch(view: View, strict: bool) -> Fault | None:
@@ -93,59 +43,50 @@ def _mismatch(view: View, strict: bool) -> Fault | None:
         odd = {call: aspect for call in callers if (aspect := difference(usual, call)) and (strict or aspect != "line")}
         if odd:
             aspect = min(odd.values(), key=[*ASPECTS, "line"].index)
-            return mismatch(lane, index, aspect, sorted(rank for call in odd for rank in callers[call]))
+            return faults.mismatch(lane, index, aspect, sorted(rank for call in odd for rank in callers[call]))
     return None
 
 
 def _lost(view: View) -> Fault | None:
     ranks = sorted(rank for rank, status in view.items() if status.lost)
-    return lost(ranks) if ranks else None
+    return faults.lost(ranks) if ranks else None
 
 
 def _raised(view: View) -> Fault | None:
     errors = {
         rank: ending.error
-        for rank, status in sorted(view.items(), key=lambda item: -item[1].idle)
+        for rank, status in view.items()
         if (ending := status.ending) and ending.how == "raised" and ending.error and not ending.error.transport
     }
     if not errors:
         return None
-    first = next(iter(errors.values()))
-    ranks = sorted(rank for rank, error in errors.items() if error.message == first.message)
-    advice = "Fix the error, or catch it in a way that keeps every rank on the same path."
-    return Fault("raised", f"{_subject(ranks)} raised {first.message}", advice, ranks)
+    first = errors[min(errors)]
+    return faults.raised(sorted(rank for rank, error in errors.items() if error.message == first.message), first)
 
 
 def _left(view: View, pending: Waits) -> Fault | None:
-    gone = {rank: status.ending for rank, status in view.items() if status.ending and not _is_victim(status)}
-    needed, lane = set[int](), ""
-    for rank, own in pending.items():
-        for wait in own if rank not in gone else ():
-            if absent := wait.absent & gone.keys():
-                needed, lane = needed | absent, wait.lane
+    gone = {rank: status.ending for rank, status in view.items() if status.ending and not _transport_of(status)}
+    failed = {rank for rank, ending in gone.items() if ending.how != "terminated" and (ending.status or ending.error)}
+    vain = [wait for rank in pending.keys() - gone.keys() for wait in pending[rank] if not wait.absent.isdisjoint(gone)]
+    needed = {rank for absent in {wait.absent for wait in vain} for rank in absent if rank in gone}
     if any(_transport_of(status) == "broken" for status in view.values()):
         needed = needed or set(gone)
-    failed = {rank for rank, ending in gone.items() if ending.how != "terminated" and (ending.status or ending.error)}
-    if any(ending.how == "terminated" for ending in gone.values()):  # by a launcher, because of these
+    if any(ending.how == "terminated" for ending in gone.values()):  # by a launcher, because of those that failed
         needed = failed or needed
     if not needed:
         return None
     first = gone[min(needed & failed or needed)]
-    ranks = sorted(rank for rank in needed if gone[rank] == first)
-    advice = f"Every rank must stay until the last collective. {_SAME_PATH}"
-    return Fault("left", f"{_subject(ranks)} {describe(first)} before the others were done.", advice, ranks, lane)
+    return faults.left(sorted(rank for rank in needed if gone[rank] == first), first, vain[0].lane if vain else "")
 
 
 def _cycle(view: View, pending: Waits) -> Fault | None:
-    if not (ranks := sorted(waits.deadlocked(view, pending))):
-        return None
-    advice = "Ranks that share several groups, or send to each other, must make those calls in an order that agrees."
-    return Fault("cycle", f"{_subject(ranks)} wait for each other, in a cycle.", advice, ranks)
+    ranks = sorted(waits.deadlocked(view, pending))
+    return faults.cycle(ranks) if ranks else None
 
 
 def _stuck(view: View, pending: Waits) -> Fault | None:
     still = waits.standstills(view)
-    cleared: set[tuple[float, frozenset[frozenset[int]]]] = set()
+    cleared: set[tuple[float, frozenset[frozenset[int]]]] = set()  # most ranks wait for the same few
     for rank, status in sorted(view.items()):
         own, deadline = pending.get(rank, []), _deadline(status, pending)
         timed_out = _transport_of(status) == "timeout" and bool(own)
@@ -153,68 +94,35 @@ def _stuck(view: View, pending: Waits) -> Fault | None:
         if not timed_out and (still[rank] < deadline or case in cleared):
             continue
         if timed_out or all(still[other] >= deadline for other in waits.awaited(pending, [rank])):
-            return _stuck_fault(view, _holdouts(pending, rank) if own else _alike(view, pending, status), own)
+            ranks = _holdouts(view, pending, status)
+            return faults.stuck(ranks, view[ranks[0]], own[0].lane if own else "")
         cleared.add(case)
     return None
+
+
+def _transport(view: View) -> Fault | None:
+    ranks = sorted(rank for rank, status in view.items() if _transport_of(status) and status.idle >= timing.CAUSE)
+    return faults.transport(ranks) if ranks else None
 
 
 def _deadline(status: Status, pending: Waits) -> float:
     """How long this rank may stand still, given what it is in."""
     if status.ending:
-        return float("inf")
+        return inf
     if own := pending.get(status.rank):
         return min(wait.position.deadline for wait in own)
-    return status.deadline if status.watches or status.inside else float("inf")
+    return status.deadline if status.watches or status.inside else inf
 
 
-def _alike(view: View, pending: Waits, status: Status) -> list[int]:
+def _holdouts(view: View, pending: Waits, status: Status) -> list[int]:
+    """The ranks at the far end of this rank's waits. If it waits for none: itself, and those that stand as it does."""
+    if status.rank in pending:
+        reached = waits.awaited(pending, [status.rank])
+        return sorted(reached - pending.keys() or reached)
     others = (other for other in view.values() if other.rank not in pending and not other.ending)
     return sorted(other.rank for other in others if other.watches == status.watches and other.idle > status.idle / 2)
 
 
-def _stuck_fault(view: View, ranks: list[int], own: list[waits.Wait]) -> Fault:
-    first = view[ranks[0]]
-    advice = (
-        "The stack shows where it stands. If that work is only slow, raise the limit (`ddp_timeout`, `--timeout` or "
-        "the process group's), or call `abreast.guard.advance()` as it goes."
-    )
-    headline = f"{_subject(ranks)} made no progress for {first.idle:.0f} s{_inside(first)}."
-    return Fault("stuck", headline, advice, ranks, own[0].lane if own else "")
-
-
-def _transport(view: View) -> Fault | None:
-    waited = (status for status in view.values() if _is_victim(status) and status.idle >= timing.CAUSE)
-    if not (ranks := sorted(status.rank for status in waited)):
-        return None
-    advice = "No rank is known to have died or left. Check the network, and any point-to-point calls."
-    return Fault("transport", f"Communication failed on {spans.named(ranks)}.", advice, ranks)
-
-
-def describe(ending: Ending) -> str:
-    how = {
-        "raised": "raised an exception",
-        "exited": f"exited with status {ending.status}",
-        "finished": "reached the end of the script",
-        "destroyed": "destroyed the process group",
-        "interrupted": "got a KeyboardInterrupt",
-        "terminated": "got a SIGTERM",
-    }[ending.how]
-    if ending.error and ending.how in ("exited", "destroyed"):
-        return f"raised {ending.error.message.splitlines()[0]}, and {how}"
-    return how
-
-
 def _transport_of(status: Status) -> str | None:
+    """How the connection to a peer failed, if that is what ended this rank."""
     return status.ending.error.transport if status.ending and status.ending.error else None
-
-
-def _is_victim(status: Status) -> bool:
-    return _transport_of(status) is not None
-
-
-def _inside(status: Status) -> str:
-    return f" in {status.watches[-1]}" if status.watches else ""
-
-
-def _subject(ranks: list[int]) -> str:
-    return spans.named(ranks).capitalize()

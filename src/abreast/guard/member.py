@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import DistError, PrefixStore, ProcessGroup, Work
 
-from . import diagnosis, frames, groups, timing
+from . import faults, frames, groups, timing
 from .activity import Activity
 from .board import Board, connect, fresh_corner
 from .call import Call
@@ -76,7 +76,7 @@ class Member:
             with suppress(DistError):  # the watchdog deals with a lost store
                 first = self._gate.first(lane.name, number, own)
         if first and first != own and first.conflicts(own, strict=self._rank.settings.strict):
-            self._rank.fault = diagnosis.disagreement(lane.name, number, [self._rank.number])
+            self._rank.fault = faults.disagreement(lane.name, number, [self._rank.number])
             self.watchdog.hold(FOREVER.total_seconds())
             raise RuntimeError(f"{call} at {call.line} differs from another rank's call.")
 

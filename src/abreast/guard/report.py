@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from . import diagnosis, spans, timing, waits, wire
+from . import faults, spans, timing, waits, wire
 from .call import Call
 from .records import Error, Fault, Stack, Status, View
 from .waits import Waits
@@ -74,7 +74,7 @@ def _row(fault: Fault, status: Status, pending: Waits, culprit: bool) -> Row:
     if ending and victim:
         return Row([], "could not reach a peer", ending.line)
     if ending and ending.how != "terminated":
-        return Row([], diagnosis.describe(ending), ending.line, error=ending.error)
+        return Row([], faults.describe(ending), ending.line, error=ending.error)
     doing = "got a SIGTERM" if ending and culprit else "in a collective" if status.inside else "running"
     if status.silent > 2 * timing.TICK and not ending:
         doing = "silent (holding the GIL, or stopped)"

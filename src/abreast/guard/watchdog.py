@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch.distributed import DistError, TCPStore
 
-from . import diagnosis, near_gate, processes, timing
+from . import diagnosis, faults, near_gate, processes, timing
 from .alarm import Alarm
 from .board import Board, base_store
 from .lookout import Lookout
@@ -99,9 +99,9 @@ class Watchdog(threading.Thread):
             self.offline = True
         elif self._rank_0_hosts and self.rank.number:
             self.board.known[0] = replace(host or Status(0, 0), lost=True)
-            self.alarm.report_alone(diagnosis.lost([0]))
+            self.alarm.report_alone(faults.lost([0]))
         else:
-            self.alarm.report_alone(diagnosis.store_lost())
+            self.alarm.report_alone(faults.store_lost())
 
     def _watch_offline(self) -> bool:
         """All that can still be seen is a call that needs rank 0, which has left. False once this rank leaves too."""
