@@ -59,6 +59,5 @@ def report(when, model):
             **inputs, max_new_tokens=12, do_sample=True, top_k=0, pad_token_id=tokenizer.pad_token_id
         )
     completions = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    print(
-        f"{when}: positivity {sum(positivity(texts, completions)) / len(texts):.2f}, as in {texts[0] + completions[0]!r}"
-    )
+    mean = sum(positivity(texts, completions)) / len(texts)
+    print(f"{when}: positivity {mean:.2f}, as in {texts[0] + completions[0]!r}")

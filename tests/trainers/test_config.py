@@ -63,7 +63,7 @@ def test_a_field_set_after_the_config_was_made_is_checked_too():
 def test_the_log_says_what_has_no_effect(caplog):
     runs.sft(dataloader_num_workers=2, padding_free=True)
     said = [record.message for record in caplog.records if "has no effect" in record.message]
-    assert [message.partition("=")[0] for message in said] == ["dataloader_num_workers", "padding_free"]
+    assert [message.partition(" ")[0] for message in said] == ["dataloader_num_workers", "padding_free"]
 
 
 @pytest.mark.parametrize("kind", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")])

@@ -46,7 +46,7 @@ _FREE = """
     report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
     eval_delay eval_on_start prediction_loss_only save_only_model save_strategy save_steps save_total_limit
     load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint use_cpu ddp_backend
-    ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank hub_token hub_private_repo hub_model_id
+    ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank
 """
 _UNNEEDED = {
     "rows are read without a DataLoader": """
@@ -55,6 +55,8 @@ _UNNEEDED = {
     """,
     "gradients are summed without the DDP wrapper": "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph",
     "evaluation gathers sums, not predictions": "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
+    "targets are always in 'labels'": "label_names",
+    "nothing is uploaded": "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
     "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
     "the sampler has a cache of its own, and training needs none": "use_cache",
 }
@@ -68,10 +70,12 @@ _REFUSED = {
     "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
     "a resumed run always goes on at the right row": "ignore_data_skip",
     "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",
-    "nothing is uploaded. Call trainer.model.push_to_hub": "push_to_hub hub_strategy hub_always_push hub_revision",
+    "nothing is uploaded. Call trainer.model.push_to_hub": "push_to_hub",
+    "no Accelerator is made": "accelerator_config",
+    "it is not built": "neftune_noise_alpha debug skip_memory_metrics",
 }
 _UNKNOWN = (Use.REFUSED, "it is not built")
-_INHERITED = {
+INHERITED = {
     **dict.fromkeys(_SHAPES.split(), (Use.SHAPES, "")),
     **dict.fromkeys(_FREE.split(), (Use.FREE, "")),
     **{name: (Use.UNNEEDED, reason) for reason, names in _UNNEEDED.items() for name in names.split()},
@@ -82,7 +86,7 @@ _INHERITED = {
 def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
     if isinstance(text := field.metadata.get("help"), _Help):
         return text.use, text
-    return _INHERITED.get(field.name, _UNKNOWN)
+    return INHERITED.get(field.name, _UNKNOWN)
 
 
 def changed(config: Any, use: Use) -> dict[str, str]:

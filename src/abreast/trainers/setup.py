@@ -47,7 +47,7 @@ def start_logging(args: Config) -> None:
         transformers.logging.disable_progress_bar()
     logger.info(args.describe(args.sizes()))
     for name, reason in options.changed(args, options.Use.UNNEEDED).items():
-        logger.info(f"{name}={getattr(args, name)!r} has no effect: {reason}.")
+        logger.info(f"{name} has no effect: {reason}.")
     if args.mapping("activation_checkpointing_kwargs").get("use_reentrant"):
         logger.info("use_reentrant=True has no effect: checkpointing is never reentrant, and gives the same gradients.")
 

@@ -1,0 +1,25 @@
+VENV ?= .venv
+PYTHON ?= python3
+# The release that the project is tested with. The package itself accepts 2.11 and later.
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+
+.PHONY: quickstart test check
+
+quickstart: $(VENV)/installed
+	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/quickstart.py
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q
+
+check: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
