@@ -268,8 +268,10 @@ def test_bad_input_is_named(kind, row, options, message):
 def test_precomputing_refuses_data_that_it_has_not_seen():
     with pytest.raises(InputError, match="train_dataset is a stream"):
         runs.preferring("DPO", iter(tiny.pairs(3)), precompute_ref_log_probs=True)
+    trainer = runs.preferring("DPO", arguments={"eval_dataset": tiny.pairs(2)}, precompute_ref_log_probs=True)
     with pytest.raises(InputError, match="the reference is gone"):
-        runs.preferring("DPO", precompute_ref_log_probs=True).evaluate(tiny.pairs(2, 5))
+        trainer.evaluate(tiny.pairs(2, 5))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO", "Reward"])

@@ -59,6 +59,8 @@ def join(backend: str, timeout: float) -> None:
             f"Only {store.add('present', 0)} of {count} processes made a config within ddp_timeout={timeout} seconds. "
             "Every rank must make one."
         ) from None
-    # A rank may advance for longer than `timeout` while others wait: the guard judges that, not the transport.
-    patience = timeout if os.environ.get("ABREAST_GUARD") == "0" else max(timeout, 7 * 24 * 3600)
+    # A rank may advance for longer than `timeout` while others wait: the guard judges that, not gloo.
+    # NCCL keeps its own timeout, which alone can end a hang inside a device.
+    guarded = backend == "gloo" and os.environ.get("ABREAST_GUARD") != "0"
+    patience = max(timeout, 7 * 24 * 3600) if guarded else timeout
     dist.init_process_group(backend, timeout=timedelta(seconds=patience), world_size=count, rank=own_rank, store=store)

@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from abreast.data.sequence import Row
 from abreast.errors import InputError
 from abreast.loop.callbacks import Callbacks
 from abreast.loop.engine import Engine
 from abreast.loop.step import Method, Step
 from abreast.model import loading, probe
-from abreast.model.policy import Policy, Scores
+from abreast.model.policy import Policy
 from abreast.model.reference import Reference
 from abreast.ranks.statistics import Statistics
 from abreast.trainers import experts, options, setup
@@ -64,32 +62,6 @@ class AnchoredMethod(Method):
     def _balanced(self, step: Step) -> Step:
         weight = experts.coefficient(self.engine.policy.model, self.args.router_aux_loss_coef)
         return experts.balanced(step, self.engine, weight)
-
-
-def survey(engine: Engine[Policy], rows: list[Row], *names: str, policy: Policy | None = None) -> list[np.ndarray]:
-    """The named `Scores` of every sequence in the rows, on all ranks: [target], or [name, target] for several."""
-
-    def read(numbers: tuple[int, ...], scores: Scores) -> dict[tuple[int, int], np.ndarray]:
-        return by_sequence(rows, numbers, torch.stack([getattr(scores, name) for name in names]))
-
-    label = f"survey the {'reference' if policy else 'policy'}"
-    return [
-        found[0] if len(names) == 1 else found
-        for found in in_order(rows, engine.survey(label, rows, read, policy), len(names))
-    ]
-
-
-def by_sequence(rows: list[Row], numbers: tuple[int, ...], flat: torch.Tensor) -> dict[tuple[int, int], np.ndarray]:
-    """Split a micro-batch's [figure, target] by (row, place in the row)."""
-    lengths = {(n, place): len(sequence.targets) for n in numbers for place, sequence in enumerate(rows[n])}
-    return dict(zip(lengths, np.split(flat.cpu().numpy(), np.cumsum(list(lengths.values()))[:-1], 1), strict=True))
-
-
-def in_order(rows: list[Row], parts: list[dict[tuple[int, int], np.ndarray]], figures: int) -> list[np.ndarray]:
-    """A row without targets is in no micro-batch, and gets an empty array."""
-    found = {key: values for part in parts for key, values in part.items()}
-    nothing = np.zeros((figures, 0), np.float32)
-    return [found.get((number, place), nothing) for number, row in enumerate(rows) for place in range(len(row))]
 
 
 class AnchoredTrainer(Trainer):

@@ -5,9 +5,31 @@ from typing import Any
 
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.trainers.config import Sizes
+from abreast.loop.engine import Engine
+from abreast.loop.feed import Feed
+from abreast.model import weights
+from abreast.trainers import options
+from abreast.trainers.config import Config, Sizes
 
 _LENGTH = ("max_steps", "num_train_epochs")
+_SIZES = (
+    "global_batch_size",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+    "steps_per_generation",
+    "batch_size",
+)
+
+
+def identity(args: Config, data: Feed, engine: Engine[Any], facts: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint records of its run. `facts` are the trainer's own."""
+    frozen = (weight for weight in engine.policy.model.parameters() if not weight.requires_grad)
+    facts = {**facts, "train_dataset": data.fingerprint, "the frozen weights": weights.fingerprint(frozen)}
+    if engine.exact or engine.policy.dropout:
+        facts["the micro-batch"] = f"{engine.limit.rows} rows and {engine.limit.tokens} tokens"
+    asked = {name: getattr(args, name, None) for name in _SIZES}
+    return {"run": {**facts, **options.shaping(args)}, "asked": asked, "sizes": args.sizes()._asdict()}
 
 
 def continued_sizes(saved: dict[str, Any], now: dict[str, Any], path: Path) -> Sizes:

@@ -1,6 +1,5 @@
-"""What all trainers have in common: the interface of `transformers.Trainer`, on abreast's own loop."""
+"""What all trainers have in common: from their arguments to a run of the loop."""
 
-import dataclasses
 import math
 import os
 import time
@@ -10,9 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
-from transformers import trainer_pt_utils
-from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import TrainOutput
 
 from abreast import guard
@@ -20,9 +16,7 @@ from abreast.data.source import Stream, open_source
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
-from abreast.loop.callbacks import Callbacks
 from abreast.loop.checkpoints import folder, run
-from abreast.loop.display import Display
 from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
 from abreast.loop.loop import Loop
@@ -38,13 +32,15 @@ from abreast.ranks.together import on_first, require_same, together
 from abreast.trainers import options, resuming, setup
 from abreast.trainers.accelerator import Accelerator
 from abreast.trainers.config import Config, Sizes
+from abreast.trainers.interface import Interface
 
 
-class Trainer(ABC):
+class Trainer(Interface, ABC):
     """A subclass says how rows are read, and which method turns them into steps."""
 
     _config: ClassVar[type[Config]]
     _policy: Any
+    _sizes: Sizes | None = None  # a resumed run keeps its own
 
     def __init__(
         self,
@@ -58,28 +54,21 @@ class Trainer(ABC):
     ) -> None:
         """Load the model and tokenizer. A subclass may change them before it calls `_prepare`."""
         setup.refuse_overrides(type(self), Trainer)
-        self.args = args = setup.config_for(self._config, args, model)
+        args = setup.config_for(self._config, args, model)
         guard.install(output_dir=args.output_dir, timeout=args.ddp_timeout)
         setup.start_logging(args)
-        require_same("compare the configs", self._settings(), "Give every rank the same config.")
+        require_same("compare the configs", _settings(args), "Give every rank the same config.")
         if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
             raise InputError("optimizers and optimizer_cls_and_kwargs both give the optimizer. Pass only one.")
-        self.optimizer, self.lr_scheduler = optimizers
         self._optimizer_kind, self._own_scheduler = optimizer_cls_and_kwargs, None
 
         transformers.set_seed(args.seed)
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantized = {} if quantization_config is None else {"quantization_config": quantization_config}
         self.model = self._load_model(model, {**self._load_options, **quantized})
-        self.processing_class = loading.load_tokenizer(processing_class, self._network, self._load_options)
+        tokenizer = loading.load_tokenizer(processing_class, self._network, self._load_options)
+        super().__init__(args, self.model, tokenizer, callbacks, optimizers)
         self.accelerator = Accelerator(args, setup.device_of(args))
-
-        self._display = Display()
-        listeners = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to), *(callbacks or ())]
-        self.callback_handler = CallbackHandler(
-            [*listeners, self._display], self.model, self.processing_class, *optimizers
-        )
-        self._callbacks = Callbacks(self.callback_handler, args)
         self._feeds: dict[str, tuple[Any, feed.Feed]] = {}
 
     def _prepare(self, train_dataset: Any, eval_dataset: Any, peft_config: Any) -> None:
@@ -129,7 +118,7 @@ class Trainer(ABC):
         """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`."""
         wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self.args.validate()
-        require_same("start training", self._settings(), "Give every rank the same config.")
+        require_same("start training", _settings(self.args), "Give every rank the same config.")
         loop, keeper = self._begin(run.locate(Path(self.args.output_dir), wanted))
         started, first_step = time.perf_counter(), self.state.global_step
         rows_before = loop.progress.overall.get("rows", Sum(0)).value
@@ -180,52 +169,10 @@ class Trainer(ABC):
         if world.rank() == 0:
             weights.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))
 
-    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        """Add an entry to `state.log_history`, and hand it to the callbacks."""
-        logs["epoch"] = self.state.epoch or 0
-        if self.args.include_num_input_tokens_seen != "no":
-            logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
-        self.state.log_history.append({**logs, "step": self.state.global_step})
-        self._callbacks.fire("on_log", logs=logs)
-
-    @property
-    def state(self) -> transformers.TrainerState:
-        return self._callbacks.state
-
-    @property
-    def control(self) -> transformers.TrainerControl:
-        return self._callbacks.control
-
-    def add_callback(self, callback: Any) -> None:
-        self.callback_handler.add_callback(callback)
-
-    def pop_callback(self, callback: Any) -> Any:
-        return self.callback_handler.pop_callback(callback)
-
-    def remove_callback(self, callback: Any) -> None:
-        self.callback_handler.remove_callback(callback)
-
-    def is_world_process_zero(self) -> bool:
-        return self.state.is_world_process_zero
-
-    def is_local_process_zero(self) -> bool:
-        return self.state.is_local_process_zero
-
-    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        trainer_pt_utils.log_metrics(self, split, metrics)
-
-    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        trainer_pt_utils.save_metrics(self, split, metrics, combined)
-
-    def save_state(self) -> None:
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        trainer_pt_utils.save_state(self)
-
     def _begin(self, checkpoint: Path | None) -> tuple[Loop, run.Keeper]:
         args, data, engine = self.args, self._feed("train_dataset", self.train_dataset), self._engine()
         copy_from_first((w for w in self._network.parameters() if w.requires_grad), label="copy rank 0's weights")
-        identity = self._identity(data, engine)
+        identity = resuming.identity(args, data, engine, {"method": self._config.__name__, **self._facts()})
         sizes = (
             resuming.continued_sizes(run.read_identity(checkpoint), identity, checkpoint)
             if checkpoint
@@ -254,7 +201,7 @@ class Trainer(ABC):
 
     def _evaluate(self, part: str, data: Any, prefix: str) -> dict[str, float]:
         started, rows = time.perf_counter(), self._feed(f"eval_dataset{part and [part]}", data)
-        sizes, engine = getattr(self, "_sizes", self.args.sizes()), self._engine(evaluation=True)
+        sizes, engine = self._sizes or self.args.sizes(), self._engine(evaluation=True)
         method, order = self._method(engine, sizes), feed.Order(self._evaluation_items(sizes))
         statistics: Statistics = {}
         batches = samples = 0
@@ -276,9 +223,14 @@ class Trainer(ABC):
     def _feed(self, name: str, data: Any) -> feed.Feed:
         if data is None:
             raise InputError(f"{name} is missing. Pass a `datasets` object or a list of dicts.")
-        if name not in self._feeds or self._feeds[name][0] is not data:
-            self._feeds[name] = data, feed.prepare(name, data, self._recipe(evaluation=name != "train_dataset"))
-        return self._feeds[name][1]
+        known = self._feeds.get(name)
+        if known and known[0] is data:
+            return known[1]
+        prepared = feed.prepare(name, data, self._recipe(evaluation=name != "train_dataset"))
+        # Data given to one call of `evaluate` must not push the trainer's own out.
+        if any(data is own for own in (self.train_dataset, *_parts(self.eval_dataset).values())):
+            self._feeds[name] = data, prepared
+        return prepared
 
     def _engine(self, *, evaluation: bool = False) -> Engine[Any]:
         if self._policy.model is not self._network:
@@ -295,32 +247,10 @@ class Trainer(ABC):
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
         return Updater(self._network, self.optimizer, self.lr_scheduler, self.args.max_grad_norm)
 
-    def _settings(self) -> dict[str, Any]:
-        return {**options.shaping(self.args), "the batch": self.args.sizes(), "the micro-batch": self.args.limit()}
 
-    def _identity(self, data: feed.Feed, engine: Engine[Any]) -> dict[str, Any]:
-        """What a checkpoint records of its run."""
-        args, frozen = self.args, (weight for weight in self._network.parameters() if not weight.requires_grad)
-        facts = {
-            "method": self._config.__name__,
-            "train_dataset": data.fingerprint,
-            "the frozen weights": weights.fingerprint(frozen),
-        }
-        if engine.exact or engine.policy.dropout:
-            facts["the micro-batch"] = str(dataclasses.astuple(engine.limit))
-        asked = (
-            "global_batch_size",
-            "per_device_train_batch_size",
-            "gradient_accumulation_steps",
-            "generation_batch_size",
-            "steps_per_generation",
-            "batch_size",
-        )
-        return {
-            "run": {**facts, **self._facts(), **options.shaping(args)},
-            "asked": {name: getattr(args, name, None) for name in asked},
-            "sizes": args.sizes()._asdict(),
-        }
+def _settings(args: Config) -> dict[str, Any]:
+    """What all ranks must agree on."""
+    return {**options.shaping(args), "the batch": args.sizes(), "the micro-batch": args.limit()}
 
 
 def _parts(data: Any) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from abreast.model.policy import Scores
 from abreast.objectives import policy
 from abreast.ranks.statistics import Max, Mean, Min, Statistics
 from abreast.trainers.grpo.config import GRPOConfig
-from abreast.trainers.online.samples import Sample, flat, tokens_of
+from abreast.trainers.online.samples import Sample, tokens_of
+from abreast.trainers.surveys import flat
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from abreast.loop.step import Step
 from abreast.objectives import advantages, policy
 from abreast.objectives.entropy import Bonus
 from abreast.ranks.statistics import Mean, Statistics
-from abreast.trainers.anchored import survey
 from abreast.trainers.grpo.config import GRPOConfig
 from abreast.trainers.grpo.loss import StepLoss
 from abreast.trainers.grpo.uncertain import most_uncertain
 from abreast.trainers.online.method import GroupMethod
 from abreast.trainers.online.rollouts import Rollouts
 from abreast.trainers.online.samples import Sample, rows_of
+from abreast.trainers.surveys import survey
 
 
 @dataclass(frozen=True)

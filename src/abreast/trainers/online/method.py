@@ -15,10 +15,11 @@ from abreast.log import count, logger
 from abreast.loop.step import Step
 from abreast.objectives import advantages
 from abreast.ranks.statistics import Mean, Moments, Statistics
-from abreast.trainers.anchored import AnchoredMethod, survey
+from abreast.trainers.anchored import AnchoredMethod
 from abreast.trainers.online.completion_log import CompletionLog
 from abreast.trainers.online.rollouts import Collector, Rollouts
 from abreast.trainers.online.samples import Sample, rows_of
+from abreast.trainers.surveys import survey
 
 
 @dataclass(frozen=True)

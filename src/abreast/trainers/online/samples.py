@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from abreast.data.sequence import Row, Sequence
 from abreast.model.policy import Scores
 from abreast.objectives.policy import Tokens
+from abreast.trainers.surveys import flat
 
 
 @dataclass
@@ -31,11 +31,6 @@ class Sample:
 
 def rows_of(samples: list[Sample]) -> list[Row]:
     return [(sample.sequence,) for sample in samples]
-
-
-def flat(arrays: list[Any], scores: Scores) -> torch.Tensor:
-    """The arrays end to end, beside the scores."""
-    return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device)
 
 
 def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:

@@ -12,8 +12,8 @@ from abreast.loop.engine import Engine
 from abreast.model import head
 from abreast.model.policy import Policy, Scores
 from abreast.objectives import ppo
-from abreast.trainers.anchored import by_sequence, in_order, survey
 from abreast.trainers.ppo.config import PPOConfig
+from abreast.trainers.surveys import by_sequence, in_order, survey
 
 
 class Scored(NamedTuple):

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from abreast import guard
-from abreast.data.keys import key
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
@@ -24,8 +22,6 @@ from abreast.ranks import world
 from abreast.ranks.collectives import gather_objects
 from abreast.ranks.statistics import Mean, Moments, report
 from abreast.ranks.together import together
-from abreast.rollout import sampler
-from abreast.rollout.sampling import Request
 from abreast.trainers import setup
 from abreast.trainers.online import judges
 from abreast.trainers.online.trainer import OnlineTrainer
@@ -33,6 +29,7 @@ from abreast.trainers.ppo import brought
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.ppo.loader import Loader
 from abreast.trainers.ppo.method import PPO
+from abreast.trainers.ppo.responder import Responder
 
 
 class PPOTrainer(OnlineTrainer):
@@ -123,22 +120,13 @@ class PPOTrainer(OnlineTrainer):
         single = getattr(query_tensor, "ndim", None) == 1 or (
             len(query_tensor) > 0 and isinstance(query_tensor[0], int)
         )
-        vocabulary, context = loading.vocabulary(self._network), loading.context_limit(self._network)
-        queries = [
-            brought.read_tokens("A query", query, vocabulary) for query in ([query_tensor] if single else query_tensor)
-        ]
-        if context and any(len(query) >= context for query in queries):
-            raise InputError(f"A query leaves no room in the model's {context:,} positions. Shorten it.")
-        assert self._reference
-        policies = [self._engine().policy, *[self._reference.policy] * generate_ref_response]
+        queries = [query_tensor] if single else query_tensor
         lengths = [length_sampler() if length_sampler else None for _ in queries]
+        assert self._reference
         results = []
-        for policy in policies:
-            responses = self._respond(policy, queries, lengths, batch_size, dict(generation_kwargs))
-            texts = [
-                torch.tensor([*query.tolist() * return_prompt, *response], device=policy.device)
-                for query, response in zip(queries, responses, strict=True)
-            ]
+        for policy in [self._engine().policy, *[self._reference.policy] * generate_ref_response]:
+            responder = Responder(policy, self._sampling, batch_size or self.args.max_rows_in_flight, return_prompt)
+            texts = responder.respond(queries, lengths, **generation_kwargs)
             results.append(texts[0][None] if single else texts)
         return tuple(results) if generate_ref_response else results[0]
 
@@ -229,30 +217,6 @@ class PPOTrainer(OnlineTrainer):
             self._display.shows_bar = False
             self._callbacks.fire("on_train_begin")
         return self._learner
-
-    def _respond(
-        self, policy: Policy, queries: list[Any], lengths: list[int | None], rows: int | None, options: dict[str, Any]
-    ) -> list[list[int]]:
-        """`max_length` and `min_length` count the query, and `do_sample` is the model's own, as in transformers."""
-        longest, shortest = options.pop("max_length", None), options.pop("min_length", None) or 0
-        options.setdefault("do_sample", bool(self._network.generation_config.do_sample))
-        # Scripts seed every rank alike, and a query that two ranks hold must not get the same response twice.
-        stream = key(int(torch.randint(2**62, ())), world.rank())
-        batches: dict[int, dict[int, Request]] = {}
-        for number, (query, length) in enumerate(zip(queries, lengths, strict=True)):
-            if length is None and longest and "max_new_tokens" not in options:
-                length = max(1, longest - len(query))
-            batches.setdefault(max(0, shortest - len(query)), {})[number] = Request(
-                query, [key(stream, number)], length
-            )
-        responses: dict[int, list[int]] = {}
-        for least, requests in batches.items():
-            sampling = self._sampling(**{"min_new_tokens": least, **options})
-            groups = sampler.complete(
-                policy, list(requests.values()), sampling, rows or self.args.max_rows_in_flight, guard.advance
-            )
-            responses |= {number: group[0].tokens for number, group in zip(requests, groups, strict=True)}
-        return [responses[number] for number in range(len(queries))]
 
 
 def _either(**names: Any) -> Any:

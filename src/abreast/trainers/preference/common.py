@@ -15,8 +15,9 @@ from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
 from abreast.model.policy import Policy
 from abreast.trainers import options, setup, tokens
-from abreast.trainers.anchored import AnchoredConfig, AnchoredMethod, AnchoredTrainer, survey
+from abreast.trainers.anchored import AnchoredConfig, AnchoredMethod, AnchoredTrainer
 from abreast.trainers.options import Use, option
+from abreast.trainers.surveys import survey
 
 _PRECOMPUTED_AT_ONCE = 1024
 

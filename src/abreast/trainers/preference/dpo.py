@@ -17,11 +17,10 @@ from abreast.model.policy import Policy, Scores
 from abreast.objectives import preference
 from abreast.ranks.statistics import Mean, Statistics
 from abreast.trainers import options
-from abreast.trainers.anchored import survey
 from abreast.trainers.config import Sizes
-from abreast.trainers.online.samples import flat
 from abreast.trainers.options import Use, option
 from abreast.trainers.preference.common import PreferenceConfig, PreferenceMethod, PreferenceTrainer, Sums
+from abreast.trainers.surveys import flat, survey
 
 # These are losses of the batch, not of each pair.
 _OF_THE_BATCH = ("aot", "aot_unpaired", "sft")
