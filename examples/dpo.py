@@ -4,7 +4,7 @@ import reviews
 
 from abreast import DPOConfig, DPOTrainer
 
-args = DPOConfig(output_dir="out/dpo", global_batch_size=32, num_train_epochs=1, learning_rate=2e-5, save_strategy="no")
+args = DPOConfig(output_dir="out/dpo", global_batch_size=32, num_train_epochs=1, learning_rate=1e-4, save_strategy="no")
 trainer = DPOTrainer(reviews.MODEL, args=args, train_dataset=reviews.pairs())
 reviews.report("before", trainer.model)
 trainer.train()

@@ -9,7 +9,7 @@ rows = [
     for pair in reviews.pairs(count=128)
     for side in ("chosen", "rejected")
 ]
-args = KTOConfig(output_dir="out/kto", global_batch_size=32, num_train_epochs=1, learning_rate=3e-5, save_strategy="no")
+args = KTOConfig(output_dir="out/kto", global_batch_size=32, num_train_epochs=1, learning_rate=1e-4, save_strategy="no")
 trainer = KTOTrainer(reviews.MODEL, args=args, train_dataset=rows)
 reviews.report("before", trainer.model)
 trainer.train()

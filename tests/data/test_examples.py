@@ -23,6 +23,8 @@ def read(row, tokenizer=None, **options):
         ({"text": "the cat sat"}, {}, " cat sat<|end|>"),
         ({"text": "the cat<|end|>"}, {}, " cat<|end|>"),
         ({"body": "the cat"}, {"text_field": "body"}, " cat<|end|>"),
+        ({"text": "the cat", "conversations": CHAT}, {}, " cat<|end|>"),
+        ({"body": "the cat", "messages": CHAT}, {"text_field": "body"}, " cat<|end|>"),
         ({"x": "cat"}, {"formatter": lambda row: f"the {row['x']}"}, " cat<|end|>"),
         ({"prompt": "the cat", "completion": " sat"}, {}, " sat<|end|>"),
         ({"prompt": "the cat", "completion": " sat"}, {"completion_only": False}, " cat sat<|end|>"),

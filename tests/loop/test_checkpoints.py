@@ -45,6 +45,28 @@ def test_an_adapters_checkpoint_loads_with_peft():
     assert runs.digest(runs.weights(loaded)) == runs.digest(runs.weights(trainer.model))
 
 
+def wrapped_with_norms(seed):
+    model = tiny.model()
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+    model.base_model.model.model.norm.requires_grad_(True)
+    return model
+
+
+def with_transformers_adapter(seed):
+    model = tiny.model()
+    torch.manual_seed(seed)
+    model.add_adapter(peft.LoraConfig(r=2))
+    return model
+
+
+@pytest.mark.parametrize("make", [wrapped_with_norms, with_transformers_adapter])
+def test_an_adapter_that_the_script_added_unseeded_resumes_with_all_that_trains(make):
+    whole = runs.outcome(runs.preferring("DPO", None, make(1), **SAVING))
+    resumed = runs.outcome(runs.preferring("DPO", None, make(2), **SAVING), resume_from_checkpoint="out/checkpoint-2")
+    assert (runs.digest(resumed.end), resumed.history) == (runs.digest(whole.end), whole.history)
+
+
 def test_a_resume_on_more_processes_keeps_the_global_batch():
     def make():
         return runs.grpo(

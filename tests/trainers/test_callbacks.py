@@ -1,6 +1,8 @@
 """Callbacks and `trainer.accelerator`, where ranks do different things."""
 
 import json
+import multiprocessing
+import signal
 import time
 from pathlib import Path
 
@@ -18,7 +20,7 @@ def test_callbacks_see_the_events_of_transformers_in_their_order():
         def __init__(self):
             self.events = []
             for event in (name for name in vars(transformers.TrainerCallback) if name.startswith("on_")):
-                if event not in ("on_substep_end", "on_prediction_step"):  # their number follows the plan
+                if event != "on_prediction_step":  # evaluation takes more rows at a time
                     setattr(
                         self,
                         event,
@@ -28,13 +30,15 @@ def test_callbacks_see_the_events_of_transformers_in_their_order():
     rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 4
     config = {
         "num_train_epochs": 2,
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
         "eval_strategy": "epoch",
         "save_strategy": "steps",
         "save_steps": 3,
         "eval_on_start": True,
     }
     ours, theirs = Diary(), Diary()
-    runs.sft(rows, None, {"callbacks": [ours], "eval_dataset": rows}, global_batch_size=2, **config).train()
+    runs.sft(rows, None, {"callbacks": [ours], "eval_dataset": rows}, global_batch_size=None, **config).train()
     args = transformers.TrainingArguments(**{**runs.CONFIG, **config, "output_dir": "theirs"})
     transformers.Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[theirs]).train()
     assert ours.events == theirs.events
@@ -144,3 +148,21 @@ def test_a_fault_in_a_trainer_ends_every_rank_with_one_report(count, work, said)
     assert [words for words in said if words not in report] == []
     assert job.output.count(report.splitlines()[0]) == 1
     assert json.loads(Path("out/fault-report.json").read_text())
+
+
+def test_a_reward_function_can_end_a_process_that_it_forked():
+    def timed(completions, **_):
+        forking = multiprocessing.get_context("fork")
+        started = forking.Event()
+        child = forking.Process(target=lambda: (started.set(), sum(range(10**12))))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join(30)
+        child.kill()
+        return [child.exitcode or 0] * len(completions)
+
+    def work():
+        return runs.outcome(runs.grpo(arguments={"reward_funcs": timed}, max_steps=1)).steps("reward")
+
+    assert on_ranks(1, work) == [[-signal.SIGTERM]]

@@ -2,10 +2,12 @@ import dataclasses
 
 import peft
 import pytest
+import torch
 import transformers
 
 import abreast
 from abreast import GRPOConfig, InputError, SFTConfig
+from abreast.trainers.options import INHERITED
 from tests import runs, tiny
 
 
@@ -39,25 +41,36 @@ def test_what_does_not_work_is_refused_by_name(kind, options, named):
         kind(**options)
 
 
-def test_a_field_that_a_later_transformers_adds_is_refused_once_set():
+def test_a_field_that_a_later_transformers_adds_is_refused_once_set(monkeypatch):
+    monkeypatch.delitem(INHERITED, "run_name")
+    assert SFTConfig().run_name is None
+    with pytest.raises(InputError, match="run_name='a' is refused"):
+        SFTConfig(run_name="a")
+
+
+def test_a_script_may_add_fields_of_its_own():
     @dataclasses.dataclass
-    class Later(transformers.TrainingArguments):
-        novelty: int = 0
+    class Config(GRPOConfig):
+        system_prompt: str | None = None
 
-    @dataclasses.dataclass
-    class Config(SFTConfig, Later):
-        pass
-
-    assert Config().novelty == 0
-    with pytest.raises(InputError, match="novelty=1 is refused"):
-        Config(novelty=1)
+    assert Config(system_prompt="be brief").system_prompt == "be brief"
 
 
-def test_a_field_set_after_the_config_was_made_is_checked_too():
-    trainer = runs.sft()
-    trainer.args.label_smoothing_factor = 0.1
-    with pytest.raises(InputError, match="label_smoothing_factor"):
+@pytest.mark.parametrize("name", ["label_smoothing_factor", "temperature", "beta"])
+def test_a_field_that_is_set_too_late_is_refused(name):
+    trainer = runs.grpo()
+    trainer.args.max_steps = 1
+    assert trainer.train().global_step == 1
+    setattr(trainer.args, name, 0.1)
+    with pytest.raises(InputError, match=name):
         trainer.train()
+
+
+def test_an_optimizer_that_misses_the_trained_weights_is_refused():
+    model = tiny.model()
+    arguments = {"optimizers": (torch.optim.AdamW(model.parameters()), None), "peft_config": peft.LoraConfig(r=2)}
+    with pytest.raises(InputError, match="holds none of the weights that train"):
+        runs.sft(None, model, arguments).train()
 
 
 def test_the_log_says_what_has_no_effect(caplog):
@@ -122,6 +135,12 @@ def test_plain_training_arguments_serve_for_sft():
         (lambda: runs.sft({"train": tiny.answers(2)}), r"mapping with the keys \['train'\]"),
         (lambda: runs.sft([]), "train_dataset has no rows"),
         (lambda: runs.sft(["a text"]), "row 0 is a str"),
+        (
+            lambda: runs.grpo(
+                arguments={"reward_funcs": lambda number, log_metric: log_metric("entropy", 1) or number}
+            ).train(),
+            "log_metric.'entropy'",
+        ),
         (lambda: runs.grpo(arguments={"tools": [len]}), "tools is refused"),
         (lambda: runs.grpo(reward_weights=[1, 2]), "2 entries for 1 reward"),
         (

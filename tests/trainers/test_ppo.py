@@ -338,3 +338,47 @@ def test_train_raises_the_reward():
 def test_train_needs_rewards():
     with pytest.raises(InputError, match="need reward_funcs"):
         make().train()
+
+
+def test_a_step_that_raised_leaves_nothing_for_the_next():
+    failures = [MemoryError()]
+
+    def fail_once(*_):
+        if failures:
+            raise failures.pop()
+
+    trainer, fresh = (
+        make(arguments={"callbacks": [runs.On(pre_optimizer_step=fail_once)]}, use_score_scaling=True),
+        make(use_score_scaling=True),
+    )
+    with pytest.raises(MemoryError):
+        step(trainer, samples([6, 6, 6], seed=1))
+    np.testing.assert_equal(*runs.untimed([step(trainer, samples([3, 4])), step(fresh, samples([3, 4]))]))
+
+
+def test_a_script_may_set_the_kl_coefficient():
+    trainer = make()
+    trainer.kl_ctl.value = 0.5
+    assert step(trainer, samples([3, 4]))["objective/kl_coef"] == 0.5
+
+
+def test_generate_takes_settings_that_ask_for_nothing_more():
+    options = {
+        "eos_token_id": 100_000,
+        "min_length": 5,
+        "use_cache": True,
+        "num_beams": 1,
+        "temperature": 0.0,
+        "do_sample": False,
+    }
+    assert make().generate(torch.tensor([5, 6]), max_new_tokens=np.int64(3), **options).shape == (1, 5)
+
+
+def test_the_sizes_that_the_log_names_keep_the_number_of_updates():
+    def work():
+        config = PPOConfig(use_cpu=True, batch_size=8, mini_batch_size=4)
+        return config.describe(config.sizes()), config.updates_per_epoch
+
+    said, updates = on_ranks(2, work)[0]
+    assert said.endswith("set global_batch_size=16 and mini_batch_size=8.")
+    assert PPOConfig(use_cpu=True, global_batch_size=16, mini_batch_size=8).updates_per_epoch == updates == 2

@@ -281,3 +281,36 @@ def test_a_stream_trains_with_lora_and_the_loss_falls(kind):
     losses = runs.outcome(trainer).steps("loss")
     assert len(losses) == 6
     assert losses[-1] < losses[0] - 0.05
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_reference_that_comes_in_bfloat16_agrees_with_the_policy_at_the_first_step(bf16):
+    trainer = runs.preferring("DPO", None, tiny.model().bfloat16(), {"ref_model": tiny.model().bfloat16()}, bf16=bf16)
+    assert runs.outcome(trainer).steps("rewards/margins")[0] == 0
+
+
+def test_each_stage_takes_the_adapter_that_the_one_before_saved(tmp_path):
+    base, lora = (
+        tiny.saved(tiny.model(), tmp_path / "base"),
+        {"peft_config": peft.LoraConfig(r=2, task_type="CAUSAL_LM")},
+    )
+    rows = [{"prompt": "the cat", "chosen": " sat", "rejected": " ran far"}]
+    tuned = runs.sft(None, base, lora, max_steps=1)
+    judge = runs.preferring("Reward", rows, base, {"peft_config": peft.LoraConfig(r=2), "eval_dataset": rows})
+    for trainer, folder in ((tuned, "tuned"), (judge, "judge")):
+        trainer.train()
+        trainer.save_model(folder)
+
+    def rollout(prompts, trainer):
+        answers = trainer.processing_class([" sat", " ran far"] * 2)["input_ids"]
+        return {
+            "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+            "completion_ids": answers,
+            "logprobs": None,
+        }
+
+    got = runs.outcome(
+        runs.grpo(rows, "tuned", {"reward_funcs": "judge", "rollout_func": rollout, "processing_class": None})
+    )
+    assert runs.digest(got.start) == runs.digest(runs.weights(tuned.model)) != runs.digest(got.end)
+    assert got.steps("rewards/judge/mean") == pytest.approx([judge.evaluate()["eval_mean_reward"]], abs=1e-5)

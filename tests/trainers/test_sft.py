@@ -115,6 +115,7 @@ def test_evaluation_weighs_every_token_once():
         {"global_batch_size": None, "gradient_accumulation_steps": 4},
         {"torch_compile_backend": "aot_eager"},
         {"data": datasets.Dataset.from_list(tiny.answers(19))},
+        {"data": datasets.Dataset.from_list(tiny.answers(19)).with_format("numpy")},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -191,7 +192,9 @@ def test_lora_trains_and_saves_only_the_adapter(dtype):
     changed = {name for name in got.start if not torch.equal(got.start[name], got.end[name])}
     assert changed == {name for name in got.start if "lora_" in name or "modules_to_save" in name}
     trainer.save_model("adapter")
-    assert runs.digest(runs.weights(peft.PeftModel.from_pretrained(tiny.model(), "adapter"))) != runs.digest(got.start)
+    loaded, ids = peft.PeftModel.from_pretrained(tiny.model(), "adapter"), torch.arange(9)[None]
+    assert all(torch.equal(loaded.get_parameter(name), got.end[name]) for name in changed)
+    assert trainer.model(ids).logits.dtype == dtype
 
 
 def test_a_borrowed_chat_template_brings_its_tokens(tmp_path):

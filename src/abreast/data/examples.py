@@ -39,13 +39,16 @@ class Examples:
     def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Sequence:
         if self.formatter:
             return self._text(fields.text("formatting_func(row)", self.formatter(row)))
-        if "prompt" in held and "completion" in held:
-            return self._pair(held)
-        for name in ("messages", "conversations"):
+        # A text column wins if it was asked for by name, and over the `conversations` that it is often made from.
+        has_text = self.text_field in held
+        if not has_text or self.text_field == "text":
+            if "prompt" in held and "completion" in held:
+                return self._pair(held)
+            name = "messages" if has_text or "messages" in held else "conversations"
             if name in held:
                 self._need_no_completion()
                 return self._chat(fields.messages(name, held[name]), [], fields.template_options(held))
-        if self.text_field in held:
+        if has_text:
             return self._text(fields.text(self.text_field, held[self.text_field]))
         raise fields.wrong_columns(row, f"{self.text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'")
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from abreast.data.keys import key
@@ -103,7 +104,12 @@ def _indexable(data: Any) -> bool:
 def _record(name: str, number: int, row: Any, blank: dict[str, None]) -> Record:
     if not isinstance(row, Mapping):
         raise InputError(f"{name}, row {number} is a {type(row).__name__}. Each row must be a dict of columns.")
-    return Record(number, {**blank, **row})
+    return Record(number, {**blank, **{column: _listed(value) for column, value in row.items()}})
+
+
+def _listed(value: Any) -> Any:
+    """A data set in NumPy format holds messages in arrays."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OU" else value
 
 
 def _plain(value: Any) -> Any:

@@ -50,7 +50,7 @@ class Engine(Generic[N]):
 
         return _totals(step, self.survey("merge statistics", step.rows, read), step.weight)
 
-    def learn(self, step: Step, number: int, on_micro_batch: Callable[[], None] = lambda: None) -> Statistics:
+    def learn(self, step: Step, number: int) -> Statistics:
         """Leave the gradient of the step's loss in the weights' `grad`, the same on every rank."""
         units, hand = self._plan(step.rows)
         weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]
@@ -69,7 +69,6 @@ class Engine(Generic[N]):
                             loss = step.loss(*scored)
                             loss.shares["loss"].backward()
                             figures[unit].append(_figures(loss))
-                            on_micro_batch()
                     total.end_unit()
             return {unit: [combine(parts)] for unit, parts in figures.items()}, total.reached()
 

@@ -37,7 +37,10 @@ class Learner:
         self.callbacks.fire("on_step_begin")
         while statistics is None:
             step = self.method.step(batch, part)
-            found = self.engine.learn(step, state.global_step, lambda: self.callbacks.fire("on_substep_end"))
+            found = self.engine.learn(step, state.global_step)
+            # As many as in transformers. A rank's real micro-batches are no guide, since ranks have different numbers.
+            for _ in range(self.args.gradient_accumulation_steps - 1):
+                self.callbacks.fire("on_substep_end")
             found, latest = self._update(step, found)
             statistics = self.method.after(found)
         self.updater.advance_schedule()

@@ -9,6 +9,7 @@ import transformers
 from torch.optim.lr_scheduler import LambdaLR
 
 from abreast.errors import InputError
+from abreast.log import count, logger
 
 # Schedules that follow an evaluation metric, not the step.
 _BY_METRIC = ("ReduceLROnPlateau", "GreedyLR")
@@ -43,6 +44,11 @@ class Updater:
         if any(weight not in names for weight in optimized):
             raise InputError("The optimizer holds weights that are not the model's. Make it from the model you pass.")
         self._names = [names[weight] for weight in optimized]
+        if left := sorted({name for weight, name in names.items() if weight.requires_grad} - set(self._names)):
+            remedy = "Add any adapter or value head first, and then make the optimizer."
+            if not any(weight.requires_grad for weight in optimized):
+                raise InputError(f"The optimizer holds none of the weights that train, such as {left[0]}. {remedy}")
+            logger.warning(f"The optimizer lacks {count(len(left), 'trainable weight')}, such as {left[0]}. {remedy}")
 
     @property
     def learning_rate(self) -> float:

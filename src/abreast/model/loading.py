@@ -1,17 +1,23 @@
 """Models and tokenizers, from names or objects, made ready to train."""
 
+import functools
 import os
 from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
+from transformers.utils import cached_file
 
 from abreast.errors import InputError
 from abreast.log import logger
 
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_ONE_DEVICE = "A process uses one device: remove device_map, and start a process for each."
 
-def load_model(model: Any, options: dict[str, Any], kind: Any = None) -> Any:
-    """Load a model by name or path, in float32 unless `options` say otherwise."""
+
+def load_model(model: Any, options: dict[str, Any], kind: str = "CausalLM") -> Any:
+    """Load a model, or an adapter with its base, by name or path: in float32 unless `options` say otherwise."""
     if not isinstance(model, str | os.PathLike):
         if given := sorted(
             name for name, value in options.items() if name != "trust_remote_code" and value is not None
@@ -25,20 +31,36 @@ def load_model(model: Any, options: dict[str, Any], kind: Any = None) -> Any:
     options["dtype"] = options.pop("torch_dtype", options.get("dtype", "float32"))
     if isinstance(options.get("device_map"), str) and options["device_map"] in ("auto", "balanced", "sequential"):
         raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
-    return (kind or transformers.AutoModelForCausalLM).from_pretrained(os.fspath(model), **options)
+    if find_file(model, "adapter_config.json", options):
+        import peft
+
+        return getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(
+            os.fspath(model), **{"is_trainable": True, **options}
+        )
+    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(os.fspath(model), **options)
 
 
-_ONE_DEVICE = "A process uses one device: remove device_map, and start a process for each."
+def find_file(source: Any, name: str, options: dict[str, Any]) -> str | None:
+    """A file of a saved model, on disk or on the hub."""
+    where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    return cached_file(
+        os.fspath(source),
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **where,
+    )
 
 
-def load_tokenizer(given: Any, model: Any, options: dict[str, Any]) -> Any:
-    """The tokenizer that was given, or the one saved with the model."""
+def load_tokenizer(given: Any, source: Any, model: Any, options: dict[str, Any]) -> Any:
+    """The tokenizer that was given, or the one saved with the model. `source` is what the model was loaded from."""
     if given is None:
-        if not model.config.name_or_path:
+        # An adapter's folder may have a tokenizer of its own, while the model's name is its base's.
+        own = isinstance(source, str | os.PathLike) and find_file(source, "tokenizer_config.json", options)
+        if not (name := os.fspath(source) if own else model.config.name_or_path):
             raise InputError("The model was not loaded by name, so its tokenizer is unknown. Pass processing_class.")
-        wanted = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only", "subfolder")
-        chosen = {name: options[name] for name in wanted if name in options}
-        given = transformers.AutoTokenizer.from_pretrained(model.config.name_or_path, **chosen)
+        chosen = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
+        given = transformers.AutoTokenizer.from_pretrained(name, **chosen)
     tokenizer = getattr(given, "tokenizer", given) if isinstance(given, transformers.ProcessorMixin) else given
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise InputError(f"processing_class is a {type(given).__name__}. Pass a transformers tokenizer.")
@@ -77,10 +99,26 @@ def widen_trained_weights(model: Any) -> None:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:
         raise InputError("The model has no weight with requires_grad. Load an adapter with is_trainable=True.")
-    if narrow := [weight for weight in trained if weight.element_size() < 4]:
-        logger.info(f"Trained weights are kept in float32, not {str(narrow[0].dtype).removeprefix('torch.')}.")
-    for weight in narrow:
+    if narrow := next((weight.dtype for weight in trained if weight.element_size() < 4), None):
+        logger.info(f"Trained weights are kept in float32, not {str(narrow).removeprefix('torch.')}.")
+    widen(model, trained)
+
+
+def widen(model: Any, chosen: list[torch.nn.Parameter]) -> None:
+    """Turn weights to float32. Where others stay narrow, their modules convert, so the model still runs as it is."""
+    was = {weight: weight.dtype for weight in chosen if weight.element_size() < 4}
+    for weight in was:
         weight.data = weight.data.float()
+    if any(weight.element_size() < 4 for weight in model.parameters()):
+        for module in model.modules():
+            if dtype := next((was[weight] for weight in module.parameters(recurse=False) if weight in was), None):
+                module.register_forward_pre_hook(functools.partial(_converted, torch.float32))
+                module.register_forward_hook(functools.partial(_converted, dtype))
+
+
+def _converted(dtype: torch.dtype, _: torch.nn.Module, *passing: Any) -> Any:
+    """A module's inputs in a pre-hook, and its output in a hook."""
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, passing[-1])
 
 
 def vocabulary(model: Any) -> int:

@@ -39,6 +39,13 @@ def serve_scorer(model: Any, dtype: torch.dtype = torch.float32) -> Scorer:
 
 def _flattened(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
     obstacle = obstacle or _obstacle(network.model) or _disagreement(dataclasses.replace(network, flat=True), plain)
+    config = network.model.config.get_text_config()
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        logger.warning(
+            f"This model's rotary scaling switches for a whole micro-batch once a row passes {limit:,} tokens. "
+            "Keep rows within that, or results will depend on how they are batched."
+        )
     if obstacle:
         name = network.model.config.model_type
         logger.info(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")

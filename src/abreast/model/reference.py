@@ -17,7 +17,7 @@ class Reference:
 
     def __init__(self, policy: Policy, given: Policy | None = None) -> None:
         self._trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
-        self.origin = weights.fingerprint(given.model.parameters() if given else self._trained.values())
+        self.origin = weights.fingerprint(given.model.named_parameters() if given else self._trained.items())
         if given is None:
             frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
             model, head = copy.deepcopy((policy.model, policy.head), frozen)

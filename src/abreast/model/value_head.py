@@ -8,13 +8,10 @@ from typing import Any, Self
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers.utils import cached_file
 
 from abreast.data.keys import seeded
 from abreast.errors import InputError
 from abreast.model import blocks, loading, weights
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
 class ValueHead(nn.Module):
@@ -59,22 +56,13 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         source = pretrained_model_name_or_path
         names = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
         head_options = {name: options.pop(name) for name in names if name in options}
+        model = cls(loading.add_adapter(loading.load_model(source, options), peft_config), **head_options)
         if not isinstance(source, str | os.PathLike):
-            return cls(loading.add_adapter(loading.load_model(source, options), peft_config), **head_options)
-
-        def find(name: str) -> str | None:
-            hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-            return cached_file(os.fspath(source), name, _raise_exceptions_for_missing_entries=False, **hub)
-
-        if find("adapter_config.json"):
-            import peft
-
-            base = loading.load_model(source, {"is_trainable": True, **options}, peft.AutoPeftModelForCausalLM)
-        else:
-            base = loading.load_model(source, options)
-        model = cls(loading.add_adapter(base, peft_config), **head_options)
+            return model
         # TRL kept the head in the model's own file.
-        if file := find(weights.VALUE_HEAD) or find("model.safetensors"):
+        if file := loading.find_file(source, weights.VALUE_HEAD, options) or loading.find_file(
+            source, "model.safetensors", options
+        ):
             with safe_open(file, "pt") as stored:
                 saved = {name: stored.get_tensor(name) for name in stored.keys() if name.startswith("v_head.")}  # noqa: SIM118
             model.pretrained_model.load_state_dict(saved, strict=False)

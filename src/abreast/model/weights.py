@@ -9,38 +9,43 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from abreast.errors import InputError
+from abreast.log import logger
 from abreast.model.loading import has_adapter
 
 VALUE_HEAD = "v_head.safetensors"
+TRAINED = "trained.safetensors"
+# Random at each start, and without effect on what the model computes then.
+_IDLE = ("lora_A", "lora_embedding_B", "original_module", "v_head")
 
 
-def save(model: Any, tokenizer: Any, folder: Path, *, by_own_names: bool = False) -> None:
-    """With `by_own_names`, tensors keep the names they have in memory, which `restore` needs."""
+def save(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False) -> None:
+    """With `restorable`, every trained weight is stored by the name it has in memory, which `restore` needs."""
     _mend_generation_config(model)
     tensors = model.state_dict()
     # A file of its own, so that the rest loads as a plain model or adapter.
     value_head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("v_head.")}
-    options = {} if has_adapter(model) else {"save_original_format": not by_own_names, "state_dict": tensors}
+    options = {} if has_adapter(model) else {"save_original_format": not restorable, "state_dict": tensors}
     model.save_pretrained(folder, **options)
     if value_head:
         save_file(value_head, folder / VALUE_HEAD)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    if has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False):
+        trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+        outside = [name for name in trained if not {*model.peft_config, "v_head"} & set(name.split("."))]
+        if restorable or outside:
+            save_file(trained, folder / TRAINED)
+        if outside and not restorable:
+            logger.warning(
+                f"{outside[0]} is trained but is not part of the adapter, so peft will not load it. "
+                f"It is saved in {folder / TRAINED}. To have it in the adapter, list it in modules_to_save."
+            )
 
 
 def restore(model: Any, folder: Path) -> None:
     """Copy saved weights into the model's own tensors, which the optimizer holds."""
-    if has_adapter(model):
-        import peft
-
-        name = model.active_adapter
-        saved = load_file(folder / ("" if name == "default" else name) / "adapter_model.safetensors")
-        peft.set_peft_model_state_dict(model, saved, name)
-        if (folder / VALUE_HEAD).exists():
-            model.load_state_dict(load_file(folder / VALUE_HEAD), strict=False)
-        return
     tensors, filled = model.state_dict(), set()
-    for file in (*folder.glob("model*.safetensors"), *folder.glob(VALUE_HEAD)):
+    for file in [*folder.glob(TRAINED)] or [*folder.glob("model*.safetensors"), *folder.glob(VALUE_HEAD)]:
         for name, tensor in load_file(file).items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(
@@ -52,12 +57,13 @@ def restore(model: Any, folder: Path) -> None:
             raise InputError(f"{folder} lacks the weight {name}. Use the same model.")
 
 
-def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
-    """Tells one set of weights from another, from a sample of each tensor."""
+def fingerprint(weights: Iterable[tuple[str, torch.Tensor]]) -> str:
+    """Tells one model's named weights from another's, by a sample of each."""
     checksum = 0
-    for tensor in tensors:
-        flat = tensor.detach().flatten()
-        checksum = zlib.crc32(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes(), checksum)
+    for name, weight in weights:
+        if not set(name.split(".")) & set(_IDLE):
+            flat = weight.detach().flatten()
+            checksum = zlib.crc32(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes(), checksum)
     return f"{checksum:08x}"
 
 

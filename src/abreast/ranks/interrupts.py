@@ -1,5 +1,6 @@
 """SIGTERM and Ctrl-C, held back until a point where all ranks can stop together."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -31,6 +32,17 @@ def _receive(number: int, frame: object) -> None:
     if _state.allowed:
         _state.allowed = False
         raise Interrupted(number)
+
+
+def _forget_in_child() -> None:
+    """A reward function may fork, and must be able to end its child with `terminate`."""
+    _state.received, _state.allowed = None, False
+    if signal.getsignal(signal.SIGTERM) is _receive:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A sequence classifier as a reward function."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from abreast.log import logger
 class RewardModel:
     """Scores the prompt and completion together, with the model's first output."""
 
-    def __init__(self, model: Any, tokenizer: Any, batch_size: int, template_options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, batch_size: int, template_options: dict[str, Any], name: str = ""
+    ) -> None:
         self.model, self._tokenizer, self._encoder = model.eval(), tokenizer, Encoder(tokenizer)
         self._batch_size, self._template_options = batch_size, template_options
-        self.__name__ = model.config.name_or_path.rstrip("/").split("/")[-1] or type(model).__name__
+        self.__name__ = Path(name or model.config.name_or_path).name or type(model).__name__
+        self._closes = any(saved.get("scores_closed_text") for saved in (vars(model.config), tokenizer.init_kwargs))
         # A decoder finds each row's last token by this id.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if model.config.num_labels != 1:
@@ -37,7 +41,7 @@ class RewardModel:
         return rewards
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
-        if isinstance(prompt, str) and getattr(self.model.config, "scores_closed_text", False):
+        if isinstance(prompt, str) and self._closes:
             return self._encoder.text(prompt + completion, close=True)  # as RewardTrainer taught it
         if isinstance(prompt, str):
             ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]

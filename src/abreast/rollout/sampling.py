@@ -109,7 +109,8 @@ def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> to
         )
     logits[:, list(sampling.suppress_tokens)] = -torch.inf
     for token in sampling.stop_tokens:
-        logits[young, token] = -torch.inf
+        if 0 <= token < logits.shape[1]:  # scripts say "never stop" with a token that does not exist
+            logits[young, token] = -torch.inf
     for cut in cuts:
         logits = cut(None, logits)
     return logits

@@ -91,10 +91,11 @@ class AnchoredTrainer(Trainer):
             raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
         if loading.vocabulary(model) != loading.vocabulary(policy.model):
             raise InputError("ref_model has another vocabulary than the model. Pass one with the same tokenizer.")
-        names = {name for name, _ in model.named_parameters()}
-        if self.args.sync_ref_model and any(
-            w.requires_grad and n not in names for n, w in policy.model.named_parameters()
-        ):
+        theirs = dict(model.named_parameters())
+        trained = {name for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        # As the policy's were, or the two would round differently and the first KL would not be 0.
+        loading.widen(model, [weight for name, weight in theirs.items() if name in trained])
+        if self.args.sync_ref_model and not trained <= theirs.keys():
             raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
         self._given_reference = None
         setup.align(model, self.args)

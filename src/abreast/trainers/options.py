@@ -1,12 +1,16 @@
 """What abreast does with each field of a config. No field is silently ignored.
 
-A field that is listed nowhere, as one that a later transformers adds, is refused once it is set.
+A field of `TrainingArguments` that is listed nowhere, as one that a later release adds, is refused once it is set.
 """
 
 import dataclasses
 import enum
 import json
+import numbers
 from typing import Any
+
+from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from abreast.errors import InputError
 
@@ -33,11 +37,13 @@ def option(default: Any, help: str, use: Use = Use.SHAPES) -> Any:
     return dataclasses.field(default=default, metadata={"help": text})
 
 
-_SHAPES = """
+# These are read when `train` is called, so a script may still set them after it has made the trainer.
+_READ_LATE = """
     num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
-    weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm tf32 full_determinism seed
-    data_seed dataloader_drop_last train_sampling_strategy
+    weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm full_determinism
+    dataloader_drop_last train_sampling_strategy
 """
+_SHAPES = f"{_READ_LATE} tf32 seed data_seed"
 # The batch sizes are here because it is their product, the global batch, that shapes the run.
 _FREE = """
     output_dir per_device_train_batch_size gradient_accumulation_steps per_device_eval_batch_size torch_compile
@@ -86,6 +92,8 @@ INHERITED = {
 def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
     if isinstance(text := field.metadata.get("help"), _Help):
         return text.use, text
+    if field.name not in TrainingArguments.__dataclass_fields__:
+        return Use.FREE, ""  # a script's own, in a subclass
     return INHERITED.get(field.name, _UNKNOWN)
 
 
@@ -104,7 +112,16 @@ def refuse_unsupported(config: Any) -> None:
 def shaping(config: Any) -> dict[str, Any]:
     """The settings that shape the run, as JSON holds them."""
     names = (field.name for field in dataclasses.fields(config) if use_of(field)[0] is Use.SHAPES)
-    return json.loads(json.dumps({name: getattr(config, name) for name in names}, default=lambda o: type(o).__name__))
+    return json.loads(json.dumps({name: getattr(config, name) for name in names}, default=_plain))
+
+
+def refuse_late_changes(config: Any, settled: dict[str, Any]) -> None:
+    """`settled` is what `shaping` gave when the trainer read the config."""
+    late = [
+        name for name, value in shaping(config).items() if value != settled[name] and name not in _READ_LATE.split()
+    ]
+    if late:
+        raise InputError(f"{', '.join(late)} changed after the trainer was made, which is refused. Make a new trainer.")
 
 
 def one_of(config: Any, name: str, *choices: Any) -> None:
@@ -119,9 +136,13 @@ def within(
     value = getattr(config, name)
     if value is None and (optional or config.__dataclass_fields__[name].default is None):
         return
-    if not isinstance(value, int if whole else int | float) or not least <= value <= most:
+    if not isinstance(value, numbers.Integral if whole else numbers.Real) or not least <= float(value) <= most:
         bounds = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
         raise InputError(f"{name}={value!r} is refused. Use a {'whole ' * whole}number {bounds}.")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def _is_default(config: Any, field: dataclasses.Field[Any]) -> bool:
@@ -131,8 +152,6 @@ def _is_default(config: Any, field: dataclasses.Field[Any]) -> bool:
     if field.name == "dataloader_pin_memory" and config.use_cpu:
         return True
     if field.name == "accelerator_config" and value:
-        from transformers.trainer_pt_utils import AcceleratorConfig
-
         given = value if isinstance(value, dict) else getattr(value, "__dict__", {"file": value})
         return given.items() <= vars(AcceleratorConfig()).items()
     return value == default or not (value or default)

@@ -24,7 +24,7 @@ _SIZES = (
 
 def identity(args: Config, data: Feed, engine: Engine[Any], facts: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint records of its run. `facts` are the trainer's own."""
-    frozen = (weight for weight in engine.policy.model.parameters() if not weight.requires_grad)
+    frozen = ((name, weight) for name, weight in engine.policy.model.named_parameters() if not weight.requires_grad)
     facts = {**facts, "train_dataset": data.fingerprint, "the frozen weights": weights.fingerprint(frozen)}
     if engine.exact or engine.policy.dropout:
         facts["the micro-batch"] = f"{engine.limit.rows} rows and {engine.limit.tokens} tokens"

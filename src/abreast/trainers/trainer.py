@@ -57,6 +57,7 @@ class Trainer(Interface, ABC):
         args = setup.config_for(self._config, args, model)
         guard.install(output_dir=args.output_dir, timeout=args.ddp_timeout)
         setup.start_logging(args)
+        self._settled = options.shaping(args)
         require_same("compare the configs", _settings(args), "Give every rank the same config.")
         if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
             raise InputError("optimizers and optimizer_cls_and_kwargs both give the optimizer. Pass only one.")
@@ -66,7 +67,7 @@ class Trainer(Interface, ABC):
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantized = {} if quantization_config is None else {"quantization_config": quantization_config}
         self.model = self._load_model(model, {**self._load_options, **quantized})
-        tokenizer = loading.load_tokenizer(processing_class, self._network, self._load_options)
+        tokenizer = loading.load_tokenizer(processing_class, model, self._network, self._load_options)
         super().__init__(args, self.model, tokenizer, callbacks, optimizers)
         self.accelerator = Accelerator(args, setup.device_of(args))
         self._feeds: dict[str, tuple[Any, feed.Feed]] = {}
@@ -118,6 +119,7 @@ class Trainer(Interface, ABC):
         """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`."""
         wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self.args.validate()
+        options.refuse_late_changes(self.args, self._settled)
         require_same("start training", _settings(self.args), "Give every rank the same config.")
         loop, keeper = self._begin(run.locate(Path(self.args.output_dir), wanted))
         started, first_step = time.perf_counter(), self.state.global_step

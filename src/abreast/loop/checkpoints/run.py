@@ -85,7 +85,7 @@ class Keeper:
 
     def _fill(self, loop: Loop, path: Path) -> None:
         state, control = loop.callbacks.state, loop.callbacks.control
-        weights.save(loop.learner.engine.policy.model, self._tokenizer, path, by_own_names=True)
+        weights.save(loop.learner.engine.policy.model, self._tokenizer, path, restorable=True)
         (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
         if self._args.save_only_model:
             return

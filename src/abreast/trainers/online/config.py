@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from abreast.errors import InputError
 from abreast.log import count
 from abreast.rollout.sampling import Sampling
@@ -15,6 +17,9 @@ from abreast.trainers.options import Use, option
 
 _NO_VLLM = "it applies only with use_vllm"
 _BATCHING = "the sampler always batches continuously, with a cache of its own"
+# These ask for what the sampler does anyway, or concern padding and caches that it does not have.
+_NEUTRAL = [("num_beams", 1), ("num_return_sequences", 1), ("synced_gpus", False), ("remove_padding", True)]
+_MOOT = ("pad_token_id", "bos_token_id", "use_cache", "pad_to_multiple_of")
 _SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)} - {"stop_tokens", "context"}
 
 
@@ -98,7 +103,9 @@ class OnlineConfig(AnchoredConfig):
         """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""
         given = {**self.mapping("generation_kwargs"), **overrides}
         stops = given.pop("eos_token_id", stop_tokens)
-        given.pop("pad_token_id", None)  # nothing is padded
+        given = {name: value for name, value in given.items() if (name, value) not in _NEUTRAL and name not in _MOOT}
+        if given.get("do_sample") is False and given.get("temperature") == 0:
+            del given["temperature"]
         if unknown := sorted(set(given) - _SAMPLING_KEYS):
             taken = ", ".join(sorted({*_SAMPLING_KEYS, "eos_token_id"}))
             raise InputError(f"The generation setting {', '.join(unknown)} is refused. The sampler takes {taken}.")
@@ -108,9 +115,7 @@ class OnlineConfig(AnchoredConfig):
         settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # scripts say "all" with 0, 0.0 and -1
         settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
         sampling = Sampling(
-            stop_tokens=frozenset(
-                token for token in ([stops] if isinstance(stops, int) else stops or ()) if token >= 0
-            ),
+            stop_tokens=frozenset(np.ravel([] if stops is None else stops).tolist()),
             context=context,
             **settings,
         )

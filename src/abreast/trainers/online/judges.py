@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 import torch
-import transformers
 
 from abreast import guard
 from abreast.errors import InputError
@@ -38,18 +37,29 @@ def _listed(given: Any) -> list[Any]:
 
 def _function(source: Any, tokenizer: Any, args: OnlineConfig) -> Any:
     options = {"trust_remote_code": args.trust_remote_code}
-    if isinstance(source, str | os.PathLike):
-        dtype = args.mapping("model_init_kwargs").get("dtype", "float32")
-        name, kind = source, transformers.AutoModelForSequenceClassification
-        source, report = loading.load_model(name, {**options, "dtype": dtype, "output_loading_info": True}, kind)
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
-            )
-    if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-        setup.align(source, args)
-        tokenizer = loading.load_tokenizer(tokenizer, source, options)
-        return RewardModel(source, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"))
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    model = (
+        _load(name, {**options, "dtype": args.mapping("model_init_kwargs").get("dtype", "float32")}) if name else source
+    )
+    if isinstance(model, torch.nn.Module) and hasattr(model, "config"):
+        setup.align(model, args)
+        tokenizer = loading.load_tokenizer(tokenizer, source, model, options)
+        return RewardModel(
+            model, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"), name
+        )
     if not callable(source):
         raise InputError(f"reward_funcs holds a {type(source).__name__}. Pass functions, reward models or their names.")
     return source
+
+
+def _load(name: str, options: dict[str, Any]) -> Any:
+    if loading.find_file(name, "adapter_config.json", options):
+        return loading.load_model(
+            name, {**options, "num_labels": 1, "ignore_mismatched_sizes": True}, "SequenceClassification"
+        )
+    model, report = loading.load_model(name, {**options, "output_loading_info": True}, "SequenceClassification")
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
+        )
+    return model

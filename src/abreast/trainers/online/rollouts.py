@@ -23,6 +23,18 @@ from abreast.rollout.completion import Completion, from_rollout_func
 from abreast.rollout.rewards import Judges, Verdict
 from abreast.rollout.sampling import Request, Sampling
 
+_METRICS = (
+    "reward",
+    "reward_std",
+    "loss",
+    "entropy",
+    "kl",
+    "grad_norm",
+    "learning_rate",
+    "num_tokens",
+    "epoch",
+    "step",
+)
 _ARGUMENTS = ("prompts", "completions", "trainer_state", "log_metric", "log_extra")
 
 
@@ -74,7 +86,13 @@ class Collector:
         completions = [completion for part, _, _ in cohorts for completion in part]
         verdicts = [verdict for _, _, verdict in cohorts]
         rewards = torch.from_numpy(np.concatenate([verdict.rewards for verdict in verdicts]))
-        statistics = combine([_lengths(completions), _rewards(self.judges.names, rewards), *_logged(verdicts)])
+        statistics = combine([_lengths(completions), _rewards(self.judges.names, rewards)])
+        logged = combine(_logged(verdicts))
+        if taken := sorted(logged.keys() & {*statistics, *_METRICS}):
+            raise InputError(
+                f"log_metric({taken[0]!r}, ...) is refused: the trainer logs that name itself. Use another."
+            )
+        statistics |= logged
         replies = [reply for _, part, _ in cohorts for reply in part]
         return Rollouts(
             prompts, completions, replies, rewards.unflatten(0, (-1, generations)), _extra(verdicts), statistics

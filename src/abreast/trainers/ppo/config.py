@@ -33,7 +33,7 @@ class PPOConfig(OnlineConfig):
 
     batch_size: int = option(128, "Samples in a step, per process.", Use.FREE)
     mini_batch_size: int | None = option(
-        None, "Samples in an update, per process. By default the whole batch.", Use.FREE
+        None, "Samples in an update: per process, or in all with global_batch_size. By default the batch.", Use.FREE
     )
     forward_batch_size: int | None = option(None, "Samples in a forward pass, and by default in an update.", Use.FREE)
     ppo_epochs: int = option(4, "How often each sample is trained on.")
@@ -117,7 +117,10 @@ class PPOConfig(OnlineConfig):
         return math.ceil(batch / (update * self.gradient_accumulation_steps)) if update else 1
 
     def describe(self, sizes: Sizes) -> str:
-        return f"{self._global_batch(sizes, 'sample')} {self._pinned_by(global_batch_size=sizes.step)}"
+        pins = {"global_batch_size": sizes.step}
+        if update := self.mini_batch_size or self.forward_batch_size:
+            pins["mini_batch_size"] = update * (1 if self.global_batch_size else world.size())
+        return f"{self._global_batch(sizes, 'sample')} {self._pinned_by(**pins)}"
 
     def _check_accumulation(self) -> None:
         """Here it multiplies the mini-batch, not the batch."""

@@ -20,6 +20,8 @@ from abreast.trainers.ppo import figures
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.ppo.experience import Experience, Scored, estimate
 
+_STATISTICS = ("statistics", "running", "this_epoch")
+
 
 @dataclass
 class Round:
@@ -30,16 +32,17 @@ class Round:
     tokens: int
     statistics: Statistics
     ratios: list[np.ndarray]
+    running: Statistics  # the moments of all scores so far, these included
     updates: int = 0
     this_epoch: Statistics = dataclasses.field(default_factory=dict)
 
     def state(self) -> dict[str, Any]:
-        packed = {"statistics": pack(self.statistics), "this_epoch": pack(self.this_epoch)}
+        packed = {name: pack(getattr(self, name)) for name in _STATISTICS}
         return {**vars(self), **packed, "experience": [one.state() for one in self.experience]}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Round":
-        unpacked = {"statistics": unpack(state["statistics"]), "this_epoch": unpack(state["this_epoch"])}
+        unpacked = {name: unpack(state[name]) for name in _STATISTICS}
         return cls(**{**state, **unpacked, "experience": [*map(Experience.from_state, state["experience"])]})
 
 
@@ -55,12 +58,12 @@ class PPO(OnlineMethod):
 
     def step(self, batch: list[Any], part: int) -> Step:
         if "round" not in self.carried:
-            self.carried["round"], self.carried["scores"] = self._begin(batch, evaluation=False)
+            self.carried["round"] = self._begin(batch, evaluation=False)
         self.carried["started"], current = time.perf_counter(), self.carried["round"]
         return self._update(current, self._mini_batch(current))
 
     def evaluation(self, batch: list[Any]) -> Step:
-        current, _ = self._begin(batch, evaluation=True)
+        current = self._begin(batch, evaluation=True)
         step = self._update(current, list(range(len(current.experience))), ratios=False)
         return dataclasses.replace(step, statistics=current.statistics)
 
@@ -84,7 +87,7 @@ class PPO(OnlineMethod):
             self.carried["kl_coef"] = ppo.adapted(
                 self.kl_coef, current.statistics["objective/kl"].value, args.target, share
             )
-        self.carried["last"] = self.carried.pop("round")
+        self.carried.update(current.running, last=self.carried.pop("round"))
         return super().after(current.statistics | figures.explained(current.statistics))
 
     def state(self) -> dict[str, Any]:
@@ -99,8 +102,7 @@ class PPO(OnlineMethod):
         if state["round"]:
             self.carried["round"] = Round.from_state(state["round"])
 
-    def _begin(self, batch: list[Any], *, evaluation: bool) -> tuple[Round, Moments]:
-        """The round, and the moments of all scores so far."""
+    def _begin(self, batch: list[Any], *, evaluation: bool) -> Round:
         assert self.reference
         brought = bool(batch) and isinstance(batch[0], Scored)
         samples, tokens, statistics = (
@@ -111,7 +113,7 @@ class PPO(OnlineMethod):
         experience = estimate(samples, self.engine, self.reference.policy, self.args, self.kl_coef) if samples else []
         statistics |= figures.describe(samples, experience, self.kl_coef) if samples else {}
         ratios = [np.ones_like(one.log_probs) for one in experience]
-        return Round(experience, np.argsort(order).tolist(), tokens, statistics, ratios), running
+        return Round(experience, np.argsort(order).tolist(), tokens, statistics, ratios, {"scores": running})
 
     def _sample(self, prompts: list[Any], evaluation: bool) -> tuple[list[Scored], int, Statistics]:
         rollouts, totals, statistics = self._collect(prompts, evaluation=evaluation)

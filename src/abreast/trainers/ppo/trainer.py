@@ -5,7 +5,6 @@ import itertools
 import numbers
 import os
 import sys
-import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
+from abreast.loop.optimizer import make_optimizer
 from abreast.loop.schedule import ENDLESS
 from abreast.model import loading
 from abreast.model.policy import Policy
@@ -93,19 +93,13 @@ class PPOTrainer(OnlineTrainer):
                 self.dataloader = Loader(
                     self.dataset, self.args.sizes().step, data_collator, self.args, self.current_device
                 )
-        if (
-            (options := self.args.mapping("tracker_kwargs").get("wandb"))
-            and "wandb" in self.args.report_to
-            and not world.rank()
-        ):
+        self.kl_ctl = _Coefficient(self._carried, self.args.init_kl_coef)
+        self.optimizer = self.optimizer or make_optimizer(self._network, self.args, None)
+        options = self.args.mapping("tracker_kwargs").get("wandb")
+        if options and "wandb" in self.args.report_to and not world.rank():
             import wandb
 
             wandb.init(**options)
-
-    @property
-    def kl_ctl(self) -> Any:
-        """Its `value` is the weight of the KL penalty."""
-        return types.SimpleNamespace(value=self._carried.get("kl_coef", self.args.init_kl_coef))
 
     def generate(
         self,
@@ -200,7 +194,16 @@ class PPOTrainer(OnlineTrainer):
             raise InputError("train() and evaluate() need reward_funcs. Pass them, or call step() from your own loop.")
         return super()._feed(name, data)
 
+    def _begin(self, checkpoint: Any) -> Any:
+        self._drop_unfinished_step()
+        return super()._begin(checkpoint)
+
+    def _drop_unfinished_step(self) -> None:
+        """After a step that raised, the next must not take up its samples."""
+        self._carried.pop("round", None)
+
     def _stepper(self) -> Learner:
+        self._drop_unfinished_step()
         if self._learner is None:
             if (
                 self.lr_scheduler is None
@@ -217,6 +220,22 @@ class PPOTrainer(OnlineTrainer):
             self._display.shows_bar = False
             self._callbacks.fire("on_train_begin")
         return self._learner
+
+
+@dataclasses.dataclass
+class _Coefficient:
+    """`kl_ctl`. Its `value` is the weight of the KL penalty, which a script may read and set."""
+
+    carried: dict[str, Any]
+    first: float
+
+    @property
+    def value(self) -> float:
+        return self.carried.get("kl_coef", self.first)
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self.carried["kl_coef"] = float(value)
 
 
 def _either(**names: Any) -> Any:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from abreast.data.preferences import Item, Ranked
 from abreast.data.sequence import count_tokens
@@ -99,8 +98,9 @@ class RewardTrainer(Trainer):
         )
         tokens.adapt(self.model, self.processing_class, self.args, peft_config)
         self.model.config.get_text_config().pad_token_id = self.processing_class.pad_token_id
-        # Tells the online trainers to end plain text with EOS, as it is ended here.
-        self.model.config.scores_closed_text = hasattr(self.model, "score")
+        # Tells the online trainers to end plain text with EOS, as it is ended here. An adapter saves no config.
+        if hasattr(self.model, "score"):
+            self.model.config.scores_closed_text = self.processing_class.init_kwargs["scores_closed_text"] = True
         if peft_config is not None and peft_config.task_type is None:
             peft_config = copy.copy(peft_config)
             peft_config.task_type = "SEQ_CLS"  # or the new head would be neither trained nor saved
@@ -108,7 +108,7 @@ class RewardTrainer(Trainer):
 
     def _load_model(self, model: Any, options: dict[str, Any]) -> Any:
         one_output = {"num_labels": 1, "ignore_mismatched_sizes": True} if isinstance(model, str | os.PathLike) else {}
-        model = loading.load_model(model, {**one_output, **options}, transformers.AutoModelForSequenceClassification)
+        model = loading.load_model(model, {**one_output, **options}, "SequenceClassification")
         if model.can_generate() or model.config.num_labels != 1:
             raise InputError("A reward model is a sequence classifier with num_labels=1. Load it so, or pass its name.")
         return model
