@@ -73,4 +73,5 @@ def _mend_generation_config(model: Any) -> None:
         if config := getattr(model, "generation_config", None):
             config.validate(strict=True)
     except ValueError:
+        logger.warning("The model's generation config has sampling settings, so it is saved with do_sample=True.")
         model.generation_config.do_sample = True

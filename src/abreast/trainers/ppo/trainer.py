@@ -99,7 +99,7 @@ class PPOTrainer(OnlineTrainer):
         if options and "wandb" in self.args.report_to and not world.rank():
             import wandb
 
-            wandb.init(**options)
+            wandb.init(**{"project": self.args.tracker_project_name, **options})
 
     def generate(
         self,
