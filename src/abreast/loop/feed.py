@@ -71,6 +71,7 @@ class Feed(ABC):
 
     fingerprint: str
     items: list[Any] | None = None  # where the data set is held whole
+    streams = False
 
     @abstractmethod
     def sizes(self, order: Order) -> tuple[int, int] | None:
@@ -113,7 +114,7 @@ class _Lazy(Feed):
     """Each batch is a window of raw rows, read and encoded while the step before it runs."""
 
     def __init__(self, source: Table | Stream, recipe: Recipe, sample: list[Record]) -> None:
-        self._source, self._recipe = source, recipe
+        self._source, self._recipe, self.streams = source, recipe, isinstance(source, Stream)
         encoded, mark = _share(source.name, lambda: _encode(source.name, recipe, sample))
         self.fingerprint = f"{len(source)} rows, {mark}" if isinstance(source, Table) else f"a stream, {mark}"
         self._rows_per_item = len(sample) / len(recipe.finish(sample, encoded, source.name)) if recipe.regroups else 1

@@ -102,6 +102,10 @@ class Config(TrainingArguments):
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float32
 
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
     def mapping(self, name: str) -> dict[str, Any]:
         """A copy of a field that holds a dict, which may have been given as JSON."""
         value = getattr(self, name) or {}

@@ -12,7 +12,6 @@ import transformers
 from transformers.trainer_utils import TrainOutput
 
 from abreast import guard
-from abreast.data.source import Stream, open_source
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
@@ -104,7 +103,7 @@ class Trainer(Interface, ABC):
 
     def _shuffles(self) -> bool:
         """Whether each epoch has an order of its own. A stream is read as it comes."""
-        streams = isinstance(open_source("train_dataset", self.train_dataset), Stream)
+        streams = self._feed("train_dataset", self.train_dataset).streams
         return not streams and self.args.train_sampling_strategy != "sequential"
 
     def _evaluation_items(self, sizes: Sizes) -> int:
@@ -183,8 +182,7 @@ class Trainer(Interface, ABC):
         keeper = run.Keeper(args, self.processing_class, {**identity, "sizes": sizes._asdict()}, checkpoint)
         self._sizes = sizes
 
-        seed = args.seed if args.data_seed is None else args.data_seed
-        order = feed.Order(sizes.items, seed if self._shuffles() else None, args.dataloader_drop_last)
+        order = feed.Order(sizes.items, args.order_seed if self._shuffles() else None, args.dataloader_drop_last)
         method = self._method(engine, sizes)
         length = schedule(args, data, order, method)
         self._callbacks.reset()

@@ -12,14 +12,10 @@ from abreast.trainers.surveys import flat
 
 
 @dataclass
-class Sample:
-    """The arrays have an entry for each target. `old` is None while the policy is the one that sampled."""
+class Stored:
+    """A sequence with figures about it, which a checkpoint can hold."""
 
     sequence: Sequence
-    advantage: float = 0.0
-    sampled: np.ndarray | None = None
-    old: np.ndarray | None = None
-    reference: np.ndarray | None = None
 
     def state(self) -> dict[str, Any]:
         return {**vars(self), "sequence": vars(self.sequence)}
@@ -27,6 +23,16 @@ class Sample:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return cls(**{**state, "sequence": Sequence(**state["sequence"])})
+
+
+@dataclass
+class Sample(Stored):
+    """The arrays have an entry for each target. `old` is None while the policy is the one that sampled."""
+
+    advantage: float = 0.0
+    sampled: np.ndarray | None = None
+    old: np.ndarray | None = None
+    reference: np.ndarray | None = None
 
 
 def rows_of(samples: list[Sample]) -> list[Row]:

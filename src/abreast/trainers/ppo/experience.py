@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from abreast.loop.engine import Engine
 from abreast.model import head
 from abreast.model.policy import Policy, Scores
 from abreast.objectives import ppo
+from abreast.trainers.online.samples import Stored
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.surveys import by_sequence, in_order, survey
 
@@ -26,23 +27,15 @@ class Scored(NamedTuple):
 
 
 @dataclass
-class Experience:
+class Experience(Stored):
     """A response. The arrays have an entry for each target."""
 
-    sequence: Sequence
     log_probs: np.ndarray
     reference: np.ndarray
     kl: np.ndarray
     values: np.ndarray
     advantages: np.ndarray
     returns: np.ndarray
-
-    def state(self) -> dict[str, Any]:
-        return {**vars(self), "sequence": vars(self.sequence)}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**{**state, "sequence": Sequence(**state["sequence"])})
 
 
 def estimate(

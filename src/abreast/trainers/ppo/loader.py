@@ -43,7 +43,7 @@ class Loader:
         return max(1, len(self.dataset) // self._size)
 
     def __iter__(self) -> Iterator[Any]:
-        seed = key(self._args.seed if self._args.data_seed is None else self._args.data_seed, "order", self._epoch)
+        seed = key(self._args.order_seed, "order", self._epoch)
         self._epoch += 1
         total = len(self.dataset)
         for number in range(len(self)):

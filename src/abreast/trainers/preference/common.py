@@ -9,7 +9,7 @@ import torch
 
 from abreast.data.plan import Limit
 from abreast.data.preferences import Item
-from abreast.data.sequence import Sequence
+from abreast.data.sequence import Row, Sequence
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
@@ -45,9 +45,7 @@ class PreferenceMethod(AnchoredMethod):
     def _references(self, batch: list[Item], side: slice) -> list[list[np.ndarray]]:
         """The reference's log-probs of each item's sequences on that `side`."""
         if self.reference:
-            rows = [item.sequences[side] for item in batch]
-            surveyed = iter(survey(self.engine, rows, "log_probs", policy=self.reference.policy))
-            return [[next(surveyed) for _ in row] for row in rows]
+            return _log_probs_by_row(self.engine, [item.sequences[side] for item in batch], self.reference.policy)
         if any(item.reference is None for item in batch):
             raise InputError("With precompute_ref_log_probs, the reference is gone. Give this data set to the trainer.")
         return [(item.reference or [])[side] for item in batch]
@@ -108,8 +106,11 @@ class PreferenceTrainer(AnchoredTrainer):
         with setup.deterministic_kernels(self.args.full_determinism):
             for start in range(0, len(data.items), _PRECOMPUTED_AT_ONCE):
                 items = data.items[start : start + _PRECOMPUTED_AT_ONCE]
-                found = iter(
-                    survey(engine, [item.sequences for item in items], "log_probs", policy=self._reference.policy)
-                )
-                for item in items:
-                    item.reference = [next(found) for _ in item.sequences]
+                found = _log_probs_by_row(engine, [item.sequences for item in items], self._reference.policy)
+                for item, log_probs in zip(items, found, strict=True):
+                    item.reference = log_probs
+
+
+def _log_probs_by_row(engine: Engine[Policy], rows: list[Row], policy: Policy) -> list[list[np.ndarray]]:
+    surveyed = iter(survey(engine, rows, "log_probs", policy=policy))
+    return [[next(surveyed) for _ in row] for row in rows]

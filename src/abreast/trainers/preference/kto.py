@@ -85,9 +85,7 @@ class KTOTrainer(PreferenceTrainer):
 
     def _recipe(self, *, evaluation: bool) -> Judged:
         length = loading.context_limit(self.model, self.args.max_length)
-        seed = (
-            None if evaluation else key(self.args.seed if self.args.data_seed is None else self.args.data_seed, "once")
-        )
+        seed = None if evaluation else key(self.args.order_seed, "once")
         return Judged(Encoder(self.processing_class), loading.vocabulary(self.model), length, seed)
 
     def _shuffles(self) -> bool:
