@@ -1,6 +1,7 @@
 """Data parallelism: each rank holds the whole model, and computes the units that the plan deals it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +32,11 @@ class Engine(Generic[N]):
     exact: bool = False
     bucket_bytes: int = 2**25
 
+    @contextmanager
+    def whole(self) -> Iterator[N]:
+        """The policy with all its weights on this rank, to be run without the others. All ranks enter together."""
+        yield self.policy
+
     def survey(
         self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Any], T], policy: Network | None = None
     ) -> list[T]:
@@ -52,7 +58,7 @@ class Engine(Generic[N]):
 
     def learn(self, step: Step, number: int) -> Statistics:
         """Leave the gradient of the step's loss in the weights' `grad`, the same on every rank."""
-        units, hand = self._plan(step.rows)
+        units, hand = self._plan(step.rows, step.settled)
         weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]
         total = (
             FixedPointSum(weights, self.bucket_bytes, len(units))
@@ -73,13 +79,13 @@ class Engine(Generic[N]):
             return {unit: [combine(parts)] for unit, parts in figures.items()}, total.reached()
 
         figures, reached = zip(*together("merge statistics", local), strict=True)
-        total.reduce([any(ranks) for ranks in zip(*reached, strict=True)])
+        total.reduce([bool(step.settled and not units) or any(ranks) for ranks in zip(*reached, strict=True)])
         return _totals(step, _in_order(list(figures)), 1)
 
-    def _plan(self, rows: list[Row]) -> tuple[list[plan.Unit], list[int]]:
+    def _plan(self, rows: list[Row], settled: frozenset[int] = frozenset()) -> tuple[list[plan.Unit], list[int]]:
         """The units, and the numbers of this rank's."""
         share = self.policy.shares_prefixes
-        units = plan.cut(rows, self.limit, share=share)
+        units = plan.cut(rows, self.limit, share=share, only=(n for n in range(len(rows)) if n not in settled))
         if len(units) < world.size() and not (self.exact or self.policy.dropout):
             units = plan.spread(units, rows, self.limit, world.size(), share=share)
         return units, plan.deal(units, world.size())[world.rank()]

@@ -33,6 +33,8 @@ class Step:
     statistics: Statistics = field(default_factory=dict)
     # Given the merged statistics: what is wrong with the step, if its update must be skipped.
     objection: Callable[[Statistics], str | None] = lambda _: None
+    # Rows whose gradient is known to be zero. Learning leaves them out, so `statistics` must speak for them.
+    settled: frozenset[int] = frozenset()
 
 
 class Method(ABC):
