@@ -6,13 +6,14 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from abreast import guard
+from abreast.loop.stopwatch import Stopwatch
 from abreast.ranks.collectives import gather_objects
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class Callbacks:
-    """Holds the `state` and `control` that callbacks see."""
+    """Holds the `state` and `control` that callbacks see, and the run's stopwatch."""
 
     def __init__(self, handler: CallbackHandler, args: Any) -> None:
         self.handler, self._args = handler, args
@@ -20,7 +21,7 @@ class Callbacks:
         self.reset()
 
     def reset(self) -> None:
-        first = self._args.process_index == 0
+        self.stopwatch, first = Stopwatch(), self._args.process_index == 0
         self.state = TrainerState(
             is_world_process_zero=first, is_local_process_zero=self._args.local_process_index == 0
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from abreast import timing
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop.callbacks import Callbacks
@@ -45,7 +46,8 @@ class Loop:
         self.callbacks.fire("on_train_begin")
         if self.args.eval_on_start and not self.callbacks.state.global_step:
             self.evaluate()
-        self._serve_requests()
+        self.callbacks.agree()
+        self._act_on_requests()
         while not self._stopping() and self.progress.epoch < self.schedule.epochs:
             self.callbacks.fire("on_epoch_begin")
             self.callbacks.agree()
@@ -55,7 +57,7 @@ class Loop:
 
     def _epoch(self) -> None:
         progress = self.progress
-        while batch := self.feed.batch(self.order, progress.epoch, progress.batch):
+        while batch := self._batch():
             for part in range(progress.part, self.learner.method.steps_in(len(batch.items))):
                 if self._stopping() or self.callbacks.control.should_epoch_stop:
                     break
@@ -72,9 +74,14 @@ class Loop:
         if self.schedule.steps_per_epoch is None:
             self.callbacks.state.epoch = float(progress.epoch)
 
+    def _batch(self) -> Batch | None:
+        with timing.phase("data"):
+            return self.feed.batch(self.order, self.progress.epoch, self.progress.batch)
+
     def _step(self, batch: Batch, part: int) -> None:
-        progress = self.progress
+        progress, tokens = self.progress, self.callbacks.state.num_input_tokens_seen
         statistics, progress.latest, rows = self.learner.step(batch.items, part)
+        self.callbacks.stopwatch.count(self.callbacks.state.num_input_tokens_seen - tokens)
         progress.unlogged = combine([progress.unlogged, statistics])
         losses = {"train_loss": statistics["loss"]} if "loss" in statistics else {}
         progress.overall = combine([progress.overall, losses, {"rows": Sum(rows)}])
@@ -87,21 +94,25 @@ class Loop:
         self.callbacks.fire("on_step_end")
 
     def _serve_requests(self) -> None:
+        self.callbacks.agree()
+        self.callbacks.stopwatch.stop()
+        self._act_on_requests()
+
+    def _act_on_requests(self) -> None:
         """Log, evaluate and save, once each, as callbacks on any rank ask. Each may bring new requests."""
         actions = {"should_log": self._log, "should_evaluate": self._evaluate, "should_save": self._save}
-        self.callbacks.agree()
         while request := next((name for name in actions if getattr(self.callbacks.control, name)), None):
             actions.pop(request)()
             setattr(self.callbacks.control, request, False)
             self.callbacks.agree()
+        self.callbacks.stopwatch.start()
 
     def _log(self) -> None:
         figures, self.progress.unlogged = report(self.progress.unlogged), {}
         if figures:
             loss = {"loss": figures["loss"]} if "loss" in figures else {}
-            self.log(
-                {**loss, **self.progress.latest, **figures, "num_tokens": self.callbacks.state.num_input_tokens_seen}
-            )
+            tokens, times = self.callbacks.state.num_input_tokens_seen, self.callbacks.stopwatch.read()
+            self.log({**loss, **self.progress.latest, **figures, "num_tokens": tokens, **times})
 
     def _evaluate(self) -> None:
         metrics, state, name = self.evaluate(), self.callbacks.state, self.args.metric_for_best_model

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from abreast import guard
+from abreast import guard, timing
 from abreast.errors import InputError
 from abreast.ranks import world
 from abreast.ranks.quantiles import exact_quantile
@@ -21,7 +21,7 @@ def gather_objects(value: T, *, label: str = "gather_objects") -> list[T]:
     if world.size() == 1:
         return [value]
     values: list[Any] = [None] * world.size()
-    with guard.exchange(label):
+    with timing.phase("wait"), guard.exchange(label):
         dist.all_gather_object(values, value)
     return values
 
