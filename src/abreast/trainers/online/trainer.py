@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from abreast import guard
 from abreast.data.prompts import Prompts
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -13,6 +14,7 @@ from abreast.loop.engine import Engine
 from abreast.model import loading, probe
 from abreast.model.policy import Policy
 from abreast.rollout.sampling import Sampling
+from abreast.rollout.sources import Custom, Sampled, Source
 from abreast.trainers.anchored import AnchoredTrainer
 from abreast.trainers.config import Sizes
 from abreast.trainers.online.completion_log import CompletionLog
@@ -64,18 +66,23 @@ class OnlineTrainer(AnchoredTrainer):
         cohorts = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
         return {**super()._facts(), "reward_funcs": self.reward_func_names, **cohorts}
 
+    def _source(self, sampling: Sampling) -> Source:
+        if custom := self.rollout_func:
+            endings = {*sampling.stop_tokens, self.processing_class.pad_token_id}
+            return Custom(lambda prompts: custom(prompts, self), endings, guard.watch)
+        return Sampled(sampling, self.args.max_rows_in_flight, guard.advance)
+
     def _method(self, engine: Engine[Policy], sizes: Sizes) -> OnlineMethod:
-        args, custom = self.args, self.rollout_func
+        # The policy's temperature, in case the config has been changed since it was set.
+        args, sampling = self.args, self._sampling(temperature=engine.policy.temperature)
         collector = Collector(
-            engine.policy,
+            engine,
+            self._source(sampling),
             self.processing_class,
-            # The policy's temperature, in case the config has been changed since it was set.
-            self._sampling(temperature=engine.policy.temperature),
+            sampling,
             self._judges,
-            args.max_rows_in_flight,
             cohort_rows=args.per_device_train_batch_size if args.full_determinism else None,
             passes_columns=not args.remove_unused_columns,
-            rollout_func=(lambda prompts: custom(prompts, self)) if custom else None,
         )
         return self._kind(
             args, engine, self._reference, self._callbacks, collector, self._completion_log, sizes.step, self._carried

@@ -1,0 +1,63 @@
+"""Where completions come from."""
+
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from abreast.data.keys import key
+from abreast.data.prompts import Prompt
+from abreast.model import loading
+from abreast.model.policy import Policy
+from abreast.rollout import sampler
+from abreast.rollout.background import Watch
+from abreast.rollout.completion import Completion, from_rollout_func
+from abreast.rollout.sampling import Request, Sampling
+
+Deliver = Callable[[int, list[Completion]], None]
+
+
+class Source(Protocol):
+    def __call__(
+        self, policy: Policy, prompts: list[Prompt], keys: list[int], generations: int, deliver: Deliver
+    ) -> None:
+        """Deliver each prompt's number and its completions, as soon as it has them all."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One turn of the policy."""
+
+    sampling: Sampling
+    most_rows: int
+    advance: Callable[[], None]
+
+    def __call__(
+        self, policy: Policy, prompts: list[Prompt], keys: list[int], generations: int, deliver: Deliver
+    ) -> None:
+        requests = [
+            Request(prompt.tokens, [key(prompt_key, sample) for sample in range(generations)])
+            for prompt, prompt_key in zip(prompts, keys, strict=True)
+        ]
+        for number, group in enumerate(sampler.complete(policy, requests, self.sampling, self.most_rows, self.advance)):
+            deliver(number, [Completion.sampled(draft, self.sampling) for draft in group])
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A user's `rollout_func`. A completion is whole if its last token is among the `endings`."""
+
+    function: Callable[[list[Any]], Any]
+    endings: Collection[int]
+    watch: Watch
+
+    def __call__(
+        self, policy: Policy, prompts: list[Prompt], keys: list[int], generations: int, deliver: Deliver
+    ) -> None:
+        records = [prompt.record for prompt in prompts for _ in range(generations)]
+        with self.watch("rollout_func"):
+            output = self.function([copy.deepcopy(record.fields["prompt"]) for record in records])
+        rows = [record.number for record in records]
+        completions = from_rollout_func(output, rows, self.endings, loading.vocabulary(policy.model))
+        for number in range(len(prompts)):
+            deliver(number, completions[number * generations : (number + 1) * generations])
