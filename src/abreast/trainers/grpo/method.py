@@ -29,6 +29,9 @@ class GRPO(GroupMethod):
             statistics = {**statistics, "entropy_coef": Mean(self._bonus().coefficient)}
         return super().after(statistics)
 
+    def _needs_all_rows(self) -> bool:
+        return bool(self.args.beta or self.args.entropy_coef or self.args.use_adaptive_entropy)
+
     def _bonus(self) -> Bonus:
         return Bonus(**self.carried.get("bonus", {"coefficient": self.args.entropy_coef}))
 

@@ -19,6 +19,7 @@ from abreast.trainers.anchored import AnchoredMethod
 from abreast.trainers.online.completion_log import CompletionLog
 from abreast.trainers.online.rollouts import Collector, Rollouts
 from abreast.trainers.online.samples import Sample, rows_of
+from abreast.trainers.online.settled import settle
 from abreast.trainers.surveys import survey
 
 
@@ -69,6 +70,10 @@ class GroupMethod(OnlineMethod):
         """Whether the advantages need the policy's log-probs."""
         return False
 
+    def _needs_all_rows(self) -> bool:
+        """Whether the loss has a term that is not a multiple of the advantage."""
+        return False
+
     def steps_in(self, items: int) -> int:
         return math.ceil(items * self.args.num_generations / self.step_size) * self.args.num_iterations
 
@@ -77,7 +82,7 @@ class GroupMethod(OnlineMethod):
             step, self.carried["samples"] = self._first_step(batch, evaluation=False)
             return step
         parts = self._parts(self.carried["samples"])
-        return self._balanced(self._step(parts[part % len(parts)], self.carried["samples"], []))
+        return self._lean_step(parts[part % len(parts)], self.carried["samples"], [], evaluation=False)
 
     def evaluation(self, batch: list[Prompt]) -> Step:
         return self._first_step(batch, evaluation=True)[0]
@@ -110,9 +115,15 @@ class GroupMethod(OnlineMethod):
             sample.advantage = value
         self.completion_log.record(rollouts, self.collector.judges.names, advantage, evaluation=evaluation)
         statistics["frac_reward_zero_std"] = Mean.of((spread < 1e-8).double())
-        step = self._balanced(self._step(parts[0], samples, entropies[: len(parts[0])]))
+        step = self._lean_step(parts[0], samples, entropies[: len(parts[0])], evaluation=evaluation)
         step = dataclasses.replace(step, tokens=rollouts.tokens, statistics=statistics | step.statistics)
         return step, samples if reused else []
+
+    def _lean_step(
+        self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray], *, evaluation: bool
+    ) -> Step:
+        step = self._balanced(self._step(samples, generated, entropies))
+        return step if evaluation or self._needs_all_rows() else settle(step, samples, entropies, self.engine)
 
     def _survey(self, samples: list[Sample], old: bool) -> None:
         """Note log-probs now, before the policy or the reference moves."""

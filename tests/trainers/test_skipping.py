@@ -1,0 +1,76 @@
+"""Completions without an advantage are left out of the backward pass, and nothing else shows it."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from abreast.objectives import advantages
+from tests import runs, tiny
+from tests.processes import on_ranks
+
+
+def level_on_even_rows(completions, number, **_):
+    return [reward if row % 2 else 0.1 for reward, row in zip(runs.varied_reward(completions), number, strict=True)]
+
+
+def level_after_one_step(completions, trainer_state, **_):
+    return [0.1] * len(completions) if trainer_state.global_step else runs.varied_reward(completions)
+
+
+def run(reward=level_on_even_rows, model="llama", **options):
+    """The outcome, and how many tokens went through a pass with gradients."""
+    options = {"num_generations": 3, "global_batch_size": 6, "max_steps": 3, "beta": 0.0, **options}
+    trainer, learned = runs.grpo(None, tiny.model(model), {"reward_funcs": reward}, **options), []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: learned.append(ids[0].numel() * torch.is_grad_enabled())
+    )
+    return runs.outcome(trainer), sum(learned)
+
+
+def run_without_skipping(**options):
+    with mock.patch("abreast.trainers.online.method.settle", lambda step, *_: step):
+        return run(**options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"loss_type": "vespo", "top_entropy_quantile": 0.5, "temperature": 0.7},
+        {"loss_type": "grpo", "num_iterations": 2, "epsilon": 0.01, "model": "bloom"},
+        {"kind": "RLOO", "num_iterations": 2},
+    ],
+    ids=str,
+)
+def test_the_run_is_the_same_with_less_work(options):
+    (expected, all_tokens), (got, tokens) = run_without_skipping(**options), run(**options)
+    runs.assert_same(expected, got)
+    assert tokens < all_tokens
+
+
+@pytest.mark.parametrize(
+    "options", [{"beta": 0.1}, {"entropy_coef": 0.1}, {"model": "mixtral"}, {"model": "gpt2", "disable_dropout": False}]
+)
+def test_nothing_is_skipped_that_another_term_needs(options):
+    assert run(max_steps=1, **options)[1] == run_without_skipping(max_steps=1, **options)[1]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_step_with_no_advantage_still_has_momentum_and_decay(exact):
+    options = {"reward": level_after_one_step, "optim": "adamw_torch", "adam_epsilon": 1e-3, "weight_decay": 0.5}
+    options |= {"learning_rate": 0.01, "full_determinism": exact}
+    expected = run_without_skipping(**options)[0]
+    assert (expected.steps("grad_norm")[1:], expected.steps("loss")[1:]) == ([0, 0], [0, 0])
+    for got, _ in on_ranks(2, lambda: run(**options)):
+        runs.assert_same(expected, got)
+
+
+def test_equal_rewards_give_exactly_no_advantage():
+    rewards, weights = torch.tensor([[0.1] * 3, [0.3, 0.1, 1.1]], dtype=torch.float64)[..., None], torch.ones(1)
+    for got, _ in (
+        advantages.sum_then_normalize(rewards, weights, "group"),
+        advantages.normalize_then_sum(rewards, weights),
+        advantages.leave_one_out(rewards[..., 0], normalize=True),
+    ):
+        assert (got != 0).tolist() == [[False] * 3, [True] * 3]
