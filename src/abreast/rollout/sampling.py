@@ -58,35 +58,41 @@ class Draft:
 
 
 def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> None:
-    """Give each draft its next token, from its row of `logits`."""
-    log_probs = (logits / sampling.temperature).log_softmax(-1)
-    probabilities = log_probs.exp()
-    entropy = -(probabilities * log_probs).sum(-1)
+    """Give each draft its next token, from its row of `logits`. The host waits for the device once."""
+    gaps = logits - logits.amax(-1, keepdim=True)
+    if sampling.temperature != 1:
+        gaps /= sampling.temperature
+    weights = gaps.exp()  # probabilities but for a factor, which no choice depends on
+    total = weights.sum(-1)
+    entropy = total.log() - gaps.mul_(weights).sum(-1) / total
     filtered = _filter(drafts, logits, sampling)
     if filtered is not None:
-        probabilities = filtered.softmax(-1)
-    tokens = _draw(drafts, probabilities) if sampling.do_sample else probabilities.argmax(-1)
-    for draft, token, spread in zip(drafts, tokens.tolist(), entropy.tolist(), strict=True):
+        weights = filtered.softmax(-1)
+    tokens = _draw(drafts, weights) if sampling.do_sample else weights.argmax(-1)
+    for draft, (token, spread) in zip(drafts, torch.stack([tokens.float(), entropy], 1).tolist(), strict=True):
         if math.isnan(spread):
             raise FloatingPointError("The model's logits are not finite, so no token can be sampled.")
-        draft.tokens.append(token)
+        draft.tokens.append(int(token))
         draft.entropy.append(spread)
 
 
-def _draw(drafts: list[Draft], probabilities: torch.Tensor) -> torch.Tensor:
+def _draw(drafts: list[Draft], weights: torch.Tensor) -> torch.Tensor:
     """Gumbel-max in two levels, a block and then a token in it, which takes 2√V noise values.
 
     Rounding changes the choice only where the two best nearly tie. With a cumulative sum, any boundary could.
     """
-    rows, vocabulary = probabilities.shape
+    vocabulary = weights.shape[1]
     side = math.isqrt(vocabulary - 1) + 1
-    blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
     keys, positions = np.array([(draft.key, len(draft.tokens)) for draft in drafts], np.int64).T[:, :, None]
     # The largest p / Exp(1) is the largest log p + Gumbel.
     waits = -np.log(uniform(keys, positions * 2 * side + np.arange(2 * side)))
-    outer, inner = torch.from_numpy(waits).float().to(probabilities.device).split(side, 1)
-    block = (blocks.sum(-1) / outer).argmax(-1)
-    return block * side + (blocks[torch.arange(rows, device=block.device), block] / inner).argmax(-1)
+    outer, inner = _beside(weights, waits.astype(np.float32)).split(side, 1)
+    full = vocabulary // side * side
+    blocks = torch.cat([weights[:, :full].unflatten(1, (-1, side)).sum(-1), weights[:, full:].sum(-1, keepdim=True)], 1)
+    first = (blocks[:, :side] / outer[:, : blocks.shape[1]]).argmax(-1) * side
+    members = first[:, None] + torch.arange(side, device=weights.device)
+    within = weights.gather(1, members.clamp(max=vocabulary - 1)) * (members < vocabulary)
+    return first + (within / inner).argmax(-1)
 
 
 def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> torch.Tensor | None:
@@ -107,10 +113,13 @@ def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> to
         logits = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(
             _seen(drafts, logits), logits
         )
-    logits[:, list(sampling.suppress_tokens)] = -torch.inf
-    for token in sampling.stop_tokens:
-        if 0 <= token < logits.shape[1]:  # scripts say "never stop" with a token that does not exist
-            logits[young, token] = -torch.inf
+    if sampling.suppress_tokens:
+        logits.index_fill_(1, _beside(logits, np.array(sampling.suppress_tokens, np.int64)), -torch.inf)
+    # Scripts say "never stop" with a token that does not exist.
+    stops = [token for token in sampling.stop_tokens if 0 <= token < logits.shape[1]]
+    if young and stops:
+        places = np.add.outer(np.array(young) * logits.shape[1], stops).ravel()
+        logits = logits.flatten().index_fill_(0, _beside(logits, places), -torch.inf).view(logits.shape)
     for cut in cuts:
         logits = cut(None, logits)
     return logits
@@ -120,4 +129,8 @@ def _seen(drafts: list[Draft], logits: torch.Tensor) -> torch.Tensor:
     """Each draft's tokens so far. Repeating them to fill the row adds none."""
     histories = [np.concatenate([draft.prompt, np.array(draft.tokens, np.int64)]) for draft in drafts]
     longest = max(map(len, histories))
-    return torch.from_numpy(np.stack([np.resize(history, longest) for history in histories])).to(logits.device)
+    return _beside(logits, np.stack([np.resize(history, longest) for history in histories]))
+
+
+def _beside(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array).to(tensor.device, non_blocking=True)
