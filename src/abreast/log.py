@@ -1,7 +1,10 @@
 """The `abreast` logger. What it says holds for the whole run, so trainers let only rank 0 speak."""
 
+import json
 import logging
+import re
 import sys
+from typing import Any
 
 
 class _Terminal(logging.Handler):
@@ -20,3 +23,20 @@ logger.addHandler(_Terminal())
 def count(number: int, noun: str, plural: str = "") -> str:
     """`1 row`, `2,000 rows`."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def inert(text: str) -> str:
+    """A model's output must not be taken for commands to the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def transcript(content: Any) -> str:
+    """A text, or a conversation with its tool calls, for people to read."""
+    if isinstance(content, list):
+        return "\n".join(map(transcript, content))
+    if not isinstance(content, dict):
+        return str(content)
+    if "role" not in content:
+        return str(content["text"]) if "text" in content else json.dumps(content, ensure_ascii=False, default=str)
+    parts = (transcript(content[name]) for name in ("reasoning_content", "content", "tool_calls") if content.get(name))
+    return f"{content['role']}: " + "\n".join(parts)

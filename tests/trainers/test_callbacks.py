@@ -59,7 +59,7 @@ def test_a_request_on_one_rank_takes_effect_on_all_at_that_step(event):
         return [(entry["step"], next(key for key in entry if key.endswith("loss"))) for entry in got.history]
 
     assert on_ranks(3, work) == [[(1, "loss"), (2, "eval_loss"), (4, "train_loss")]] * 3
-    assert [path.name for path in Path("out").iterdir()] == ["checkpoint-3"]
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
 
 
 def test_a_request_made_while_logging_on_one_rank_takes_effect_at_that_step():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from abreast import guard
@@ -10,6 +10,14 @@ from abreast.loop.stopwatch import Stopwatch
 from abreast.ranks.collectives import gather_objects
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+class Annotator(TrainerCallback):
+    """A callback with more to say of a log entry than `log_history` and the trackers should carry."""
+
+    def notes(self) -> dict[str, Any]:
+        """Fields for the entry's line in `metrics.jsonl`."""
+        raise NotImplementedError
 
 
 class Callbacks:
@@ -35,6 +43,10 @@ class Callbacks:
         asked = gather_objects([bool(getattr(self.control, name)) for name in _REQUESTS], label="share control flags")
         for name, ranks in zip(_REQUESTS, zip(*asked, strict=True), strict=True):
             setattr(self.control, name, any(ranks))
+
+    def notes(self) -> dict[str, Any]:
+        sources = [self.stopwatch, *(one for one in self.handler.callbacks if isinstance(one, Annotator))]
+        return {name: note for source in sources for name, note in source.notes().items()}
 
     def export(self) -> dict[str, list[dict[str, Any]]]:
         return {name: [callback.state() for callback in callbacks] for name, callbacks in self._stateful().items()}

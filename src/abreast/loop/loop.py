@@ -81,7 +81,7 @@ class Loop:
     def _step(self, batch: Batch, part: int) -> None:
         progress, tokens = self.progress, self.callbacks.state.num_input_tokens_seen
         statistics, progress.latest, rows = self.learner.step(batch.items, part)
-        self.callbacks.stopwatch.count(self.callbacks.state.num_input_tokens_seen - tokens)
+        self.callbacks.stopwatch.count(self.callbacks.state.num_input_tokens_seen - tokens, statistics)
         progress.unlogged = combine([progress.unlogged, statistics])
         losses = {"train_loss": statistics["loss"]} if "loss" in statistics else {}
         progress.overall = combine([progress.overall, losses, {"rows": Sum(rows)}])

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from abreast import timing
 from abreast.ranks.collectives import gather_objects
+from abreast.ranks.statistics import Statistics, report
 
 _PHASES = get_args(timing.Phase)
 
@@ -14,13 +15,16 @@ class Stopwatch:
         self._spent: Counter[str] = Counter()
         self._steps = self._tokens = 0
         self._by_rank: dict[str, list[float]] = {}
+        self.latest: dict[str, Any] = {}  # for the progress bar
 
-    def count(self, tokens: int) -> None:
+    def count(self, tokens: int, statistics: Statistics) -> None:
         """A step is complete."""
         self._steps, self._tokens = self._steps + 1, self._tokens + tokens
+        self.stop()
+        self.latest |= {**report(statistics), "tokens_per_second": self._tokens / self._spent.total()}
 
     def stop(self) -> None:
-        """The time since `start` was the steps'."""
+        """The time up to now was the steps'."""
         self._spent.update(timing.take())
 
     def start(self) -> None:

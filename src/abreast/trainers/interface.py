@@ -10,6 +10,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
 from abreast.loop.callbacks import Callbacks
 from abreast.loop.display import Display
+from abreast.loop.journal import Journal
 
 
 class Interface:
@@ -18,18 +19,23 @@ class Interface:
     ) -> None:
         self.args, self.model, self.processing_class = args, model, processing_class
         self.optimizer, self.lr_scheduler = optimizers
-        self._display = Display()
+        self._display, self._journal = Display(lambda: self._callbacks.stopwatch.latest), Journal(args)
         listeners = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to), *(callbacks or ())]
-        self.callback_handler = CallbackHandler([*listeners, self._display], model, processing_class, *optimizers)
+        self.callback_handler = CallbackHandler(
+            [*listeners, self._journal, self._display], model, processing_class, *optimizers
+        )
         self._callbacks = Callbacks(self.callback_handler, args)
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        """Add an entry to `state.log_history`, and hand it to the callbacks."""
+        """Add an entry to `state.log_history` and `metrics.jsonl`, and hand it to the callbacks."""
         logs["epoch"] = self.state.epoch or 0
         if self.args.include_num_input_tokens_seen != "no":
             logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
-        self.state.log_history.append({**logs, "step": self.state.global_step})
+        entry = {**logs, "step": self.state.global_step}
+        self.state.log_history.append(entry)
         self._callbacks.fire("on_log", logs=logs)
+        if self.is_world_process_zero():
+            self._journal.write(entry, self._callbacks.notes())
 
     @property
     def state(self) -> transformers.TrainerState:

@@ -1,6 +1,5 @@
 """Checkpoint folders. One that has the name `checkpoint-N` is whole: it is filled under another, then renamed."""
 
-import itertools
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from abreast.log import count, logger
 FORMAT = 1
 MANIFEST = "manifest.json"
 _UNFINISHED = ".unfinished-checkpoint"
+_SHELF = "earlier-run"
 
 
 def path_for(output_dir: Path, step: int) -> Path:
@@ -26,8 +26,7 @@ def path_for(output_dir: Path, step: int) -> Path:
 
 def found(output_dir: Path) -> dict[int, Path]:
     """The checkpoints by step, oldest first."""
-    names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("checkpoint-*"))
-    return dict(sorted((int(name[1]), output_dir / name[0]) for name in names if name))
+    return _numbered(output_dir, "checkpoint")
 
 
 def write(path: Path, fill: Callable[[Path], None]) -> None:
@@ -87,15 +86,29 @@ def prune(output_dir: Path, limit: int | None, best: str | None) -> None:
 def set_aside(output_dir: Path, after: int) -> None:
     """Move checkpoints past step `after`, which another run wrote, out of this run's way."""
     if others := [path for step, path in found(output_dir).items() if step > after]:
-        shelves = (output_dir / f"earlier-run-{number}" for number in itertools.count(1))
-        shelf = next(path for path in shelves if not path.exists())
-        shelf.mkdir()
+        shelf = new_shelf(output_dir)
         for path in others:
             path.rename(shelf / path.name)
         logger.warning(
             f"{output_dir} held {count(len(others), 'checkpoint')} of an earlier run, now moved to {shelf}. "
             f"To go on with that run instead, call train(resume_from_checkpoint={str(shelf / others[-1].name)!r})."
         )
+
+
+def shelves(output_dir: Path) -> list[Path]:
+    """The folders that hold earlier runs, oldest first."""
+    return list(_numbered(output_dir, _SHELF).values())
+
+
+def new_shelf(output_dir: Path) -> Path:
+    shelf = output_dir / f"{_SHELF}-{max(_numbered(output_dir, _SHELF), default=0) + 1}"
+    shelf.mkdir()
+    return shelf
+
+
+def _numbered(output_dir: Path, stem: str) -> dict[int, Path]:
+    names = (re.fullmatch(rf"{stem}-(\d+)", path.name) for path in output_dir.glob(f"{stem}-*"))
+    return dict(sorted((int(name[1]), output_dir / name[0]) for name in names if name))
 
 
 def _describe(file: Path) -> dict[str, int]:

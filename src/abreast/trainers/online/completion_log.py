@@ -1,8 +1,7 @@
-"""`log_completions`: the latest generation batch, on the terminal, in a file and in the trackers."""
+"""The latest generation batch: a sample of it with each log entry, and all of it with `log_completions`."""
 
 import json
 import math
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,27 +10,35 @@ import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from transformers import TrainerCallback
 
+from abreast.log import inert, transcript
+from abreast.loop.callbacks import Annotator
+from abreast.ranks import world
 from abreast.trainers.online.rollouts import Rollouts
 
 FORMAT = 1
+_SAMPLE = 4  # completions, of the batch's first rows
+_LONGEST = 1200  # characters of each text in the sample
+
+Rows = list[dict[str, Any]]
 
 
-class CompletionLog(TrainerCallback):
+class CompletionLog(Annotator):
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted
-        self._rows: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
+        self._rows: dict[bool, Rows] = {False: [], True: []}
+        self._sample: Rows = []
 
     def record(
         self, rollouts: Rollouts, names: list[str], advantages: torch.Tensor | None, *, evaluation: bool
     ) -> None:
         """`advantages` is None where they are per token."""
-        if not self._wanted:
+        if world.rank():
             return
+        kept = slice(None if self._wanted else _SAMPLE)
         generations = rollouts.rewards.shape[1]
-        rewards = rollouts.rewards.flatten(0, 1).tolist()
-        flat = [None] * len(rewards) if advantages is None else advantages.flatten().tolist()
+        rewards = rollouts.rewards.flatten(0, 1)[kept].tolist()
+        flat = [None] * len(rewards) if advantages is None else advantages.flatten()[kept].tolist()
         self._rows[evaluation] = [
             {
                 "row": rollouts.prompts[number // generations].record.number,
@@ -41,55 +48,67 @@ class CompletionLog(TrainerCallback):
                 "advantage": flat[number],
                 "extra": {column: values[number] for column, values in rollouts.extra.items()},
             }
-            for number, reply in enumerate(rollouts.replies)
+            for number, reply in enumerate(rollouts.replies[kept])
         ]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         evaluation = bool(self._rows[True])
         rows, self._rows[evaluation] = self._rows[evaluation], []
-        if not rows or not state.is_world_process_zero:
-            return
-        path = Path(args.output_dir, "completions", f"{'eval_' * evaluation}completions_{state.global_step:05d}.jsonl")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lines = (json.dumps({"format": FORMAT, "step": state.global_step, **row}, default=str) for row in rows)
-        path.write_text("\n".join(lines) + "\n")
+        self._sample = rows[:_SAMPLE]
+        if rows and self._wanted:
+            name = f"{'eval_' * evaluation}completions_{state.global_step:05d}.jsonl"
+            _save(Path(args.output_dir, "completions", name), state.global_step, rows)
+            _tabulate(args, state.global_step, rows)
 
-        if args.log_unique_prompts:
-            rows = list({_text(row["prompt"]): row for row in reversed(rows)}.values())[::-1]
-        columns = ["prompt", "completion", *rows[0]["rewards"], *rows[0]["extra"], "advantage"]
-        cells = [
-            [
-                _text(row["prompt"]),
-                _text(row["completion"]),
-                *row["rewards"].values(),
-                *row["extra"].values(),
-                row["advantage"],
-            ]
-            for row in rows
+    def notes(self) -> dict[str, Any]:
+        brief = [
+            {
+                **row,
+                **{name: _shortened(row[name]) for name in ("prompt", "completion")},
+                "extra": {column: _shortened(value) for column, value in row["extra"].items()},
+            }
+            for row in self._sample
         ]
-        _show(state.global_step, columns, cells[: args.num_completions_to_print])
-        for tracker in (
-            sys.modules[name] for name in ("wandb", "trackio") if name in args.report_to and name in sys.modules
-        ):
+        return {"_samples": brief} if brief else {}
+
+
+def _shortened(content: Any) -> str:
+    """The middle goes, since a question or an answer is at the end."""
+    text, half = transcript(content), _LONGEST // 2
+    return text if len(text) <= _LONGEST else f"{text[:half]}[… {len(text) - _LONGEST:,} characters …]{text[-half:]}"
+
+
+def _save(path: Path, step: int, rows: Rows) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"format": FORMAT, "step": step, **row}, default=str) + "\n" for row in rows))
+
+
+def _tabulate(args: Any, step: int, rows: Rows) -> None:
+    """On the terminal, and in the trackers that take tables."""
+    if args.log_unique_prompts:
+        rows = list({transcript(row["prompt"]): row for row in reversed(rows)}.values())[::-1]
+    columns = ["prompt", "completion", *rows[0]["rewards"], *rows[0]["extra"], "advantage"]
+    cells = [
+        [
+            transcript(row["prompt"]),
+            transcript(row["completion"]),
+            *row["rewards"].values(),
+            *row["extra"].values(),
+            row["advantage"],
+        ]
+        for row in rows
+    ]
+    _show(step, columns, cells[: args.num_completions_to_print])
+    for name in ("wandb", "trackio"):
+        if name in args.report_to and (tracker := sys.modules.get(name)):
             tracker.log({"completions": tracker.Table(columns=columns, data=cells)})
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in content)
 
 
 def _show(step: int, columns: list[str], cells: list[list[Any]]) -> None:
     table = Table(title=f"Completions at step {step}", show_lines=True)
     for column in columns:
-        table.add_column(_inert(column), overflow="fold")
+        table.add_column(Text(inert(column)), overflow="fold")
     for row in cells:
-        table.add_row(*(_inert(f"{cell:.3g}" if isinstance(cell, float) else str(cell)) for cell in row))
+        table.add_row(*(Text(inert(f"{cell:.3g}" if isinstance(cell, float) else str(cell))) for cell in row))
     if cells:
         Console().print(table)
-
-
-def _inert(text: str) -> Text:
-    """A model's output must not be taken for markup, or for commands to the terminal."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text))
