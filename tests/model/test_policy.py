@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast.data.sequence import Sequence
-from abreast.model import head, probe
+from abreast.model import causal, head, probe, products
 from abreast.model.layout import lay_out
 from tests import tiny
 
@@ -30,6 +30,13 @@ def forest():
         Sequence.of(text, (np.arange(len(text)) > PREFIX) & (np.arange(len(text)) % 5 != 2))
         for text in [*texts, texts[0]]
     ]
+
+
+def small_tiles(monkeypatch):
+    """Several tiles and a short last one. Some are kept for the backward pass, and some computed again."""
+    monkeypatch.setattr(head, "TILE", dict.fromkeys(head.TILE, 0))
+    monkeypatch.setattr(head, "NARROWEST", 70)
+    monkeypatch.setattr(head, "KEPT", 4000)
 
 
 def objective(log_probs, entropy):
@@ -56,7 +63,7 @@ def assert_like_plain(policy):
         got = [torch.cat([getattr(part, name) for part in parts]) for name in ("log_probs", "entropy", "correct")]
         objective(*got[:2]).backward()
         if prefix:
-            prefix.backward()
+            torch.autograd.backward(*prefix.reached())
 
     torch.testing.assert_close(got[:2], [picked, entropy], atol=5e-5, rtol=1e-5)
     assert got[2].tolist() == (rows.argmax(-1) == targets).tolist()
@@ -67,7 +74,9 @@ def assert_like_plain(policy):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", [*tiny.FLAT, *tiny.PADDED])
 def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, monkeypatch, caplog):
-    monkeypatch.setattr(head, "CHUNK", dict.fromkeys(head.CHUNK, 7 * tiny.VOCABULARY))
+    small_tiles(monkeypatch)
+    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(causal, "STRIPE", 4)
     with caplog.at_level("INFO", "abreast"):
         policy = probe.serve(tiny.model(kind).to(device))
     assert policy.head.linear is not None
@@ -126,13 +135,13 @@ def test_the_model_is_handed_back_as_it_was():
 
 
 def test_logits_never_exist_whole(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK", {"cpu": 8 * tiny.VOCABULARY, "other": 0})
-    policy = probe.serve(tiny.model())
+    small_tiles(monkeypatch)
+    policy, sequences = probe.serve(tiny.model()), forest()
     with torch.profiler.profile(record_shapes=True) as profile, policy.running(learn=True):
-        policy.score(forest()).log_probs.sum().backward()
-    shapes = [shape for event in profile.events() for shape in event.input_shapes if shape[-1:] == [tiny.VOCABULARY]]
-    assert {shape[-2] for shape in shapes if len(shape) > 1} - {policy.model.config.hidden_size} <= set(range(9))
-    assert [8, tiny.VOCABULARY] in shapes
+        policy.score(sequences).log_probs.sum().backward()
+    places = sum(len(sequence.places) for sequence in sequences)
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if places in shape}
+    assert max(shape[-1] for shape in shapes if shape[-1] != places) == 70
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1]), min_size=1, max_size=5), min_size=1, max_size=6))

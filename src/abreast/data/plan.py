@@ -8,7 +8,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from abreast.data import stems
 from abreast.data.sequence import Row, common_length, count_targets, count_tokens
+
+_LONG_START = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,19 @@ def cut(rows: list[Row], limit: Limit, *, share: bool = True, only: Iterable[int
     families: dict[bytes | int, list[int]] = {}
     for number in range(len(rows)) if only is None else only:
         if count_targets([rows[number]]):
-            stem = rows[number][0].tokens[: _stem(rows[number])].tobytes() if share else b""
-            families.setdefault(stem or number, []).append(number)
+            families.setdefault((share and stems.stem([rows[number]]).tobytes()) or number, []).append(number)
 
     units, small = [], []
     for family in families.values():
-        stem_length = _stem(rows[family[0]]) if share else 0
+        stem_length = len(stems.stem([rows[family[0]]])) if share else 0
         members = [_Bundle([n], count_tokens([rows[n]]) - stem_length * len(rows[n])) for n in family]
         cost = stem_length + sum(member.tokens for member in members)
         if len(family) == 1 or (len(family) <= limit.rows and cost <= limit.tokens):
             small.append(_Bundle(family, cost))
         else:
             units.append(Unit(tuple(tuple(batch.rows) for batch in _balance(members, limit)), stem_length, cost))
-    return units + [Unit((tuple(batch.rows),), 0, batch.tokens) for batch in _balance(small, limit)]
+    pools = _pools(small, rows, limit) if share else [small]
+    return units + [Unit((tuple(batch.rows),), 0, batch.tokens) for pool in pools for batch in _balance(pool, limit)]
 
 
 def spread(units: list[Unit], rows: list[Row], limit: Limit, ranks: int, *, share: bool = True) -> list[Unit]:
@@ -85,16 +88,29 @@ def deal(units: list[Unit], ranks: int) -> list[list[int]]:
     return hands
 
 
-def _stem(row: Row) -> int:
-    """How many tokens the row's sequences have in common before any output is needed."""
-    silent = min(int(sequence.places[0]) if len(sequence.places) else len(sequence) - 1 for sequence in row)
-    return min(silent, common_length(*(sequence.tokens for sequence in row)))
+def _pools(bundles: list[_Bundle], rows: list[Row], limit: Limit) -> list[list[_Bundle]]:
+    """Keep bundles with a long start of their own together, so that their micro-batches can share it."""
+    if len(bundles) < 3:
+        return [bundles]
+    texts = {number: rows[bundle.rows[0]][0].tokens for number, bundle in enumerate(bundles)}
+    pools, rest = [], []
+    for numbers in stems.forks(texts, common_length(*texts.values()), _LONG_START):
+        pool = [bundles[number] for number in numbers]
+        if len(pool) > 1 and _batches_needed(pool, limit) > 1:
+            pools += _pools(pool, rows, limit)
+        else:
+            rest += pool
+    return [*pools, rest]
+
+
+def _batches_needed(bundles: list[_Bundle], limit: Limit) -> int:
+    rows, tokens = sum(len(bundle.rows) for bundle in bundles), sum(bundle.tokens for bundle in bundles)
+    return math.ceil(max(rows / limit.rows, tokens / limit.tokens))
 
 
 def _balance(bundles: list[_Bundle], limit: Limit) -> list[_Bundle]:
     """Merge bundles into few micro-batches of about equal tokens: the largest first, into the lightest."""
-    rows, tokens = sum(len(bundle.rows) for bundle in bundles), sum(bundle.tokens for bundle in bundles)
-    batches = [_Bundle() for _ in range(math.ceil(max(rows / limit.rows, tokens / limit.tokens)))]
+    batches = [_Bundle() for _ in range(_batches_needed(bundles, limit))]
     with_room = [(0, number) for number in range(len(batches))]
     for bundle in sorted(bundles, key=lambda bundle: (-len(bundle.rows), -bundle.tokens)):
         if with_room and _fits(batches[with_room[0][1]], bundle, limit):

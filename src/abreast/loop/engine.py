@@ -7,16 +7,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from abreast import guard
 from abreast.data import plan
 from abreast.data.keys import key, seeded
 from abreast.data.sequence import Row
-from abreast.loop.gradients import FixedPointSum, FloatSum
+from abreast.loop.gradients import FixedPointSum, FloatSum, GradientSum
+from abreast.loop.passes import Passes
 from abreast.loop.step import Loss, Step
 from abreast.model.network import Network
 from abreast.ranks import world
 from abreast.ranks.statistics import Mean, Statistics, Sum, combine
 from abreast.ranks.together import together
+from abreast.timing import phase
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Network, covariant=True)
@@ -42,13 +43,17 @@ class Engine(Generic[N]):
     ) -> list[T]:
         """A pass without gradients. All ranks get what `read` makes of each micro-batch, in the plan's order."""
         network = policy or self.policy
-        units, hand = self._plan(rows)
+        units, hands = self._plan(rows)
 
         def local() -> dict[int, list[T]]:
+            found: dict[int, list[T]] = {unit: [] for unit in hands[world.rank()]}
             with network.running(learn=False):
-                return {number: [read(*scored) for scored in _score(network, rows, units[number])] for number in hand}
+                passes = Passes(network, rows, units, lambda unit, *scored: found[unit].append(read(*scored)))
+                self._run(passes, hands)
+            return found
 
-        return _in_order(together(label, local))
+        with phase("survey"):
+            return _in_order(together(label, local))
 
     def evaluate(self, step: Step) -> Statistics:
         def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
@@ -58,47 +63,52 @@ class Engine(Generic[N]):
 
     def learn(self, step: Step, number: int) -> Statistics:
         """Leave the gradient of the step's loss in the weights' `grad`, the same on every rank."""
-        units, hand = self._plan(step.rows, step.settled)
-        weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]
-        total = (
-            FixedPointSum(weights, self.bucket_bytes, len(units))
-            if self.exact
-            else FloatSum(weights, self.bucket_bytes)
-        )
+        units, hands = self._plan(step.rows, step.settled)
+        total = self._gradient_sum(len(units))
+        figures: dict[int, list[Statistics]] = {unit: [] for unit in hands[world.rank()]}
+
+        def visit(unit: int, numbers: tuple[int, ...], scores: Any) -> torch.Tensor:
+            loss = step.loss(numbers, scores)
+            figures[unit].append(_figures(loss))
+            return loss.shares["loss"]
+
+        @contextmanager
+        def around(unit: int) -> Iterator[None]:
+            with seeded(key(self.seed, "dropout", number, unit), self.policy.device):
+                yield
+            total.end_unit()
 
         def local() -> tuple[dict[int, list[Statistics]], list[bool]]:
-            figures: dict[int, list[Statistics]] = {unit: [] for unit in hand}
-            with self.policy.running(learn=True):
-                for unit in hand:
-                    with seeded(key(self.seed, "dropout", number, unit), self.policy.device):
-                        for scored in _score(self.policy, step.rows, units[unit]):
-                            loss = step.loss(*scored)
-                            loss.shares["loss"].backward()
-                            figures[unit].append(_figures(loss))
-                    total.end_unit()
+            with self.policy.running(learn=True), total.gathering():
+                self._run(Passes(self.policy, step.rows, units, visit, total.backward, around), hands)
             return {unit: [combine(parts)] for unit, parts in figures.items()}, total.reached()
 
-        figures, reached = zip(*together("merge statistics", local), strict=True)
-        total.reduce([bool(step.settled and not units) or any(ranks) for ranks in zip(*reached, strict=True)])
-        return _totals(step, _in_order(list(figures)), 1)
+        with phase("learn"):
+            ranks, reached = zip(*together("merge statistics", local, interruptible=False), strict=True)
+        with phase("reduce"):
+            # A step whose rows are all settled has a gradient too, of zeros.
+            total.reduce([bool(step.settled and not units) or any(found) for found in zip(*reached, strict=True)])
+        return _totals(step, _in_order(list(ranks)), 1)
 
-    def _plan(self, rows: list[Row], settled: frozenset[int] = frozenset()) -> tuple[list[plan.Unit], list[int]]:
-        """The units, and the numbers of this rank's."""
+    def _gradient_sum(self, units: int) -> GradientSum:
+        weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]
+        return FixedPointSum(weights, self.bucket_bytes, units) if self.exact else FloatSum(weights, self.bucket_bytes)
+
+    def _run(self, passes: Passes, hands: list[list[int]]) -> None:
+        passes.run(hands[world.rank()], apart=self._keeps_units)
+
+    def _plan(self, rows: list[Row], settled: frozenset[int] = frozenset()) -> tuple[list[plan.Unit], list[list[int]]]:
+        """The units, and the numbers of each rank's."""
         share = self.policy.shares_prefixes
         units = plan.cut(rows, self.limit, share=share, only=(n for n in range(len(rows)) if n not in settled))
-        if len(units) < world.size() and not (self.exact or self.policy.dropout):
+        if len(units) < world.size() and not self._keeps_units:
             units = plan.spread(units, rows, self.limit, world.size(), share=share)
-        return units, plan.deal(units, world.size())[world.rank()]
+        return units, plan.deal(units, world.size())
 
-
-def _score(policy: Network, rows: list[Row], unit: plan.Unit) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Score a unit's micro-batches. Whatever gradients the caller sends back then go on through the prefix."""
-    prefix = policy.prefix(rows[unit.rows[0]][0].tokens[: unit.prefix]) if unit.prefix and policy.flat else None
-    for numbers in unit.batches:
-        yield numbers, policy.score([sequence for number in numbers for sequence in rows[number]], prefix)
-        guard.advance()
-    if prefix and torch.is_grad_enabled():
-        prefix.backward()
+    @property
+    def _keeps_units(self) -> bool:
+        """Whether a unit must be computed alike on any number of ranks: never split, and sharing nothing."""
+        return self.exact or self.policy.dropout
 
 
 class _Share(Sum):

@@ -1,40 +1,121 @@
 """Summing gradients over units and ranks."""
 
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
 import torch
 
+from abreast.loop import graph
+from abreast.model.embedding import gradient_of
+from abreast.ranks import interrupts, world
 from abreast.ranks.collectives import sum_in_place
+from abreast.ranks.overlap import Sums
 
 # Under full determinism a gradient is a whole number of 2^-44ths, about 6e-14.
 FRACTION_BITS = 44
 _PIECE = 2**18  # elements converted at a time, so that the temporaries stay in cache
 
 
-class FloatSum:
-    """Autograd adds up this rank's units, and one reduction adds up the ranks."""
+class GradientSum(ABC):
+    """One step's gradient, from this rank's backward passes to the sum over all ranks."""
 
     def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int) -> None:
         self._weights, self._bucket_bytes = weights, bucket_bytes
         for weight in weights:
             weight.grad = None
 
-    def end_unit(self) -> None:
+    def gathering(self) -> AbstractContextManager[None]:
+        """Around this rank's passes, which a signal may cut short."""
+        return interrupts.allowed()
+
+    def backward(self, tensors: list[torch.Tensor], gradients: list[torch.Tensor] | None, last: bool) -> None:
+        torch.autograd.backward(tensors, gradients)
+
+    def end_unit(self) -> None:  # noqa: B027
         """Called after each unit's backward passes."""
 
+    @abstractmethod
     def reached(self) -> list[bool]:
         """Which weights have a gradient on this rank."""
-        return [weight.grad is not None for weight in self._weights]
 
+    @abstractmethod
     def reduce(self, reached: list[bool]) -> None:
         """Leave the whole sum in `grad`. A weight that no rank reached keeps None, so optimizers pass it by."""
-        gradients = []
+
+
+class FloatSum(GradientSum):
+    """Autograd adds up this rank's units. Buckets are summed over the ranks as the last backward pass finishes them.
+
+    Every rank sends every bucket, in one order, whatever it has computed. So an idle rank, a weight that one rank
+    never uses and a pass that is cut short all leave the ranks in step.
+    """
+
+    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int) -> None:
+        super().__init__(weights, bucket_bytes)
+        self._unsent = _buckets(weights, bucket_bytes) if world.size() > 1 else []
+        self._sums, self._blank = Sums("reduce gradients"), set[torch.Tensor]()
+        self._interruptible = ExitStack()
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        with ExitStack() as at_end:
+            at_end.callback(self._send_ready, coming=())
+            with self._interruptible:
+                self._interruptible.enter_context(interrupts.allowed())
+                yield
+
+    def backward(self, tensors: list[torch.Tensor], gradients: list[torch.Tensor] | None, last: bool) -> None:
+        if not (last and self._unsent):
+            return super().backward(tensors, gradients, last)
+        self._interruptible.close()  # a signal must not come between taking a bucket and sending it
+        coming = graph.accumulators(tensors)
+
+        def arrive(weight: torch.Tensor, *_: Any) -> None:
+            del coming[weight]
+            self._send_ready(coming)
+
+        with ExitStack() as hooks:
+            for weight, node in coming.items():
+                hooks.enter_context(node.register_hook(functools.partial(arrive, weight)))
+            return super().backward(tensors, gradients, last)
+
+    def reached(self) -> list[bool]:
+        return [weight.grad is not None and weight not in self._blank for weight in self._weights]
+
+    def reduce(self, reached: list[bool]) -> None:
+        self._sums.finish()
         for weight, anywhere in zip(self._weights, reached, strict=True):
-            if anywhere:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                gradients.append(weight.grad)
-        sum_in_place(gradients, label="reduce gradients", bucket_bytes=self._bucket_bytes)
+            weight.grad = gradient_of(weight) if anywhere else None
+
+    def _send_ready(self, coming: Container[torch.Tensor]) -> None:
+        while self._unsent and not any(weight in coming for weight in self._unsent[-1]):
+            self._send(self._unsent.pop())
+
+    def _send(self, bucket: list[torch.nn.Parameter]) -> None:
+        self._blank.update(weight for weight in bucket if weight.grad is None)
+        pieces = [gradient_of(weight).reshape(-1) for weight in bucket]
+        flat = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        for weight, piece in zip(bucket, flat.split([len(piece) for piece in pieces]), strict=True):
+            weight.grad = piece.view(weight.shape)
+        self._sums.start(flat)
 
 
-class FixedPointSum(FloatSum):
+def _buckets(weights: list[torch.nn.Parameter], limit: int) -> list[list[torch.nn.Parameter]]:
+    buckets: list[list[torch.nn.Parameter]] = []
+    room = 0
+    for weight in weights:
+        if not buckets or weight.nbytes > room or weight.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(weight)
+        room -= weight.nbytes
+    return buckets
+
+
+class FixedPointSum(GradientSum):
     """Each unit's gradient is rounded to integers. Their sum is exact, and so the same in any order."""
 
     def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int, units: int) -> None:

@@ -13,6 +13,7 @@ from abreast.loop.engine import Engine
 from abreast.loop.optimizer import Updater
 from abreast.loop.step import Method, Step
 from abreast.ranks.statistics import Mean, Statistics, Sum
+from abreast.timing import phase
 
 
 class Learned(NamedTuple):
@@ -41,7 +42,8 @@ class Learner:
             # As many as in transformers. A rank's real micro-batches are no guide, since ranks have different numbers.
             for _ in range(self.args.gradient_accumulation_steps - 1):
                 self.callbacks.fire("on_substep_end")
-            found, latest = self._update(step, found)
+            with phase("update"):
+                found, latest = self._update(step, found)
             statistics = self.method.after(found)
         self.updater.advance_schedule()
         state.global_step += 1

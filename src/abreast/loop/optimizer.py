@@ -60,7 +60,7 @@ class Updater:
         if not weights:
             return None
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
-        if self._max_norm and self._max_norm > 0 and math.isfinite(norm):
+        if self._max_norm and self._max_norm > 0 and math.isfinite(norm) and norm + 1e-6 > self._max_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
         return norm.item()
 

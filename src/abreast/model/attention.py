@@ -14,7 +14,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 FLAT = "abreast"
-_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+_HARMLESS_TENSORS = {"position_ids", "cache_position", "abreast_read"}
 
 
 class Unservable(Exception):
@@ -31,12 +31,17 @@ class Rule:
     sinks: torch.Tensor | None = None
     dropout: float = 0.0
 
-    def weigh(self, products: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """Attention weights from query-key products of shape [batch, head, query, key]."""
-        scores = products.float() * self.scale
+    @property
+    def is_plain(self) -> bool:
+        """Whether the weights are a softmax and no more, which is all that fused kernels do."""
+        return not self.softcap and self.sinks is None
+
+    def weigh(self, products: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """Attention weights from query-key products of shape [batch, head, query, key]. The `mask` is added."""
         if self.softcap:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores = scores.masked_fill(hidden, -torch.inf)
+            scores = mask + torch.tanh(products.float() * (self.scale / self.softcap)) * self.softcap
+        else:
+            scores = mask.add(products.float(), alpha=self.scale)
         if self.sinks is None:
             weights = scores.softmax(-1)
         else:
@@ -64,7 +69,7 @@ def _mask(*, local_size: int | None = None, **_: Any) -> _Mask:
 
 
 @torch.compiler.disable
-def _attend(
+def attend(
     layer: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -88,7 +93,7 @@ def _attend(
     return abreast_view.attend(layer, query.to(value.dtype), key.to(value.dtype), value, rule), None
 
 
-AttentionInterface.register(FLAT, _attend)
+AttentionInterface.register(FLAT, attend)
 AttentionMaskInterface.register(FLAT, _mask)
 
 

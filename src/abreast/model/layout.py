@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abreast.data.sequence import common_length
-
-# Below this many tokens, another attention call costs more than sharing saves.
-LEAST_SHARED = 8
+from abreast.data.stems import LEAST_SHARED
 
 
 class Segment(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from abreast.data.sequence import Sequence
-from abreast.model import attention, blocks
+from abreast.data.stems import reach
+from abreast.model import attention, blocks, embedding, llama, products
 from abreast.model.layout import Segment, lay_out
 from abreast.model.tree import Prefix, TreeView
 
@@ -25,13 +26,16 @@ class Laid(NamedTuple):
 
 @dataclass(frozen=True)
 class Network(ABC):
-    """Whether `flat` tokens serve a model is for `abreast.model.probe` to find out."""
+    """Whether `flat` tokens and `lean` blocks serve a model is for `abreast.model.probe` to find out."""
 
     model: Any
     flat: bool = False
+    lean: bool = False
     dtype: torch.dtype = torch.float32
     dropout: bool = False
     routed: bool = False
+    # Whether gradients may be added to a weight's `grad` behind autograd's back, which hooks would not see.
+    in_place: bool = True
     recompute_every: int = 0
     compiler: Callable[[blocks.Forward], blocks.Forward] | None = None
 
@@ -48,11 +52,16 @@ class Network(ABC):
         # A router's loss needs every token in a micro-batch, and a shared prefix lies outside them.
         return self.flat and not self.routed
 
+    @property
+    def lends_outputs(self) -> bool:
+        """Whether a prefix may hold places that are scored."""
+        return False
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
 
     @contextmanager
-    def running(self, *, learn: bool) -> Iterator[None]:
+    def running(self, *, learn: bool, decode: bool = False) -> Iterator[None]:
         """Set the model up for `prefix` and `score`, and for their backward passes."""
         with ExitStack() as stack:
             stack.callback(self.model.train, self.model.training)
@@ -62,16 +71,28 @@ class Network(ABC):
                 stack.enter_context(attention.using(self.model, attention.FLAT))
             if learn and self.compiler:
                 stack.enter_context(blocks.wrapped(blocks.of(self.model), self.compiler))
+            else:
+                stack.enter_context(blocks.replaced(self._shortcuts(learn, decode)))
             if learn and self.recompute_every:
                 stack.enter_context(blocks.wrapped(blocks.of(self.model)[:: self.recompute_every], blocks.recomputed))
             yield
 
-    def prefix(self, tokens: np.ndarray) -> Prefix:
-        """Compute tokens that others will follow."""
-        prefix = Prefix(len(tokens))
-        view = TreeView([Segment(0, len(tokens), ())], into=prefix)
-        self._call(self._flat_inputs(tokens, np.arange(len(tokens)), view))
+    def prefix(self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False) -> Prefix:
+        """Compute tokens that others will follow, but for those that `after` holds. If `scored`, keep their outputs."""
+        prefix, start = Prefix(len(tokens)), after.length if after else 0
+        view = TreeView([Segment(start, len(tokens) - start, ())], after=after, into=prefix)
+        read = None if scored else np.zeros(0, np.int64)
+        result = self._call(self._flat_inputs(tokens[start:], np.arange(start, len(tokens)), view, read))
+        if scored:
+            prefix.outputs = prefix.lend(torch.cat([after.outputs, result[0]]) if after else result[0])  # type: ignore[list-item]
         return prefix
+
+    def _shortcuts(self, learn: bool, decode: bool) -> dict[torch.nn.Module, blocks.Forward]:
+        """Faster forwards for the model's modules, with the same results."""
+        shortcuts = llama.leaner(self.model, self.dtype if decode else None) if self.lean else {}
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            shortcuts |= products.faster(self.model)
+        return shortcuts | (embedding.in_place(self.model) if learn and self.in_place else {})
 
     def _call(self, inputs: dict[str, Any]) -> Any:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
@@ -80,15 +101,17 @@ class Network(ABC):
             return self.model(**inputs, use_cache=False, return_dict=True)
 
     def _lay(self, sequences: list[Sequence], prefix: Prefix | None) -> Laid:
-        start = prefix.length if prefix else 0
-        if self.flat:
-            layout = lay_out([sequence.tokens[start:] for sequence in sequences], start)
-            view = TreeView(layout.segments, after=prefix)
-            inputs, paths = self._flat_inputs(layout.tokens, layout.positions, view), layout.paths
-        else:
+        if not self.flat:
             inputs, paths = self._padded(sequences)
-        places = [path[sequence.places - start] for path, sequence in zip(paths, sequences, strict=True)]
-        return Laid(inputs, self._tensor(np.concatenate(places)), paths)
+            return Laid(inputs, self._tensor(_places(sequences, paths)), paths)
+        start = prefix.length if prefix else 0
+        # No token after the last place is computed, unless the routers' loss counts it.
+        layout = lay_out([one.tokens[start : len(one) if self.routed else reach(one)] for one in sequences], start)
+        # The prefix's outputs, where it has them, come after the layout's.
+        places = _places(sequences, [np.append(np.arange(start) + len(layout.tokens), path) for path in layout.paths])
+        read = np.unique(places[places < len(layout.tokens)])
+        inputs = self._flat_inputs(layout.tokens, layout.positions, TreeView(layout.segments, after=prefix), read)
+        return Laid(inputs, self._tensor(places), layout.paths)
 
     def _padded(self, sequences: list[Sequence]) -> tuple[dict[str, Any], list[np.ndarray]]:
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -98,11 +121,20 @@ class Network(ABC):
         paths = np.split(np.flatnonzero(real), lengths.cumsum()[:-1])
         return {"input_ids": self._tensor(ids), "attention_mask": self._tensor(real)}, paths
 
-    def _flat_inputs(self, tokens: np.ndarray, positions: np.ndarray, view: attention.View) -> dict[str, Any]:
+    def _flat_inputs(
+        self, tokens: Any, positions: Any, view: attention.View, read: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """Where only some outputs will be `read`, the others may be anything."""
         ids = self._tensor(tokens[None])
         # Without a mask, transformers would search the positions for packing, and wait for the device to do so.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "abreast_view": view}
+        if self.lean and read is not None and len(read) < len(tokens):
+            inputs["abreast_read"] = self._tensor(read)
         return {**inputs, "position_ids": self._tensor(positions[None])}
 
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+
+
+def _places(sequences: list[Sequence], paths: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([path[sequence.places] for path, sequence in zip(paths, sequences, strict=True)])

@@ -44,18 +44,25 @@ class Policy(Network):
     temperature: float = 1.0
     valued: bool = False
 
-    def next_logits(self, tokens: np.ndarray, positions: np.ndarray, view: attention.View) -> torch.Tensor:
+    @property
+    def lends_outputs(self) -> bool:
+        return self.head.linear is not None and not self.valued
+
+    def next_logits(self, tokens: torch.Tensor, positions: torch.Tensor, view: attention.View) -> torch.Tensor:
         """The logits after each of `tokens`, whose past `view` holds."""
         return self.head.logits(self._call(self._flat_inputs(tokens, positions, view))[0])
 
     def score(self, sequences: list[Sequence], prefix: Prefix | None = None) -> Scores:
         inputs, places, paths = self._lay(sequences, prefix)
         hidden, output = self._call({**inputs, "output_hidden_states": self.valued})
+        if prefix and prefix.outputs is not None:
+            hidden = torch.cat([hidden, prefix.outputs])
         hidden = hidden.index_select(0, places)
         targets = self._tensor(np.concatenate([sequence.targets for sequence in sequences]))
         values = self.model.v_head(output.hidden_states[-1].flatten(0, -2)[places])[:, 0] if self.valued else None
         routing = self._routing(output.router_logits, self._tensor(np.concatenate(paths))) if self.routed else None
-        return Scores(*self.head.score(hidden, targets, self.temperature), hidden, values, routing)
+        figures = self.head.score(hidden, targets, self.temperature, in_place=self.in_place)
+        return Scores(*figures, hidden, values, routing)
 
     def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """Run the model but for its head, which gets no tokens. Returns what it would have got, and the output."""

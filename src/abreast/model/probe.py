@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from abreast.data.sequence import Sequence
+from abreast.data.stems import LEAST_SHARED
 from abreast.log import logger
-from abreast.model import attention
+from abreast.model import attention, llama
 from abreast.model.head import Head
-from abreast.model.layout import LEAST_SHARED
 from abreast.model.network import Network
 from abreast.model.policy import Policy
 from abreast.model.scorer import Scorer
@@ -49,7 +49,10 @@ def _flattened(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = 
     if obstacle:
         name = network.model.config.model_type
         logger.info(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")
-    return dataclasses.replace(network, flat=not obstacle, dtype=network.dtype if dtype == torch.float32 else dtype)
+    network = dataclasses.replace(network, flat=not obstacle)
+    if network.flat and llama.fits(network.model):
+        network = dataclasses.replace(network, lean=not _disagreement(dataclasses.replace(network, lean=True), plain))
+    return dataclasses.replace(network, dtype=network.dtype if dtype == torch.float32 else dtype)
 
 
 def narrowest(model: nn.Module) -> torch.dtype:

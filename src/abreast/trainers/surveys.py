@@ -38,4 +38,4 @@ def in_order(rows: list[Row], parts: list[dict[tuple[int, int], np.ndarray]], fi
 
 def flat(arrays: list[Any], scores: Scores) -> torch.Tensor:
     """The arrays end to end, beside the scores."""
-    return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device)
+    return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device, non_blocking=True)

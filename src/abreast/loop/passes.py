@@ -1,0 +1,72 @@
+"""A rank's passes through the model. A start that its micro-batches share is computed once, and so is its gradient."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abreast import guard
+from abreast.data import stems
+from abreast.data.plan import Unit
+from abreast.data.sequence import Row
+from abreast.model.network import Network
+from abreast.model.tree import Prefix
+
+# What a pass costs beyond its tokens, in tokens. A trunk gets a pass of its own only where it saves more.
+PASS_COST = {"cpu": 96, "other": 2048}
+
+
+@dataclass(frozen=True)
+class Passes:
+    """`visit(unit, rows, scores)` reads a micro-batch, and returns its loss where there is one to learn from.
+
+    `backward(tensors, gradients, last)` runs each backward pass, and `around(unit)` is entered for each unit.
+    """
+
+    network: Network
+    rows: list[Row]
+    units: list[Unit]
+    visit: Callable[[int, tuple[int, ...], Any], torch.Tensor | None]
+    backward: Callable[[list[torch.Tensor], list[torch.Tensor] | None, bool], None] = lambda *_: None
+    around: Callable[[int], AbstractContextManager[Any]] = nullcontext
+
+    def run(self, hand: list[int], *, apart: bool) -> None:
+        """With `apart`, units share nothing, so that each is computed alike whichever others its rank has."""
+        network = self.network
+        if apart or not network.shares_prefixes:
+            return self._branches([*hand], None, last=True)
+        starts = {
+            n: stems.stem((self.rows[row] for row in self.units[n].rows), scored=network.lends_outputs) for n in hand
+        }
+        return self._branches(
+            stems.nest(starts, PASS_COST.get(network.device.type, PASS_COST["other"])), None, last=True
+        )
+
+    def _branches(self, branches: list[stems.Trunk | int], prefix: Prefix | None, *, last: bool) -> None:
+        for branch, final in _marking_last(branches, last):
+            if isinstance(branch, int):
+                with self.around(branch):
+                    self._unit(branch, prefix, last=final)
+            else:
+                trunk = self.network.prefix(branch.tokens, prefix, scored=self.network.lends_outputs)
+                self._branches(branch.branches, trunk, last=False)
+                self.backward(*trunk.reached(), final)
+
+    def _unit(self, number: int, prefix: Prefix | None, *, last: bool) -> None:
+        unit, own = self.units[number], None
+        if self.network.shares_prefixes and unit.prefix > (prefix.length if prefix else 0):
+            own = self.network.prefix(stems.stem([self.rows[unit.rows[0]]]), prefix)
+        for batch, final in _marking_last(list(unit.batches), last and not own):
+            sequences = [sequence for row in batch for sequence in self.rows[row]]
+            loss = self.visit(number, batch, self.network.score(sequences, own or prefix))
+            if loss is not None:
+                self.backward([loss], None, final)
+            guard.advance()
+        if own:
+            self.backward(*own.reached(), last)
+
+
+def _marking_last(items: list[Any], last: bool) -> Iterator[tuple[Any, bool]]:
+    return ((item, last and place == len(items)) for place, item in enumerate(items, 1))
