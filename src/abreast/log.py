@@ -1,4 +1,4 @@
-"""The `abreast` logger. What it says holds for the whole run, so trainers let only rank 0 speak."""
+"""The `abreast` logger, and text for people. What it says holds for the whole run, so only rank 0 speaks."""
 
 import json
 import logging
@@ -40,3 +40,9 @@ def transcript(content: Any) -> str:
         return str(content["text"]) if "text" in content else json.dumps(content, ensure_ascii=False, default=str)
     parts = (transcript(content[name]) for name in ("reasoning_content", "content", "tool_calls") if content.get(name))
     return f"{content['role']}: " + "\n".join(parts)
+
+
+def shortened(content: Any, longest: int) -> str:
+    """A transcript without its middle, since a question or an answer is at the end."""
+    text, half = transcript(content), longest // 2
+    return text if len(text) <= longest else f"{text[:half]}[… {len(text) - 2 * half:,} characters …]{text[-half:]}"

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from abreast.log import inert, transcript
+from abreast.log import inert, shortened, transcript
 from abreast.loop.callbacks import Annotator
 from abreast.ranks import world
 from abreast.trainers.online.rollouts import Rollouts
@@ -64,18 +64,12 @@ class CompletionLog(Annotator):
         brief = [
             {
                 **row,
-                **{name: _shortened(row[name]) for name in ("prompt", "completion")},
-                "extra": {column: _shortened(value) for column, value in row["extra"].items()},
+                **{name: shortened(row[name], _LONGEST) for name in ("prompt", "completion")},
+                "extra": {column: shortened(value, _LONGEST) for column, value in row["extra"].items()},
             }
             for row in self._sample
         ]
         return {"_samples": brief} if brief else {}
-
-
-def _shortened(content: Any) -> str:
-    """The middle goes, since a question or an answer is at the end."""
-    text, half = transcript(content), _LONGEST // 2
-    return text if len(text) <= _LONGEST else f"{text[:half]}[… {len(text) - _LONGEST:,} characters …]{text[-half:]}"
 
 
 def _save(path: Path, step: int, rows: Rows) -> None:

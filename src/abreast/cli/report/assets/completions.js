@@ -1,0 +1,39 @@
+// Sampled completions with their rewards, a batch at a time.
+
+function completionRow({ completion, rewards, advantage, extra }) {
+  const score = (name, value, kind = "") => [html("dt", {}, name), html("dd", { class: kind }, figure(value, 3))];
+  const scores = Object.entries(rewards).map(([name, value]) => score(name, value));
+  if (advantage !== null) scores.push(score("advantage", advantage, advantage > 0 ? "up" : advantage < 0 ? "down" : ""));
+  const notes = Object.entries(extra).map(([name, value]) => html("div", { class: "extra" }, html("b", {}, name), " ", value));
+  const said = html("div", {}, html("pre", { class: "said" }, completion), notes);
+  return html("div", { class: "completion" }, said, html("dl", {}, scores));
+}
+
+function batchRows({ completions }) {
+  return completions.flatMap((one, n) => {
+    const repeats = n > 0 && completions[n - 1].prompt === one.prompt;
+    const prompt = html("div", { class: "prompt" }, html("small", {}, `Prompt, row ${one.row}`), html("pre", {}, one.prompt));
+    return repeats ? [completionRow(one)] : [prompt, completionRow(one)];
+  });
+}
+
+function batchCard(run) {
+  const [label, rows] = [html("span"), html("div")];
+  const last = run.batches.length - 1;
+
+  function show(number) {
+    const batch = run.batches[(run.shownBatch = number)];
+    label.replaceChildren(`${batch.evaluation ? "evaluation at " : ""}step ${whole(batch.step)}`);
+    rows.replaceChildren(...batchRows(batch));
+  }
+
+  show(run.shownBatch ?? last);
+  const input = ({ target }) => show(target.valueAsNumber);
+  const slider = last > 0 && html("input", { type: "range", min: 0, max: last, value: run.shownBatch, input });
+  return html("div", { class: "card batch" }, html("h3", {}, runName(run), html("label", {}, label, slider)), rows);
+}
+
+function completions(runs) {
+  const cards = runs.filter((run) => run.batches.length).map(batchCard);
+  return cards.length ? section("completions", "Completions", html("div", { class: "batches" }, cards)) : null;
+}
