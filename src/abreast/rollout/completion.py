@@ -14,6 +14,16 @@ from abreast.rollout.sampling import Draft, Sampling
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
+@dataclass
+class Dialogue:
+    """A completion with tools, as messages. The `prompt` includes what its environment added."""
+
+    prompt: fields.Messages
+    messages: fields.Messages = field(default_factory=list)
+    calls: int = 0
+    failures: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     """`written` is false for tokens that an environment put in. The optional arrays have an entry per token."""
@@ -25,15 +35,28 @@ class Completion:
     entropy: np.ndarray | None = None
     log_probs: np.ndarray | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    dialogue: Dialogue | None = None
 
     @classmethod
-    def sampled(cls, draft: Draft, sampling: Sampling) -> Self:
-        tokens, entropy = np.array(draft.tokens, np.int32), np.array(draft.entropy, np.float32)
-        return cls(draft.prompt, tokens, np.ones(len(tokens), bool), not draft.stopped(sampling), entropy)
+    def sampled(cls, draft: Draft, sampling: Sampling, **more: Any) -> Self:
+        tokens, written = np.array(draft.tokens, np.int32), np.ones(len(draft.tokens), bool)
+        for span in draft.inserted:
+            written[span] = False
+        entropy, log_probs = (_spread(values, written) for values in (draft.entropy, draft.log_probs))
+        return cls(draft.prompt, tokens, written, not draft.stopped(sampling), entropy, log_probs, **more)
 
     def sequence(self, trained: np.ndarray) -> Sequence:
         mask = np.concatenate([np.zeros(len(self.prompt), bool), trained])
         return Sequence.of(np.concatenate([self.prompt, self.tokens]), mask)
+
+
+def _spread(values: list[float], written: np.ndarray) -> np.ndarray | None:
+    """From an entry for each written token, to one for each token."""
+    if not values:
+        return None
+    spread = np.full(len(written), np.nan, np.float32)
+    spread[written] = values
+    return spread
 
 
 def from_rollout_func(output: Any, rows: list[int], endings: Collection[int], vocabulary: int) -> list[Completion]:

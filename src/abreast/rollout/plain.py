@@ -11,7 +11,7 @@ from abreast.rollout.sampling import Draft, Sampling, extend
 
 
 def complete_plainly(policy: Policy, group: list[Draft], sampling: Sampling, advance: Callable[[], None]) -> None:
-    """Complete drafts that have one prompt, and so need no padding."""
+    """Complete drafts that have the same tokens so far, and so need no padding."""
 
     def force(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         running = [row for row, draft in enumerate(group) if not draft.finished(sampling)]
@@ -24,8 +24,9 @@ def complete_plainly(policy: Policy, group: list[Draft], sampling: Sampling, adv
     def finished(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return torch.tensor([draft.finished(sampling) for draft in group], device=ids.device)
 
-    ids = torch.as_tensor(group[0].prompt, dtype=torch.long, device=policy.device).repeat(len(group), 1)
-    blank = transformers.GenerationConfig(max_new_tokens=group[0].room(sampling), use_cache=True)
+    ids = torch.as_tensor(group[0].text, dtype=torch.long, device=policy.device).repeat(len(group), 1)
+    room = group[0].room(sampling) - len(group[0].tokens)
+    blank = transformers.GenerationConfig(max_new_tokens=room, use_cache=True)
     # `generate` fills every setting that is not given from the model's own, so those must be out of the way.
     model = policy.model.get_base_model() if has_adapter(policy.model) else policy.model
     saved, model.generation_config = model.generation_config, blank

@@ -38,20 +38,38 @@ class Request(NamedTuple):
 
 @dataclass(eq=False)
 class Draft:
-    """A completion as it grows. `entropy` is the policy's at each token, before any filter."""
+    """A completion as it grows.
+
+    For each token that the policy wrote, the sampler notes its `entropy` before any filter, and a server its log-prob.
+    """
 
     prompt: np.ndarray
     key: int
     tokens: list[int] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
     max_new_tokens: int | None = None
+    log_probs: list[float] = field(default_factory=list)
+    inserted: list[slice] = field(default_factory=list)  # the tokens that tools put in
+
+    @property
+    def text(self) -> np.ndarray:
+        return np.concatenate([self.prompt, np.array(self.tokens, self.prompt.dtype)])
+
+    @property
+    def turn_length(self) -> int:
+        """How many tokens the policy has written since the prompt, or since tools last spoke."""
+        return len(self.tokens) - (self.inserted[-1].stop if self.inserted else 0)
+
+    def insert(self, tokens: list[int]) -> None:
+        self.inserted.append(slice(len(self.tokens), len(self.tokens) + len(tokens)))
+        self.tokens += tokens
 
     def room(self, sampling: Sampling) -> int:
         wanted = self.max_new_tokens or sampling.max_new_tokens
         return min(wanted, sampling.context - len(self.prompt)) if sampling.context else wanted
 
     def stopped(self, sampling: Sampling) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
+        return self.turn_length > 0 and self.tokens[-1] in sampling.stop_tokens
 
     def finished(self, sampling: Sampling) -> bool:
         return self.stopped(sampling) or len(self.tokens) >= self.room(sampling)
@@ -104,7 +122,7 @@ def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> to
         cuts.append(transformers.TopPLogitsWarper(sampling.top_p))
     if sampling.min_p:
         cuts.append(transformers.MinPLogitsWarper(sampling.min_p))
-    young = [row for row, draft in enumerate(drafts) if len(draft.tokens) < sampling.min_new_tokens]
+    young = [row for row, draft in enumerate(drafts) if draft.turn_length < sampling.min_new_tokens]
     if not (cuts or young or sampling.suppress_tokens or sampling.repetition_penalty != 1):
         return None
 
@@ -127,7 +145,7 @@ def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> to
 
 def _seen(drafts: list[Draft], logits: torch.Tensor) -> torch.Tensor:
     """Each draft's tokens so far. Repeating them to fill the row adds none."""
-    histories = [np.concatenate([draft.prompt, np.array(draft.tokens, np.int64)]) for draft in drafts]
+    histories = [draft.text.astype(np.int64) for draft in drafts]
     longest = max(map(len, histories))
     return _beside(logits, np.stack([np.resize(history, longest) for history in histories]))
 

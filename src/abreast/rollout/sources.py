@@ -9,10 +9,10 @@ from abreast.data.keys import key
 from abreast.data.prompts import Prompt
 from abreast.model import loading
 from abreast.model.policy import Policy
-from abreast.rollout import sampler
 from abreast.rollout.background import Watch
 from abreast.rollout.completion import Completion, from_rollout_func
-from abreast.rollout.sampling import Request, Sampling
+from abreast.rollout.sampling import Draft, Request
+from abreast.rollout.writer import Writer, one_turn
 
 Deliver = Callable[[int, list[Completion]], None]
 
@@ -28,9 +28,7 @@ class Source(Protocol):
 class Sampled:
     """One turn of the policy."""
 
-    sampling: Sampling
-    most_rows: int
-    advance: Callable[[], None]
+    writer: Writer
 
     def __call__(
         self, policy: Policy, prompts: list[Prompt], keys: list[int], generations: int, deliver: Deliver
@@ -39,8 +37,11 @@ class Sampled:
             Request(prompt.tokens, [key(prompt_key, sample) for sample in range(generations)])
             for prompt, prompt_key in zip(prompts, keys, strict=True)
         ]
-        for number, group in enumerate(sampler.complete(policy, requests, self.sampling, self.most_rows, self.advance)):
-            deliver(number, [Completion.sampled(draft, self.sampling) for draft in group])
+
+        def finish(number: int, group: list[Draft]) -> None:
+            deliver(number, [Completion.sampled(draft, self.writer.sampling) for draft in group])
+
+        one_turn(self.writer, policy, requests, finish)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,10 @@ class GRPOConfig(OnlineConfig):
     entropy_coef_min: float = option(0.0, "Its least value.")
     entropy_coef_max: float = option(1.0, "Its greatest value.")
 
-    max_tool_calling_iterations: int | None = option(None, "tool calling is not built", Use.REFUSED)
+    max_tool_calling_iterations: int | None = option(None, "The most turns in which a completion may call tools.")
+    max_concurrent_tools: int = option(
+        64, "Tool calls that a process runs at once. At 1 they run on the main thread.", Use.FREE
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
@@ -57,6 +60,8 @@ class GRPOConfig(OnlineConfig):
         options.one_of(self, "scale_rewards", "group", "batch", "none")
         options.one_of(self, "multi_objective_aggregation", "sum_then_normalize", "normalize_then_sum")
         options.within(self, "top_entropy_quantile", 0, 1)
+        options.within(self, "max_tool_calling_iterations", 0, whole=True)
+        options.within(self, "max_concurrent_tools", 1, whole=True)
         for name in ("beta", "epsilon", "epsilon_high", "delta"):
             options.within(self, name, 0)
         if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from abreast.data.prompts import Prompt
+from abreast.log import logger
 from abreast.loop.step import Step
 from abreast.objectives import advantages, policy
 from abreast.objectives.entropy import Bonus
 from abreast.ranks.statistics import Mean, Statistics
+from abreast.rollout.tools.calls import needs_main_thread
 from abreast.trainers.grpo.config import GRPOConfig
 from abreast.trainers.grpo.loss import StepLoss
 from abreast.trainers.grpo.uncertain import most_uncertain
@@ -31,6 +34,13 @@ class GRPO(GroupMethod):
 
     def _needs_all_rows(self) -> bool:
         return bool(self.args.beta or self.args.entropy_coef or self.args.use_adaptive_entropy)
+
+    def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Statistics]:
+        rollouts, totals, statistics = super()._collect(batch, evaluation=evaluation)
+        messages = [message for one in rollouts.completions if one.dialogue for message in one.dialogue.messages]
+        if self.args.max_concurrent_tools > 1 and (tool := needs_main_thread(messages)):
+            logger.warning(f"The tool {tool} failed because it ran on a thread of its own. Set max_concurrent_tools=1.")
+        return rollouts, totals, statistics
 
     def _bonus(self) -> Bonus:
         return Bonus(**self.carried.get("bonus", {"coefficient": self.args.entropy_coef}))

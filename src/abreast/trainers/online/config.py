@@ -99,6 +99,10 @@ class OnlineConfig(AnchoredConfig):
             raise InputError("generation_batch_size and steps_per_generation name one setting. Give only one of them.")
         self.sampling([], None, 1)
 
+    def set_among(self, *names: str) -> list[str]:
+        """Those of the fields that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != self.__dataclass_fields__[name].default]
+
     def sampling(self, stop_tokens: list[int], context: int | None, longest: int, **overrides: Any) -> Sampling:
         """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""
         given = {**self.mapping("generation_kwargs"), **overrides}

@@ -14,7 +14,7 @@ def describe(
     completions: list[Completion], names: list[str], rewards: torch.Tensor, verdicts: list[Verdict]
 ) -> Statistics:
     """`rewards` is [completion, function], for the functions with these `names`."""
-    own = combine([_lengths(completions), _rewards(names, rewards)])
+    own = combine([_lengths(completions), _tools(completions), _rewards(names, rewards)])
     # A value counts by the completions of its call, so that a mean is the same however they are dealt.
     logged = combine({name: Mean(value * size, size)} for verdict in verdicts for name, value, size in verdict.metrics)
     if taken := sorted(logged.keys() & {*own, *_OTHERS.split()}):
@@ -31,6 +31,16 @@ def _lengths(completions: list[Completion]) -> Statistics:
         statistics[f"completions/min_{name}"] = Min.of(values)
         statistics[f"completions/max_{name}"] = Max.of(values)
     return statistics
+
+
+def _tools(completions: list[Completion]) -> Statistics:
+    dialogues = [completion.dialogue for completion in completions if completion.dialogue]
+    calls, failures = sum(one.calls for one in dialogues), sum(one.failures for one in dialogues)
+    figures: Statistics = {
+        "tools/call_frequency": Mean(calls, len(dialogues)),
+        "tools/failure_frequency": Mean(failures, calls),
+    }
+    return figures if dialogues else {}
 
 
 def _rewards(names: list[str], rewards: torch.Tensor) -> Statistics:

@@ -1,6 +1,7 @@
 """A trainer's `reward_funcs`, in all their forms, as plain functions."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,16 +18,17 @@ from abreast.trainers.online.config import OnlineConfig
 NONE = ()
 
 
-def make_judges(reward_funcs: Any, tokenizers: Any, args: OnlineConfig) -> Judges:
-    """`reward_funcs` is `NONE` where a script brings its own rewards."""
+def make_judges(reward_funcs: Any, tokenizers: Any, args: OnlineConfig, own: Sequence[Any] = ()) -> Judges:
+    """`reward_funcs` is `NONE` where a script brings its rewards. `own` are those of environments."""
     sources = _listed(reward_funcs)
-    if not sources and reward_funcs is not NONE:
+    if not (sources or own) and reward_funcs is not NONE:
         raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
     tokenizers = _listed(tokenizers) or [None] * len(sources)
     for name, given in (("reward_weights", args.reward_weights), ("reward_processing_classes", tokenizers)):
         if given is not None and len(given) != len(sources):
             raise InputError(f"{name} has {len(given)} entries for {len(sources)} reward functions. Give one for each.")
-    judges = Judges([_function(*pair, args) for pair in zip(sources, tokenizers, strict=True)], guard.watch)
+    functions = [_function(*pair, args) for pair in zip(sources, tokenizers, strict=True)]
+    judges = Judges([*functions, *own], guard.watch)
     require_same("compare the reward functions", {"reward_funcs": judges.names}, "Give every rank the same ones.")
     return judges
 

@@ -51,7 +51,9 @@ class OnlineMethod(AnchoredMethod):
         return rollouts, totals, {"reward": Mean.of(scored), "reward_std": Moments.of(scored), **rollouts.statistics}
 
     def _reward_weights(self) -> torch.Tensor:
-        return torch.tensor(self.args.reward_weights or [1.0] * len(self.collector.judges.names), dtype=torch.float64)
+        """Functions beyond the given weights, as an environment's own, weigh 1."""
+        given = list(self.args.reward_weights or [])
+        return torch.tensor(given + [1.0] * (len(self.collector.judges.names) - len(given)), dtype=torch.float64)
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,9 @@ class Collector:
         verdicts = [cohort.verdict for cohort in cohorts]
         rewards = torch.from_numpy(np.concatenate([verdict.rewards for verdict in verdicts]))
         statistics = figures.describe(completions, self.judges.names, rewards, verdicts)
+        shown = [_as_shown(*pair) for pair in zip(prompts, completions[::generations], strict=True)]
         return Rollouts(
-            prompts, completions, replies, rewards.unflatten(0, (-1, generations)), _extra(verdicts), statistics
+            shown, completions, replies, rewards.unflatten(0, (-1, generations)), _extra(verdicts), statistics
         )
 
     def _columns(self, prompts: list[Prompt]) -> list[str]:
@@ -124,14 +125,22 @@ class Collector:
         return {
             **{name: [fields.get(name)] * len(group) for name in columns},
             **{name: [completion.extra[name] for completion in group] for name in group[0].extra},
-            "prompts": [fields["prompt"]] * len(group),
-            "completions": [self._reply(fields["prompt"], completion) for completion in group],
+            "prompts": [one.dialogue.prompt if one.dialogue else fields["prompt"] for one in group],
+            "completions": [one.dialogue.messages if one.dialogue else self._reply(prompt, one) for one in group],
             "completion_ids": [completion.tokens.tolist() for completion in group],
         }
 
-    def _reply(self, prompt: Any, completion: Completion) -> Any:
+    def _reply(self, prompt: Prompt, completion: Completion) -> Any:
         text = self.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
-        return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+        return text if isinstance(prompt.record.fields["prompt"], str) else [{"role": "assistant", "content": text}]
+
+
+def _as_shown(prompt: Prompt, completion: Completion) -> Prompt:
+    """With what an environment added."""
+    if not completion.dialogue:
+        return prompt
+    fields = {**prompt.record.fields, "prompt": completion.dialogue.prompt}
+    return Prompt(prompt.record._replace(fields=fields), completion.prompt)
 
 
 def _extra(verdicts: list[Verdict]) -> dict[str, list[Any]]:

@@ -1,7 +1,7 @@
 """What trainers that sample their own data have in common."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,8 +13,10 @@ from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.model import loading, probe
 from abreast.model.policy import Policy
+from abreast.rollout.sampler import Sampler
 from abreast.rollout.sampling import Sampling
 from abreast.rollout.sources import Custom, Sampled, Source
+from abreast.rollout.writer import Writer
 from abreast.trainers.anchored import AnchoredTrainer
 from abreast.trainers.config import Sizes
 from abreast.trainers.online.completion_log import CompletionLog
@@ -27,8 +29,8 @@ class OnlineTrainer(AnchoredTrainer):
     _kind: ClassVar[type[OnlineMethod]]
     rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None
 
-    def _take_rewards(self, reward_funcs: Any, reward_processing_classes: Any) -> None:
-        self._judges = make_judges(reward_funcs, reward_processing_classes, self.args)
+    def _take_rewards(self, reward_funcs: Any, reward_processing_classes: Any, own: Sequence[Any] = ()) -> None:
+        self._judges = make_judges(reward_funcs, reward_processing_classes, self.args, own)
         self.reward_func_names, self.num_generations = self._judges.names, self.args.num_generations
         self._carried: dict[str, Any] = {}
         self._completion_log = CompletionLog(self.args.log_completions)
@@ -66,11 +68,14 @@ class OnlineTrainer(AnchoredTrainer):
         cohorts = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
         return {**super()._facts(), "reward_funcs": self.reward_func_names, **cohorts}
 
+    def _writer(self, sampling: Sampling) -> Writer:
+        return Sampler(sampling, self.args.max_rows_in_flight, guard.advance)
+
     def _source(self, sampling: Sampling) -> Source:
         if custom := self.rollout_func:
             endings = {*sampling.stop_tokens, self.processing_class.pad_token_id}
             return Custom(lambda prompts: custom(prompts, self), endings, guard.watch)
-        return Sampled(sampling, self.args.max_rows_in_flight, guard.advance)
+        return Sampled(self._writer(sampling))
 
     def _method(self, engine: Engine[Policy], sizes: Sizes) -> OnlineMethod:
         # The policy's temperature, in case the config has been changed since it was set.

@@ -1,0 +1,47 @@
+"""What extends drafts: the built-in sampler, or a server."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from abreast.model.policy import Policy
+from abreast.rollout.sampling import Draft, Request, Sampling
+
+# Told of each draft whose turn has just ended. Says whether the draft may get another.
+Ended = Callable[[Draft], bool]
+# Gives every draft one turn. The drafts of a group have the same tokens so far.
+Write = Callable[[list[list[Draft]], Ended], None]
+
+
+class Writer(Protocol):
+    @property
+    def sampling(self) -> Sampling: ...
+
+    @property
+    def most_rows(self) -> int: ...
+
+    def writing(self, policy: Policy, drafts: list[Draft]) -> AbstractContextManager[Write]:
+        """Get ready for any number of turns of these drafts."""
+
+
+def one_turn(
+    writer: Writer,
+    policy: Policy,
+    requests: list[Request],
+    deliver: Callable[[int, list[Draft]], None] = lambda number, group: None,
+) -> list[list[Draft]]:
+    """Each request's completions. They are also delivered, with the request's number, as soon as all have ended."""
+    groups = [[Draft(prompt, key, max_new_tokens=most) for key in keys] for prompt, keys, most in requests]
+    numbers = {draft: number for number, group in enumerate(groups) for draft in group}
+    running = [len(group) for group in groups]
+
+    def ended(draft: Draft) -> bool:
+        number = numbers[draft]
+        running[number] -= 1
+        if not running[number]:
+            deliver(number, groups[number])
+        return False
+
+    with writer.writing(policy, list(numbers)) as write:
+        write(groups, ended)
+    return groups

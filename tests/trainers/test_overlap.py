@@ -1,0 +1,69 @@
+"""Async reward functions run while other groups are still being generated."""
+
+import asyncio
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from abreast import InputError
+from abreast.rollout import sampler
+from tests import runs
+
+
+def noting(completions, log_metric, log_extra, **_):
+    log_metric("length", sum(map(len, completions)) / len(completions))
+    log_extra("copy", completions)
+    return runs.varied_reward(completions)
+
+
+def test_an_async_function_starts_before_generation_ends_and_a_plain_one_after(monkeypatch):
+    calls, prompts, started, extend = [], set(), threading.Event(), sampler.extend
+
+    async def remote(number):
+        calls.append(("remote", len(number), len(set(number))))
+        started.set()
+        return number
+
+    def plain(number):
+        calls.append(("plain", len(number), threading.current_thread() is threading.main_thread()))
+        return number
+
+    def hold_the_second_group(drafts, *arguments):
+        prompts.update(draft.prompt.tobytes() for draft in drafts)
+        assert len(prompts) == 1 or started.wait(20)
+        extend(drafts, *arguments)
+
+    monkeypatch.setattr(sampler, "extend", hold_the_second_group)
+    runs.grpo(arguments={"reward_funcs": [plain, remote]}, max_steps=1, max_rows_in_flight=4).train()
+    assert sorted(calls) == [("plain", 8, True), ("remote", 4, 1), ("remote", 4, 1)]
+
+
+def test_the_run_and_its_logs_are_those_of_a_plain_function():
+    async def later(**arguments):
+        await asyncio.sleep(0.01 * (arguments["number"][0] % 2))
+        return noting(**arguments)
+
+    later.__name__ = "noting"
+    expected = runs.outcome(runs.grpo(arguments={"reward_funcs": noting}))
+    runs.assert_same(expected, runs.outcome(runs.grpo(arguments={"reward_funcs": later}, log_completions=True)))
+    rows = [json.loads(line) for line in Path("out/completions/completions_00001.jsonl").read_text().splitlines()]
+    assert [row["extra"]["copy"] for row in rows] == [row["completion"] for row in rows]
+
+
+def test_an_error_does_not_wait_for_other_functions_and_cancels_them():
+    cancelled = threading.Event()
+
+    async def slow(number):
+        try:
+            await asyncio.sleep(600)
+        finally:
+            cancelled.set()
+
+    async def broken(number, log_metric):
+        log_metric("size", "large")
+
+    with pytest.raises(InputError, match="log_metric"):
+        runs.grpo(arguments={"reward_funcs": [slow, broken]}).train()
+    assert cancelled.wait(20)
