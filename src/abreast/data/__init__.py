@@ -1,1 +1,1 @@
-"""Rows to token sequences, their order, and the plan of a step. Nothing here communicates."""
+"""Files to rows, rows to token sequences, their order, and the plan of a step. Nothing here communicates."""

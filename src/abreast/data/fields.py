@@ -10,7 +10,7 @@ from abreast.errors import InputError
 
 Messages = list[dict[str, Any]]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", **dict.fromkeys(("gpt", "chatgpt", "bot"), "assistant")}
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,18 +68,20 @@ def check_vocabulary(name: str, ids: np.ndarray, vocabulary: int) -> None:
 
 def template_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     """What a row passes to the chat template."""
-    options = present(fields.get("chat_template_kwargs") or {})
+    if not isinstance(given := fields.get("chat_template_kwargs") or {}, Mapping):
+        raise InputError(f"field 'chat_template_kwargs' holds {_sample(given)}, where a dict is needed.")
+    options = present(given)
     tools = fields.get("tools")
     try:
         tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"field 'tools' is not JSON ({error}). Give a list of tool schemas.") from None
     return {**options, "tools": tools} if tools else options
 
 
 def _message(name: str, message: Any) -> dict[str, Any]:
-    if isinstance(message, Mapping) and "from" in message and "value" in message:
-        message = {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"]}
+    if isinstance(message, Mapping) and isinstance(message.get("from"), str) and "value" in message:
+        message = _from_sharegpt(name, message["from"].lower(), message["value"])
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"field {name!r} holds {_sample(message)}, where a dict of 'role' and 'content' is needed.")
     kept = {key: value for key, value in message.items() if value is not None}
@@ -88,6 +90,17 @@ def _message(name: str, message: Any) -> dict[str, Any]:
     if not isinstance(kept.get("content"), list):
         text(f"{name}.content", kept.get("content"))
     return kept
+
+
+def _from_sharegpt(name: str, speaker: str, value: Any) -> dict[str, Any]:
+    if speaker != "function_call":
+        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}
+    try:
+        calls = json.loads(text(f"{name}.value", value))
+    except (json.JSONDecodeError, RecursionError):
+        raise InputError(f"field {name!r} is a function call, but {_sample(value)} is not JSON. Mend it.") from None
+    calls = calls if isinstance(calls, list) else [calls]
+    return {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
 
 
 def _sample(value: Any) -> str:

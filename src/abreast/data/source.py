@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from abreast.data.keys import key
+from abreast.data.located import Located
 from abreast.data.order import shuffled
 from abreast.errors import InputError
 
@@ -17,10 +18,15 @@ SHUFFLE_WINDOW = 1000
 
 
 class Record(NamedTuple):
-    """A row as the user gave it, and its number from 0."""
+    """A row as the user gave it, and its number from 0. `place` is its file and line, where those are known."""
 
     number: int
     fields: dict[str, Any]
+    place: str = ""
+
+    @property
+    def where(self) -> str:
+        return self.place or f"row {self.number}"
 
 
 class Table:
@@ -104,7 +110,8 @@ def _indexable(data: Any) -> bool:
 def _record(name: str, number: int, row: Any, blank: dict[str, None]) -> Record:
     if not isinstance(row, Mapping):
         raise InputError(f"{name}, row {number} is a {type(row).__name__}. Each row must be a dict of columns.")
-    return Record(number, {**blank, **{column: _listed(value) for column, value in row.items()}})
+    fields = {**blank, **{column: _listed(value) for column, value in row.items()}}
+    return Record(number, fields, row.place if isinstance(row, Located) else "")
 
 
 def _listed(value: Any) -> Any:

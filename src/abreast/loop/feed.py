@@ -175,13 +175,19 @@ class _Share(NamedTuple):
     encoded: list[Any]
 
 
+def encode(name: str, recipe: Recipe, record: Record) -> Any:
+    """One row of the data set `name`. An error says which."""
+    try:
+        return recipe.encode(record.fields)
+    except InputError as error:
+        place = record.place or f"{name}, {record.where}"
+        raise InputError(f"{place}: {error}") from None
+
+
 def _encode(name: str, recipe: Recipe, records: list[Record]) -> _Share:
     encoded = []
     for record in records[world.share(len(records))]:
-        try:
-            encoded.append(recipe.encode(record.fields))
-        except InputError as error:
-            raise InputError(f"{name}, row {record.number}: {error}") from None
+        encoded.append(encode(name, recipe, record))
         guard.advance()
     return _Share(records, fingerprint(records), encoded)
 

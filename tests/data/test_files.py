@@ -1,0 +1,222 @@
+import csv
+import gzip
+import io
+import json
+import time
+import unicodedata
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from abreast import InputError
+from abreast.data import files, rows
+from abreast.data.columns import STANDARD
+from abreast.data.files.objects import NESTING_LIMIT
+from abreast.data.files.text import ROW_LIMIT
+
+CSV = 'prompt,completion\n"Café, s\'il vous plaît",007\n"Say ""no""\nagain",NA\nThe sky is, blue\n'
+ROWS = [
+    {"prompt": "Café, s'il vous plaît", "completion": "007"},
+    {"prompt": 'Say "no"\nagain', "completion": "NA"},
+    {"prompt": "The sky is", "completion": " blue"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(name, content, encoding=None):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(files.read(Path(name), files.Reading(encoding, STANDARD)))
+
+
+def table(rows, header=("prompt", "completion"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([header, *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL)])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_change_nothing(name, text, encoding, line_end):
+    assert read(name, text.replace("\n", line_end).encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(table(ROWS, delimiter=separator) for separator in ";\t|"),
+        table(ROWS, quoting=csv.QUOTE_ALL),
+        table(ROWS, ("Prompt ", " COMPLETION")),
+        table([{"index": n, **row} for n, row in enumerate(ROWS)], ("", "prompt", "completion")),
+        table([{**row, "": ""} for row in ROWS], ("prompt", "completion", "")) + ",,\n,,\n",
+        "Spring report,\n,\n" + CSV,
+        "Messages\n" + CSV,
+        "# Exported: May 1, 2024\n# By: it's \"us\n" + CSV,
+        "sep=;\n" + table(ROWS, delimiter=";"),
+        f"```csv\n{CSV}```\n",
+        CSV.replace("NA\n", "NA\n\n   \n\ufeffprompt,completion\n").rstrip("\n"),
+        CSV.replace(",007", ", 007 "),
+        'prompt, completion\n"Café, s\'il vous plaît", 007\n"Say ""no""\nagain", NA\nThe sky is, " blue"\n',
+        'prompt, completion\n"Café, s\'il vous plaît","007"\n"Say ""no""\nagain", NA\nThe sky is," blue"\n',
+        unicodedata.normalize("NFD", CSV),
+    ],
+)
+def test_a_table_as_people_save_it(text):
+    assert read("a.CSV", text) == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        json.dumps({"version": 1, "data": ROWS}),
+        "\n\n".join(json.dumps(row, indent=2) for row in ROWS),
+        JSONL.replace("\n", ",\n  \n"),
+        json.dumps([{name: unicodedata.normalize("NFD", text) for name, text in row.items()} for row in ROWS]),
+    ],
+)
+def test_json_as_people_save_it(text):
+    assert read("a.json", text) == read("a.jsonl.gz", gzip.compress(text.encode())) == ROWS
+
+
+def test_quotations_and_commas_stay_where_a_file_has_no_quoting():
+    assert read("a.tsv", 'prompt\tcompletion\n"No," he said\t5" wide\n') == [
+        {"prompt": '"No," he said', "completion": '5" wide'}
+    ]
+    texts = ["One, text, two; three", "Four, five"]
+    assert read("a.csv", f'text\n{texts[0]}\n"{texts[1]}"\n') == [{"text": text} for text in texts]
+
+
+def test_a_text_file_has_a_row_on_each_line():
+    found = read("a.txt", "  one \r\n\r\ntwo\u2028too")
+    assert [(row.place, row["text"]) for row in found] == [
+        ("a.txt, line 1", "  one"),
+        ("a.txt, line 3", "two\u2028too"),
+    ]
+
+
+def test_a_row_knows_the_line_that_it_starts_on(caplog):
+    assert [row.place for row in read("a.csv", "Title\n\n" + CSV)] == [f"a.csv, line {n}" for n in (4, 5, 7)]
+    assert "the header is in line 3. Left out: 1 line above it" in caplog.text
+    assert [row.place for row in read("a.json", json.dumps(ROWS, indent=1))] == [
+        f"a.json, line {n}" for n in (2, 6, 10)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет, мир", "cp1251"), ("你好", "gbk"), ("こんにちは", "shift_jis"), ("Zażółć gęślą", "cp1250")],
+)
+def test_another_encoding_is_not_guessed_at_but_can_be_named(text, encoding):
+    content = f"one\n{text}\n".encode(encoding)
+    with pytest.raises(InputError, match=r"a\.txt, line 2: .*--dataset_encoding"):
+        read("a.txt", content)
+    assert read("a.txt", content, encoding)[1] == {"text": text}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.csv", "", "a.csv has no rows"),
+        ("a.csv", "prompt,completion\n", "a.csv has no rows"),
+        ("a.csv", CSV + "one, two, three\n", "line 6: the row has 3 cells, and the header 2"),
+        ("a.csv", CSV + "one\n", "line 6: the row has 1 cell"),
+        ("a.csv", CSV + '"one,two\nthree,four\n', "line 6: a quote opens"),
+        ("a.csv", CSV + '"No" he said,two\n', "line 6: a cell goes on after its closing quote"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
+        ("a.csv", CSV.encode() + "déjà,vu\n".encode("cp1252"), "line 6: it is not in utf-8"),
+        ("a.csv", CSV.encode("cp1252") + "déjà,vu\n".encode(), "line 6: it is not in windows-1252"),
+        ("a.jsonl", JSONL + "{'text': 1}\n" + JSONL, "line 4: it is not JSON"),
+        ("a.jsonl", JSONL + '{"text": "a"\n' + JSONL, "line 4: it is not JSON. .* in line 5"),
+        ("a.jsonl", JSONL + '{"text": "a', "line 4: it is not JSON. Unterminated"),
+        ("a.jsonl", JSONL + '"text"\n', "line 4: it holds 'text', where an object is needed"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: the key 'text' is there twice"),
+        ("a.json", "\n[" + JSONL, "line 2: the list that starts here has no end"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "rows under 'train' and 'test'"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
+)
+def test_what_is_broken_is_named_with_its_line(name, content, said):
+    with pytest.raises(InputError, match=said):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "more"),
+    [("a.jsonl", '\n{"text": "', "x"), ("a.txt", "\n", "x"), ("a.csv", 'text,id\n"', "x" * 999 + "\n")],
+    ids=["jsonl", "txt", "csv"],
+)
+def test_a_row_past_the_limit_is_refused_quickly(name, start, more):
+    started = time.process_time()
+    with pytest.raises(InputError, match="line 2: the row has over 16,777,216 characters"):
+        read(name, start + more * (2 * ROW_LIMIT // len(more)))
+    assert time.process_time() - started < 3
+
+
+def test_a_list_on_one_line_may_be_longer_than_a_row():
+    row = {"text": "x" * 2**20}
+    assert read("a.json", json.dumps([row] * 17)) == [row] * 17
+
+
+def test_nesting_has_a_limit():
+    def nested(levels):
+        return '{"a":' * levels + "1" + "}" * levels
+
+    assert read("a.jsonl", nested(NESTING_LIMIT)) == [json.loads(nested(NESTING_LIMIT))]
+    for levels in (NESTING_LIMIT + 1, 10**6):
+        with pytest.raises(InputError, match="line 1: it is nested over 32 levels"):
+            read("a.jsonl", nested(levels))
+
+
+cells = st.text("ab0é漢 ,;|\t\n\"'\\{[#", min_size=1, max_size=12).filter(lambda text: text.strip() and text[-1] != " ")
+tables = st.lists(st.builds(lambda a, b: {"prompt": a, "completion": b}, cells, cells), min_size=1, max_size=5)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+@given(tables, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), st.booleans())
+def test_what_a_csv_writer_wrote_is_read_back(folder, written, separator, quoting, wide):
+    text = table(written, delimiter=separator, quoting=quoting)
+    assert read(folder / "a.csv", text.encode("utf-16" if wide else "utf-8")) == written
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | cells, lambda v: st.lists(v) | st.dictionaries(cells, v)
+)
+
+
+@given(st.lists(st.fixed_dictionaries({"text": values}), min_size=1, max_size=4), st.booleans(), st.integers(0, 60))
+def test_json_is_read_back_wherever_a_block_ends(folder, written, escaped, early):
+    text = " " * (2**16 - early) + json.dumps(written, ensure_ascii=escaped, indent=0)
+    assert read(folder / "a.json", text) == written
+
+
+@given(st.sampled_from([("a.csv", CSV), ("a.jsonl", JSONL)]), st.integers(0, 160), st.binary(max_size=4))
+def test_damage_gives_rows_or_an_error_that_names_the_file(folder, sample, at, noise):
+    name, content = folder / sample[0], sample[1].encode()
+    try:
+        places = [row.place for row in read(name, content[:at] + noise + content[at + 1 :])]
+    except InputError as error:
+        places = [str(error)]
+    assert places
+    assert all(place.startswith(str(name)) for place in places)
+
+
+@given(st.sets(st.integers(0, 9)))
+def test_a_split_keeps_every_row_once_and_in_order(folder, held):
+    spool = rows.spooled(read(folder / "a.txt", "\n".join("0123456789")))
+    kept, out = ([int(row["text"]) for row in part] for part in spool.split(held))
+    assert (kept, out) == ([n for n in range(10) if n not in held], sorted(held))
+
+
+def test_a_large_file_waits_on_disk(monkeypatch):
+    monkeypatch.setattr(rows, "_IN_MEMORY", 10)
+    spool = rows.spooled(read("a.csv", CSV))
+    assert [spool[2], spool[0], spool[1].place] == [ROWS[2], ROWS[0], "a.csv, line 3"]
