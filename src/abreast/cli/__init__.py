@@ -1,17 +1,26 @@
 """The `abreast` command. A subcommand is a module with `add_to(subcommands)`, which imports nothing slow."""
 
-import argparse
 from collections.abc import Sequence
 
-from . import guard
+from abreast.errors import InputError
 
-SUBCOMMANDS = (guard,)
+from . import check, guard, mistakes, report, train
+from .parser import Parser
+
+SUBCOMMANDS = (train, check, report, guard)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="abreast", description="Post-train language models.")
+    parser = Parser(
+        prog="abreast", description="Post-train language models.", epilog="Each command has its own --help."
+    )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in SUBCOMMANDS:
         module.add_to(subcommands)
-    flags = parser.parse_args(arguments)
-    flags.run(flags)
+    try:
+        flags = parser.parse_args(arguments)
+        flags.run(flags)
+    except InputError as error:
+        mistakes.end(error)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

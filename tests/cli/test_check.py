@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from abreast.cli.terminal import inert
+from tests import tiny
+from tests.cli.command import jsonl, logged, run, workplace  # noqa: F401
+
+ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6 --global_batch_size 8"
+PAIR = {"prompt": "the cat", "chosen": " sat", "rejected": " ran far"}
+
+
+def check(capsys, method, rows, flags=""):
+    capsys.readouterr()
+    run(f"check {method} --dataset_name {jsonl('a.jsonl', rows)} --json {flags}")
+    return json.loads(capsys.readouterr().out)
+
+
+def marked(row):
+    spans = [sequence["spans"] for sequence in row["sequences"]]
+    return ["".join(f"[{span['text']}]" if span["trained"] else span["text"] for span in one) for one in spans]
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "flags", "expected"),
+    [
+        ("sft", {"prompt": "the", "completion": "cat"}, "--as_chat", ["<|user|>the<|end|><|assistant|>[cat<|end|>]"]),
+        ("sft", {"text": "漢 cat"}, "--packing", ["[漢 cat<|end|>]"]),
+        ("dpo", PAIR, "--precompute_ref_log_probs", ["the cat[ sat<|end|>]", "the cat[ ran far<|end|>]"]),
+        ("kto", {"prompt": "the cat", "completion": " sat", "label": False}, "", ["the cat[ sat<|end|>]"]),
+        ("reward", PAIR, "--use_peft", ["the cat sat[<|end|>]", "the cat ran far[<|end|>]"]),
+        ("ppo", {"prompt": "the cat"}, ONLINE, ["the cat"]),
+    ],
+)
+def test_trained_tokens_are_marked_and_nothing_is_written(method, row, flags, expected, capsys):
+    found = check(capsys, method, [row], flags)
+    assert (found["format"], found["rows"][0]["place"], marked(found["rows"][0])) == (1, "a.jsonl, line 1", expected)
+    assert not Path("out").exists()
+    run(f"check {method} --dataset_name a.jsonl {flags}")
+    assert expected[0].replace("[", "«").replace("]", "»") in capsys.readouterr().out
+
+
+def test_lengths_and_losses_are_counted(capsys):
+    rows = [
+        {"input_ids": [9] * size, "completion_mask": [0] * at + [1] * (size - at)}
+        for size, at in [(5, 2), (12, 4), (20, 9)]
+    ]
+    found = check(capsys, "sft", rows, "--max_length 8")
+    assert [found["lengths"][name] for name in ("min", "median", "max")] == [5, 12, 20]
+    assert [(part["from"], part["to"]) for part in found["lengths"]["histogram"] if part["rows"]] == [
+        (5, 6),
+        (11, 12),
+        (19, 20),
+    ]
+    assert found["truncation"] == {
+        "max_length": 8,
+        "shortened_rows": 1,
+        "left_out_rows": 1,
+        "first": "a.jsonl, line 2",
+        "tokens": 37,
+        "lost_tokens": 4 + 20,
+        "trained_tokens": 3 + 8 + 11,
+        "lost_trained_tokens": 4 + 11,
+    }
+    assert "the first is a.jsonl, line 3" in found["warnings"][0]
+
+
+def test_the_plan_is_that_of_the_run(capsys):
+    plan = check(capsys, "sft", tiny.answers(19), "--processes 3 --per_device_train_batch_size 2")["plan"]
+    assert (plan["global_batch_size"], plan["pinned"], [rank["rows"] for rank in plan["ranks"]]) == (6, False, [2] * 3)
+    run("sft --dataset_name a.jsonl --global_batch_size 6")
+    assert (plan["steps"], plan["tokens"]) == (len(logged("loss")), logged("num_tokens")[0])
+
+
+def test_the_samples_are_those_of_the_first_step(capsys):
+    samples = check(capsys, "grpo", tiny.prompts(5), ONLINE)["samples"]
+    rewards = [completion["reward"] for sample in samples for completion in sample["completions"]]
+    run(f"grpo --dataset_name a.jsonl {ONLINE} --max_steps 1")
+    assert [sum(rewards) / 8] == pytest.approx(logged("reward"))
+
+
+def test_memory_follows_what_is_trained(capsys):
+    size = 4 * tiny.model().num_parameters()
+    whole = check(capsys, "dpo", [PAIR], "--optim adamw_torch")["memory"]["parts"]
+    assert [whole[name] / size for name in ("weights", "gradients", "optimizer", "reference")] == [1, 1, 2, 1]
+    adapted = check(capsys, "dpo", [PAIR], "--use_peft --lora_r 1 --dtype bfloat16")["memory"]["parts"]
+    assert adapted["weights"] - adapted["gradients"] == size / 2
+    assert 0 < adapted["reference"] == adapted["gradients"] < size / 20
+
+
+def test_text_stays_inert_and_advice_is_given(capsys):
+    text = "[bold]a[/] :smile: \x1b]0;title\x07\x9b\u202e\r"
+    Path("flat.py").write_text("def same(completions):\n    print('noise')\n    return [0] * len(completions)\n")
+    flags = "--reward flat.py:same --max_completion_length 2"
+    assert check(capsys, "grpo", [{"prompt": text}], flags)["samples"][0]["prompt"] == text
+    run(f"check grpo --dataset_name a.jsonl {flags}")
+    page = capsys.readouterr().out
+    assert page.count(r"[bold]a[/] :smile: \x1b]0;title\x07\x9b\u202e\r") == 2
+    assert all(line == inert(line) for line in page.split("\n"))
+    assert "add --as_chat" in page
+    assert "would teach nothing" in page

@@ -1,0 +1,164 @@
+import dataclasses
+import enum
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from abreast.cli import launch, main
+from abreast.cli.flags import help, sorting, values
+from abreast.cli.flags.words import Given
+from abreast.cli.methods import METHODS
+from tests import tiny
+from tests.cli.command import jsonl, read, refusal, workplace  # noqa: F401
+
+SFT = "sft --dataset_name a.jsonl"
+
+
+def test_help_imports_nothing_slow():
+    code = (
+        "import sys; from abreast.cli import main; main(['grpo', '--help']); main(['check', '--help']); "
+        "print({'torch', 'numpy', 'rich', 'transformers', 'yaml'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("\nset()\n")
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_help_fits_a_screen_and_the_rest_is_behind_help_all(name, capsys):
+    short = help.short(METHODS[name])
+    assert len(short.splitlines()) <= 24
+    assert max(map(len, short.splitlines())) <= 80
+    main([name, "--help-all"])
+    listed = set(re.findall(r"--(\w+)", capsys.readouterr().out.removeprefix(short)))
+    known = {flag for group in sorting.groups_of(METHODS[name]) for flag in sorting.hints(group)}
+    assert listed >= known - sorting.FOR_SCRIPTS.keys()
+    assert set(re.findall(r"--(\w+)", short)) <= {*known, "config", "help"}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_default_can_be_written_as_a_flag(name):
+    for group in sorting.groups_of(METHODS[name]):
+        for field in dataclasses.fields(group):
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            default = default.value if isinstance(default, enum.Enum) else default
+            if field.init:
+                word = json.dumps(default) if isinstance(default, dict | list) else str(default)
+                assert values.read(Given(field.name, [word], field.name), sorting.hints(group)[field.name]) == default
+
+
+def test_flags_are_read_by_their_types():
+    job = read(
+        "grpo --dataset_name a --max-steps=1e3 --seed -1 --no_shuffle_dataset --bf16 False --reward_weights 1 -0.5 "
+        "--report_to none --max_completion_length None --generation_kwargs '{\"top_k\": 3}' --scale_rewards false "
+        "--resume_from_checkpoint --run_name 007 --reward_funcs a b --reward c"
+    )
+    assert job.rewards.reward == ["a", "b", "c"]
+    assert {name: repr(job.config[name]) for name in list(job.config)[6:]} == {
+        "max_steps": "1000",
+        "seed": "-1",
+        "shuffle_dataset": "False",
+        "bf16": "False",
+        "reward_weights": "[1.0, -0.5]",
+        "report_to": "'none'",
+        "max_completion_length": "None",
+        "generation_kwargs": "{'top_k': 3}",
+        "scale_rewards": "False",
+        "resume_from_checkpoint": "True",
+        "run_name": "'007'",
+    }
+
+
+def test_a_yaml_file_of_trl_is_read_and_the_command_line_overrides_it():
+    Path("run.yaml").write_text(
+        "env:\n  ABREAST_TEST: 1\ndataset_name: a.jsonl\neval_strategy: no\nweight_decay: 1e-2\nmax_length: null\n"
+        "lr_scheduler_kwargs: {min_lr: 1e-6}\nseed: 1\nuse_peft: false\nlora_r: 4\nloss_type: [sigmoid, sft]\n",
+        encoding="utf-16",
+    )
+    job = read("dpo --seed 2 --config run.yaml")
+    names = ("eval_strategy", "weight_decay", "max_length", "lr_scheduler_kwargs", "seed", "loss_type")
+    assert [job.config[name] for name in names] == ["no", 0.01, None, {"min_lr": 1e-6}, 2, ["sigmoid", "sft"]]
+    assert (os.environ["ABREAST_TEST"], job.notes) == ("1", ["lora_r has no effect: use_peft is off."])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (
+            "seed: 1\nlearning_rat: 2",
+            "run.yaml, line 2: learning_rat is not a setting of sft. Did you mean learning_rate?",
+        ),
+        ("seed: 1\nseed: 2", "run.yaml, line 2: seed is set in line 1 too"),
+        ("seed: [1]", "run.yaml, line 1: seed needs a whole number, not this list"),
+        ("seed: 1\n  a: b", "run.yaml, line 2: it is not YAML"),
+        ("seed: !!python/name:os.system []", "run.yaml, line 1: it is not YAML"),
+        ("- seed", "run.yaml holds no settings"),
+    ],
+)
+def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, said, capsys):
+    Path("run.yaml").write_text(content)
+    assert said in refusal(capsys, f"{SFT} --config run.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["stf"], "Use one of sft, grpo"),
+        (["grop"], "Did you mean grpo?"),
+        (["report", "out", "--outptu", "a"], "Did you mean --output?"),
+        (["check", "--dataset_name", "a"], "check needs a method first"),
+        (["sft", "a.jsonl"], "'a.jsonl' follows no flag"),
+        (["sft", "--dataset_name", "a.jsonl"], "sft needs a model"),
+        (f"{SFT} --lerning_rate 1", "--lerning_rate is not a setting of sft. Did you mean --learning_rate?"),
+        (f"{SFT} --dataset a", "Did you mean --dataset"),
+        (f"{SFT} --beta 1", "It is for grpo, rloo, dpo, kto."),
+        (f"{SFT} --max_steps 1.5", "--max_steps needs a whole number, not '1.5'"),
+        (f"{SFT} --max_steps", "--max_steps needs a value"),
+        (f"{SFT} --run_name a b", "--run_name takes one value"),
+        (f"{SFT} --lora_r 4", "--lora_r would have no effect without --use_peft"),
+        (f"{SFT} --push_to_hub", "push_to_hub=True is refused"),
+        (f"{SFT} --lr_scheduler_type cosin", "cosin is not a valid"),
+        (f"{SFT} --dtype half", "--dtype half is refused"),
+        (f"{SFT} --load_in_4bit --load_in_8bit", "exclude each other"),
+        (f"{SFT} --use_peft --lora_target_modules nothing", "nothing"),
+        (f"{SFT} --model_name_or_path ./modle", "There is no model at ./modle"),
+        (f"{SFT} --output_dir a.jsonl/out", "--output_dir a.jsonl/out cannot be written"),
+        (f"{SFT} --config none.yaml", "none.yaml cannot be read: No such file"),
+        (f"{SFT} --processes 0", "at least 1"),
+        (f"{SFT} --accelerate_config zero2", "there is no file zero2"),
+        (f"{SFT} --nnodes 2 --mixed_precision bf16", "--nnodes is for torchrun"),
+        (f"{SFT} --max_restarts many", "torchrun: argument --max-restarts"),
+        ("sft --dataset_name b.jsonl --processes 2", "There is no file b.jsonl. Did you mean a.jsonl?"),
+        ("sft --dataset_name '\x1b[2J.csv'", r"There is no file \x1b[2J.csv"),
+        ("grpo --dataset_name a.jsonl", "grpo needs a reward"),
+        ("ppo --dataset_name a.jsonl --steps 3", "--steps is refused: only a script would read it. Use --max_steps."),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, said, capsys):
+    jsonl("a.jsonl", tiny.answers(3))
+    assert said in refusal(capsys, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "processes"),
+    [
+        ("--num_processes 2", "--nproc_per_node=2 --standalone", 2),
+        ("--nproc_per_node 3 --nnodes 2 --node-rank 1", "--nproc_per_node=3 --nnodes=2 --node-rank=1", 6),
+        ("--accelerate_config a.yaml", "--config_file=a.yaml --num_processes=8", 8),
+        ("--accelerate_config a.yaml --processes 3", "--config_file=a.yaml --num_processes=6", 6),
+        ("--num_processes 2 --mixed_precision bf16", "--num_processes=2 --mixed_precision=bf16", 2),
+    ],
+)
+def test_launchers_get_their_own_flags(flags, arguments, processes):
+    Path("a.yaml").write_text("num_machines: 2\nnum_processes: 8\n")
+    launcher = launch.choose(read(f"{SFT} {flags}"))
+    assert (" ".join(launcher.arguments), launcher.processes) == (arguments, processes)
+
+
+def test_a_launched_process_launches_no_more(capsys):
+    os.environ.update(RANK="0", LOCAL_WORLD_SIZE="2")
+    assert launch.choose(read(f"{SFT} --processes 2")) is None
+    assert "a launcher has started this process already" in refusal(capsys, f"{SFT} --processes 3")

@@ -1,0 +1,133 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from abreast.cli import rewards
+from tests import runs, tiny
+from tests.cli.command import jsonl, logged, refusal, run, words, workplace  # noqa: F401
+
+ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6"
+REWARDS = """
+import asyncio
+
+async def later(completions, number):
+    await asyncio.sleep(0)
+    return [float(n) for n in number]
+
+def broken(completions, **columns):
+    return columns["nothing"]
+
+def infinite(completions, number, **_):
+    return [float("inf") if n == 2 else 0.0 for n in number]
+"""
+
+
+def saved_weights(folder="out"):
+    return runs.weights(transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
+def launched(line):
+    return subprocess.run([sys.executable, "-m", "abreast", *words(line)], capture_output=True, text=True, timeout=240)
+
+
+def test_a_spreadsheets_file_gives_the_run_that_a_script_gives():
+    rows = tiny.answers(19)
+    lines = [f"{row['prompt'][0]['content']};{row['completion'][0]['content']}" for row in rows]
+    Path("a.csv").write_bytes("\r\n".join(["Our rows;", "Question;Answer ", *lines]).encode("utf-16"))
+    run("sft --dataset_name a.csv --columns prompt=question,completion=answer --as_chat --global_batch_size 8")
+    expected = runs.outcome(runs.sft(rows, output_dir="script"))
+    runs.assert_same_weights(expected.start, expected.end, saved_weights())
+
+
+@pytest.mark.parametrize(
+    ("method", "rows", "flags", "saved"),
+    [
+        ("grpo", tiny.prompts, ONLINE, "model.safetensors"),
+        ("rloo", tiny.prompts, f"{ONLINE} --dataset_streaming", "model.safetensors"),
+        ("ppo", tiny.prompts, f"{ONLINE} --ppo_epochs 1 --use_peft", "v_head.safetensors"),
+        ("dpo", tiny.pairs, "--use_peft --lora_target_modules all-linear --dtype bfloat16", "adapter_config.json"),
+        ("kto", tiny.judged, "", "model.safetensors"),
+        ("reward", tiny.pairs, "--use_peft", "adapter_config.json"),
+    ],
+)
+def test_each_method_trains_evaluates_and_saves(method, rows, flags, saved):
+    jsonl("a.jsonl", rows(6))
+    run(f"{method} --dataset_name a.jsonl --eval_dataset_name a.jsonl --global_batch_size 8 --max_steps 2 {flags}")
+    assert len(logged("loss")) == 2
+    assert len(logged("eval_runtime")) == 1
+    assert Path("out", saved).is_file()
+
+
+def test_rewards_of_each_kind_are_scored_without_training():
+    jsonl("a.jsonl", [{"Prompt": "the cat", "Number": 3}])
+    Path("mine.py").write_text(REWARDS)
+    tiny.saved(tiny.scorer(), "judge")
+    run(
+        "grpo --dataset_name a.jsonl --do_train false --max_completion_length 4 --reward_model_name_or_path judge "
+        """--reward mine.py:later get_soft_overlong_punishment 'get_regex_reward(r"^.*", name="any")'"""
+    )
+    assert (logged("eval_rewards/later/mean"), logged("eval_rewards/any/mean")) == ([3], [1])
+    assert len(logged("eval_rewards/judge/mean")) == 1
+    assert not Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("reward", "said"),
+    [
+        ("accuracy_rewrd", "Did you mean accuracy_reward?"),
+        ("get_regex_reward", "write 'get_regex_reward(pattern"),
+        ("'get_regex_reward(open(\"x\"))'", "with numbers or quoted text"),
+        ("mine.py", "names no function"),
+        ("mien.py:later", "there is no file mien.py. Did you mean mine.py?"),
+        ("mine.py:latr", "mine.py has no function latr. Did you mean later?"),
+        ("bad.py:f", "raised ZeroDivisionError at bad.py, line 2"),
+        ("mine.py:broken", "The reward function broken raised KeyError at mine.py, line 9: 'nothing'"),
+        ("mine.py:infinite", "Row 2 is a.jsonl, line 3."),
+    ],
+)
+def test_a_mistake_in_a_reward_gets_one_line(reward, said, capsys):
+    jsonl("a.jsonl", tiny.prompts(3))
+    Path("mine.py").write_text(REWARDS)
+    Path("bad.py").write_text("\n1 / 0\n")
+    assert said in refusal(capsys, f"grpo --dataset_name a.jsonl --max_completion_length 2 --reward {reward}")
+
+
+def test_only_ready_rewards_are_loaded_by_a_launcher():
+    specs = ["accuracy_reward", "get_regex_reward('a.b:c')", "mine.py:f", "package.module.f(1.5)"]
+    assert [rewards.is_ready_made(spec) for spec in specs] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("streaming", ["false", "true"])
+def test_what_a_trainer_finds_in_a_row_names_the_line(streaming, capsys):
+    Path("a.jsonl").write_text('{"text": "the cat"}\n\n{"text": 7}\n')
+    line = f"sft --dataset_name a.jsonl --max_steps 1 --dataset_streaming {streaming}"
+    assert "error: a.jsonl, line 3: field 'text' holds 7" in refusal(capsys, line)
+
+
+def test_a_run_resumes():
+    line = f"sft --dataset_name {jsonl('a.jsonl', tiny.answers(9))} --max_steps 3 --save_strategy steps --save_steps 2"
+    run(line)
+    run(f"{line} --output_dir again --resume_from_checkpoint out/checkpoint-2")
+    assert runs.digest(saved_weights("again")) == runs.digest(saved_weights())
+
+
+def test_two_processes_give_the_run_of_one():
+    Path("random.py").write_text("raise SystemExit('a file of the working folder stood in for a module')")
+    line = f"sft --dataset_name {jsonl('a.jsonl', tiny.answers(9))} --global_batch_size 4 --max_steps 2"
+    command = [sys.executable, "-P", "-m", "abreast", *words(f"{line} --output_dir two --processes 2")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("on 2 processes") == result.stderr.count("The model is saved in two.") == 1
+    run(line)
+    runs.assert_same_weights(saved_weights("model"), saved_weights(), saved_weights("two"))
+
+
+def test_a_mistake_that_launched_processes_find_is_said_once():
+    jsonl("a.jsonl", [{"text": "the cat"}, {"text": 7}])
+    result = launched("sft --dataset_name a.jsonl --processes 2")
+    said = [line for line in result.stderr.splitlines() if not line.startswith("abreast: Global batch")]
+    assert said == ["abreast: error: a.jsonl, line 2: field 'text' holds 7, where text is needed."]
+    assert result.returncode == 2
