@@ -1,9 +1,10 @@
 """Data parallelism: each rank holds the whole model, and computes the units that the plan deals it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from abreast.data.keys import key, seeded
 from abreast.data.sequence import Row
 from abreast.loop.gradients import FixedPointSum, FloatSum, GradientSum
 from abreast.loop.passes import Passes
+from abreast.loop.scaling import LossScale
 from abreast.loop.step import Loss, Step
 from abreast.model.network import Network
 from abreast.ranks import world
@@ -32,11 +34,19 @@ class Engine(Generic[N]):
     seed: int = 0
     exact: bool = False
     bucket_bytes: int = 2**25
+    loss_scale: LossScale | None = None
+
+    _interruptible: ClassVar[bool] = True
 
     @contextmanager
     def whole(self) -> Iterator[N]:
         """The policy with all its weights on this rank, to be run without the others. All ranks enter together."""
         yield self.policy
+
+    @contextmanager
+    def saveable(self) -> Iterator[Any]:
+        """The model, with all that is saved of it on rank 0. All ranks enter together."""
+        yield self.policy.model
 
     def survey(
         self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Any], T], policy: Network | None = None
@@ -46,14 +56,13 @@ class Engine(Generic[N]):
         units, hands = self._plan(rows)
 
         def local() -> dict[int, list[T]]:
-            found: dict[int, list[T]] = {unit: [] for unit in hands[world.rank()]}
+            found: dict[int | None, list[T]] = defaultdict(list)
             with network.running(learn=False):
-                passes = Passes(network, rows, units, lambda unit, *scored: found[unit].append(read(*scored)))
-                self._run(passes, hands)
-            return found
+                self._run(Passes(network, rows, units, lambda unit, *scored: found[unit].append(read(*scored))), hands)
+            return {unit: found[unit] for unit in hands[world.rank()]}
 
         with phase("survey"):
-            return _in_order(together(label, local))
+            return _in_order(together(label, local, interruptible=self._interruptible))
 
     def evaluate(self, step: Step) -> Statistics:
         def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
@@ -65,9 +74,9 @@ class Engine(Generic[N]):
         """Leave the gradient of the step's loss in the weights' `grad`, the same on every rank."""
         units, hands = self._plan(step.rows, step.settled)
         total = self._gradient_sum(len(units))
-        figures: dict[int, list[Statistics]] = {unit: [] for unit in hands[world.rank()]}
+        figures: dict[int | None, list[Statistics]] = defaultdict(list)
 
-        def visit(unit: int, numbers: tuple[int, ...], scores: Any) -> torch.Tensor:
+        def visit(unit: int | None, numbers: tuple[int, ...], scores: Any) -> torch.Tensor:
             loss = step.loss(numbers, scores)
             figures[unit].append(_figures(loss))
             return loss.shares["loss"]
@@ -81,7 +90,7 @@ class Engine(Generic[N]):
         def local() -> tuple[dict[int, list[Statistics]], list[bool]]:
             with self.policy.running(learn=True), total.gathering():
                 self._run(Passes(self.policy, step.rows, units, visit, total.backward, around), hands)
-            return {unit: [combine(parts)] for unit, parts in figures.items()}, total.reached()
+            return {unit: [combine(figures[unit])] for unit in hands[world.rank()]}, total.reached()
 
         with phase("learn"):
             ranks, reached = zip(*together("merge statistics", local, interruptible=False), strict=True)
@@ -92,7 +101,13 @@ class Engine(Generic[N]):
 
     def _gradient_sum(self, units: int) -> GradientSum:
         weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]
-        return FixedPointSum(weights, self.bucket_bytes, units) if self.exact else FloatSum(weights, self.bucket_bytes)
+        if self.exact:
+            return FixedPointSum(weights, self.bucket_bytes, self._scale, units)
+        return FloatSum(weights, self.bucket_bytes, self._scale)
+
+    @property
+    def _scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
 
     def _run(self, passes: Passes, hands: list[list[int]]) -> None:
         passes.run(hands[world.rank()], apart=self._keeps_units)

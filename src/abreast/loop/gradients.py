@@ -20,10 +20,13 @@ _PIECE = 2**18  # elements converted at a time, so that the temporaries stay in 
 
 
 class GradientSum(ABC):
-    """One step's gradient, from this rank's backward passes to the sum over all ranks."""
+    """One step's gradient, from this rank's backward passes to the sum over all ranks.
 
-    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int) -> None:
-        self._weights, self._bucket_bytes = weights, bucket_bytes
+    Losses are multiplied by `scale`, and the sum is divided by it.
+    """
+
+    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int, scale: float) -> None:
+        self._weights, self._bucket_bytes, self._scale = weights, bucket_bytes, scale
         for weight in weights:
             weight.grad = None
 
@@ -32,6 +35,9 @@ class GradientSum(ABC):
         return interrupts.allowed()
 
     def backward(self, tensors: list[torch.Tensor], gradients: list[torch.Tensor] | None, last: bool) -> None:
+        """From a loss, or from a prefix's tensors and the `gradients` that have come back to them."""
+        if gradients is None and self._scale != 1:
+            tensors = [loss * self._scale for loss in tensors]
         torch.autograd.backward(tensors, gradients)
 
     def end_unit(self) -> None:  # noqa: B027
@@ -45,6 +51,10 @@ class GradientSum(ABC):
     def reduce(self, reached: list[bool]) -> None:
         """Leave the whole sum in `grad`. A weight that no rank reached keeps None, so optimizers pass it by."""
 
+    def _unscale(self, gradients: list[torch.Tensor]) -> None:
+        if gradients and self._scale != 1:
+            torch._foreach_div_(gradients, self._scale)
+
 
 class FloatSum(GradientSum):
     """Autograd adds up this rank's units. Buckets are summed over the ranks as the last backward pass finishes them.
@@ -53,8 +63,8 @@ class FloatSum(GradientSum):
     never uses and a pass that is cut short all leave the ranks in step.
     """
 
-    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int) -> None:
-        super().__init__(weights, bucket_bytes)
+    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int, scale: float) -> None:
+        super().__init__(weights, bucket_bytes, scale)
         self._unsent = _buckets(weights, bucket_bytes) if world.size() > 1 else []
         self._sums, self._blank = Sums("reduce gradients"), set[torch.Tensor]()
         self._interruptible = ExitStack()
@@ -89,6 +99,7 @@ class FloatSum(GradientSum):
         self._sums.finish()
         for weight, anywhere in zip(self._weights, reached, strict=True):
             weight.grad = gradient_of(weight) if anywhere else None
+        self._unscale([weight.grad for weight in self._weights if weight.grad is not None])
 
     def _send_ready(self, coming: Container[torch.Tensor]) -> None:
         while self._unsent and not any(weight in coming for weight in self._unsent[-1]):
@@ -118,10 +129,10 @@ def _buckets(weights: list[torch.nn.Parameter], limit: int) -> list[list[torch.n
 class FixedPointSum(GradientSum):
     """Each unit's gradient is rounded to integers. Their sum is exact, and so the same in any order."""
 
-    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int, units: int) -> None:
-        super().__init__(weights, bucket_bytes)
+    def __init__(self, weights: list[torch.nn.Parameter], bucket_bytes: int, scale: float, units: int) -> None:
+        super().__init__(weights, bucket_bytes, scale)
         self._sums: dict[int, torch.Tensor] = {}
-        self._largest = 2.0 ** (62 - FRACTION_BITS) / max(units, 1)
+        self._largest = 2.0 ** (62 - FRACTION_BITS) * scale / max(units, 1)
         self._overflows = torch.zeros((), dtype=torch.int64, device=weights[0].device)
 
     def end_unit(self) -> None:
@@ -132,7 +143,7 @@ class FixedPointSum(GradientSum):
             piece = _PIECE if gradient.is_cpu else len(gradient)
             for part, into in zip(gradient.split(piece), total.split(piece), strict=True):
                 self._overflows += ~(part.abs().amax() < self._largest)  # also true of NaN
-                into += part.mul_(2.0**FRACTION_BITS).round_().long()
+                into += part.mul_(2.0**FRACTION_BITS / self._scale).round_().long()
             weight.grad = None
 
     def reached(self) -> list[bool]:

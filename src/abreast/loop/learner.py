@@ -60,16 +60,21 @@ class Learner:
         if norm is None:
             logger.warning(f"Step {number} has no token to learn on any rank, and changes nothing.")
         elif fault := step.objection(statistics) if math.isfinite(norm) else "a gradient that is not finite":
-            logger.warning(f"Step {number} has {fault}, so its update is skipped.")
+            scaled = self.engine.loss_scale and self.engine.loss_scale.value > 1 and not math.isfinite(norm)
+            remedy = " The loss scale is halved, as is usual now and then in fp16." if scaled else ""
+            logger.warning(f"Step {number} has {fault}, so its update is skipped.{remedy}")
             if self.args.logging_nan_inf_filter:
                 statistics = {name: part for name, part in statistics.items() if _is_finite(part.value)}
             statistics = {**statistics, "skipped_steps": Sum(1)}
         else:
             latest["grad_norm"] = norm
             self.callbacks.fire("on_pre_optimizer_step")
-            self.updater.optimizer.step()
+            self.updater.apply()
             self.callbacks.fire("on_optimizer_step")
-        self.engine.policy.model.zero_grad()
+        if norm is not None and self.engine.loss_scale:
+            latest["loss_scale"] = self.engine.loss_scale.value
+            self.engine.loss_scale.observe(overflowed=not math.isfinite(norm))
+        self.updater.clear()
         return statistics, latest
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils._pytree import tree_map_only
 
 from abreast.errors import InputError
 from abreast.log import count, logger
@@ -56,13 +57,18 @@ class Updater:
 
     def clip(self) -> float | None:
         """Clip the gradient, and return its norm before that. None where there is no gradient."""
-        weights = [weight for weight in self._model.parameters() if weight.grad is not None]
-        if not weights:
+        if not (gradients := self._gradients()):
             return None
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
-        if self._max_norm and self._max_norm > 0 and math.isfinite(norm) and norm + 1e-6 > self._max_norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
-        return norm.item()
+        norm = self._norm(gradients).item()
+        if self._max_norm and 0 < self._max_norm < norm + 1e-6 < math.inf:
+            torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+        return norm
+
+    def apply(self) -> None:
+        self.optimizer.step()
+
+    def clear(self) -> None:
+        self._model.zero_grad()
 
     def advance_schedule(self) -> None:
         """Move the schedule on, also after a step that changed nothing: the rate follows the step's number."""
@@ -91,10 +97,23 @@ class Updater:
         if [name for group in state["groups"] for name in group["params"]] != self._names:
             raise InputError("The checkpoint's optimizer holds other weights than this run's. Train the same ones.")
         groups = [{**group, "params": [numbers[name] for name in group["params"]]} for group in state["groups"]]
-        held = {numbers[name]: value for name, value in state["weights"].items()}
+        held = {
+            numbers[name]: {key: self._fitted(self._model.get_parameter(name), value) for key, value in own.items()}
+            for name, own in state["weights"].items()
+        }
         self.optimizer.load_state_dict({"state": held, "param_groups": groups})
         self.scheduler.load_state_dict(state["scheduler"])
         if isinstance(self.scheduler, LambdaLR):
             # The stored rate belongs to the old schedule, if the run has been made longer.
             for group, factor in zip(self.optimizer.param_groups, self.scheduler.lr_lambdas, strict=True):
                 group["lr"] = group["initial_lr"] * factor(self.scheduler.last_epoch)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self._model.parameters() if weight.grad is not None]
+
+    def _norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def _fitted(self, weight: torch.Tensor, value: Any) -> Any:
+        """Part of a weight's stored state, as the optimizer is to hold it. A copy, since the file is only mapped."""
+        return tree_map_only(torch.Tensor, torch.Tensor.clone, value)

@@ -28,7 +28,7 @@ class Passes:
     network: Network
     rows: list[Row]
     units: list[Unit]
-    visit: Callable[[int, tuple[int, ...], Any], torch.Tensor | None]
+    visit: Callable[[int | None, tuple[int, ...], Any], torch.Tensor | None]
     backward: Callable[[list[torch.Tensor], list[torch.Tensor] | None, bool], None] = lambda *_: None
     around: Callable[[int], AbstractContextManager[Any]] = nullcontext
 
@@ -43,6 +43,14 @@ class Passes:
         return self._branches(
             stems.nest(starts, PASS_COST.get(network.device.type, PASS_COST["other"])), None, last=True
         )
+
+    def batch(self, unit: int | None, numbers: tuple[int, ...], prefix: Prefix | None, *, last: bool) -> None:
+        """One micro-batch. One of no `unit` is a filler: it is computed like any other, and counts for nothing."""
+        sequences = [sequence for number in numbers for sequence in self.rows[number]]
+        loss = self.visit(unit, numbers, self.network.score(sequences, prefix))
+        if loss is not None:
+            self.backward([loss * 0 if unit is None else loss], None, last)
+        guard.advance()
 
     def _branches(self, branches: list[stems.Trunk | int], prefix: Prefix | None, *, last: bool) -> None:
         for branch, final in _marking_last(branches, last):
@@ -59,11 +67,7 @@ class Passes:
         if self.network.shares_prefixes and unit.prefix > (prefix.length if prefix else 0):
             own = self.network.prefix(stems.stem([self.rows[unit.rows[0]]]), prefix)
         for batch, final in _marking_last(list(unit.batches), last and not own):
-            sequences = [sequence for row in batch for sequence in self.rows[row]]
-            loss = self.visit(number, batch, self.network.score(sequences, own or prefix))
-            if loss is not None:
-                self.backward([loss], None, final)
-            guard.advance()
+            self.batch(number, batch, own or prefix, last=final)
         if own:
             self.backward(*own.reached(), last)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -34,10 +34,12 @@ class Network(ABC):
     dtype: torch.dtype = torch.float32
     dropout: bool = False
     routed: bool = False
-    # Whether gradients may be added to a weight's `grad` behind autograd's back, which hooks would not see.
-    in_place: bool = True
+    # A sharding engine watches gradients arrive, so none is added in place. And it leaves no room for copies.
+    sharded: bool = False
     recompute_every: int = 0
     compiler: Callable[[blocks.Forward], blocks.Forward] | None = None
+
+    in_use: ClassVar[list[Any]] = []  # the models that are `running`
 
     @abstractmethod
     def score(self, sequences: list[Sequence], prefix: Prefix | None = None) -> Any:
@@ -64,6 +66,10 @@ class Network(ABC):
     def running(self, *, learn: bool, decode: bool = False) -> Iterator[None]:
         """Set the model up for `prefix` and `score`, and for their backward passes."""
         with ExitStack() as stack:
+            self.in_use.append(self.model)
+            stack.callback(self.in_use.remove, self.model)
+            if hasattr(self.model, "reshard"):  # FSDP2 keeps the head gathered after a forward pass
+                stack.callback(self.model.reshard)
             stack.callback(self.model.train, self.model.training)
             self.model.train(learn and self.dropout)
             stack.enter_context(torch.set_grad_enabled(learn))
@@ -89,10 +95,10 @@ class Network(ABC):
 
     def _shortcuts(self, learn: bool, decode: bool) -> dict[torch.nn.Module, blocks.Forward]:
         """Faster forwards for the model's modules, with the same results."""
-        shortcuts = llama.leaner(self.model, self.dtype if decode else None) if self.lean else {}
+        shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.lean else {}
         if self.device.type == "cpu" and self.dtype == torch.float32:
             shortcuts |= products.faster(self.model)
-        return shortcuts | (embedding.in_place(self.model) if learn and self.in_place else {})
+        return shortcuts | (embedding.in_place(self.model) if learn and not self.sharded else {})
 
     def _call(self, inputs: dict[str, Any]) -> Any:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):

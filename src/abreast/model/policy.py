@@ -61,7 +61,7 @@ class Policy(Network):
         targets = self._tensor(np.concatenate([sequence.targets for sequence in sequences]))
         values = self.model.v_head(output.hidden_states[-1].flatten(0, -2)[places])[:, 0] if self.valued else None
         routing = self._routing(output.router_logits, self._tensor(np.concatenate(paths))) if self.routed else None
-        figures = self.head.score(hidden, targets, self.temperature, in_place=self.in_place)
+        figures = self.head.score(hidden, targets, self.temperature, in_place=not self.sharded)
         return Scores(*figures, hidden, values, routing)
 
     def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:

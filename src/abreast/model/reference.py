@@ -16,8 +16,9 @@ class Reference:
     """
 
     def __init__(self, policy: Policy, given: Policy | None = None) -> None:
-        self._trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
-        self.origin = weights.fingerprint(given.model.named_parameters() if given else self._trained.items())
+        trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        self._followed, self._trained = policy.model, list(trained)
+        self.origin = weights.fingerprint(given.model.named_parameters() if given else trained.items())
         if given is None:
             frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
             model, head = copy.deepcopy((policy.model, policy.head), frozen)
@@ -29,7 +30,7 @@ class Reference:
     def approach(self, share: float) -> None:
         """Mix `share` of the policy's weights in."""
         for name, weight in self.state().items():
-            weight.lerp_(self._trained[name], share)
+            weight.lerp_(self._followed.get_parameter(name), share)
 
     def state(self) -> dict[str, torch.Tensor]:
         return {name: self.policy.model.get_parameter(name) for name in self._trained}

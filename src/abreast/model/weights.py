@@ -1,7 +1,7 @@
 """A model's weights on disk, in the files that `from_pretrained` and peft read."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +42,20 @@ def save(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False) 
             )
 
 
-def restore(model: Any, folder: Path) -> None:
-    """Copy saved weights into the model's own tensors, which the optimizer holds."""
-    tensors, filled = model.state_dict(), set()
+@torch.no_grad()
+def restore(model: Any, folder: Path, fit: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
+    """Copy saved weights into the model's own tensors, which the optimizer holds. `fit` cuts out a rank's part."""
+    tensors, filled = model.state_dict(keep_vars=True), set()
     for file in [*folder.glob(TRAINED)] or [*folder.glob("model*.safetensors"), *folder.glob(VALUE_HEAD)]:
         for name, tensor in load_file(file).items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(
                     f"{file} holds {name} {list(tensor.shape)}, which this model lacks. Use the same model."
                 )
-            filled.add(tensors[name].copy_(tensor).data_ptr())
+            tensors[name].copy_(fit(tensors[name], tensor))
+            filled.add(tensors[name])
     for name, weight in model.named_parameters():
-        if weight.requires_grad and weight.data_ptr() not in filled:
+        if weight.requires_grad and weight not in filled:
             raise InputError(f"{folder} lacks the weight {name}. Use the same model.")
 
 
@@ -61,7 +63,7 @@ def fingerprint(weights: Iterable[tuple[str, torch.Tensor]]) -> str:
     """Tells one model's named weights from another's, by a sample of each."""
     checksum = 0
     for name, weight in weights:
-        if not set(name.split(".")) & set(_IDLE):
+        if not set(name.split(".")) & set(_IDLE) and not weight.is_meta:
             flat = weight.detach().flatten()
             checksum = zlib.crc32(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes(), checksum)
     return f"{checksum:08x}"

@@ -15,7 +15,7 @@ class Accelerator:
         self.state, self.device = args.distributed_state, device
         self.num_processes, self.process_index = ranks.size(), ranks.rank()
         self.is_main_process = self.process_index == 0
-        self.mixed_precision = "bf16" if args.bf16 else "no"
+        self.mixed_precision, self._dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else "no", args.compute_dtype
 
     def __getattr__(self, name: str) -> Any:
         if name != "state" and hasattr(self.state, name):
@@ -59,7 +59,7 @@ class Accelerator:
         return model
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision == "bf16")
+        return torch.autocast(self.device.type, self._dtype, self.mixed_precision != "no")
 
 
 def _each(data: Any, apply: Callable[[torch.Tensor], torch.Tensor]) -> Any:

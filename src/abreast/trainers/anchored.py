@@ -12,8 +12,9 @@ from abreast.loop.step import Method, Step
 from abreast.model import loading, probe
 from abreast.model.policy import Policy
 from abreast.model.reference import Reference
+from abreast.ranks import shards
 from abreast.ranks.statistics import Statistics
-from abreast.trainers import experts, options, setup
+from abreast.trainers import experts, options
 from abreast.trainers.config import Config
 from abreast.trainers.options import option
 from abreast.trainers.trainer import Trainer
@@ -57,7 +58,8 @@ class AnchoredMethod(Method):
 
     def restore(self, state: dict[str, Any]) -> None:
         if self.reference:
-            self.reference.restore(state["reference"])
+            held, model = state["reference"].items(), self.reference.policy.model
+            self.reference.restore({name: shards.like(model.get_parameter(name), value) for name, value in held})
 
     def _balanced(self, step: Step) -> Step:
         weight = experts.coefficient(self.engine.policy.model, self.args.router_aux_loss_coef)
@@ -66,7 +68,6 @@ class AnchoredMethod(Method):
 
 class AnchoredTrainer(Trainer):
     _given_reference: Any = None
-    _reference: Reference | None = None
 
     @property
     def ref_model(self) -> Any:
@@ -77,7 +78,7 @@ class AnchoredTrainer(Trainer):
         return probe.serve(model, dtype)
 
     def _make_policy(self) -> Policy:
-        policy = setup.make_network(self._network, self.args, self._serve)
+        policy = self._make_network(self._serve)
         if self.args.needs_reference:
             self._reference = Reference(policy, self._load_reference(policy))
         return policy
@@ -85,8 +86,10 @@ class AnchoredTrainer(Trainer):
     def _load_reference(self, policy: Policy) -> Policy | None:
         if self._given_reference is None:
             return None
-        by_name = isinstance(self._given_reference, str)
-        model = loading.load_model(self._given_reference, self._load_options if by_name else {})
+        given = self._given_reference
+        model = loading.load_model(
+            given, (self._load_options if isinstance(given, str) else {}) | self._home.load_options(given)
+        )
         if model is policy.model:
             raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
         if loading.vocabulary(model) != loading.vocabulary(policy.model):
@@ -98,8 +101,7 @@ class AnchoredTrainer(Trainer):
         if self.args.sync_ref_model and not trained <= theirs.keys():
             raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
         self._given_reference = None
-        setup.align(model, self.args)
-        return self._serve(model, self.args.compute_dtype)
+        return self._home.serve(model, self._serve)
 
     def _facts(self) -> dict[str, Any]:
         if self._reference is None or self.args.sync_ref_model:

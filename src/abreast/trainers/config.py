@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +17,8 @@ from abreast.log import count
 from abreast.ranks import world
 from abreast.trainers import options
 from abreast.trainers.options import Use, option
+from abreast.trainers.sharding import deepspeed, fsdp
+from abreast.trainers.sharding.files import switched_on
 
 # These step inside the backward pass, or need to be told when the model is evaluated.
 _UNSERVED_OPTIMIZERS = ("layerwise", "lomo", "schedule_free")
@@ -60,13 +64,16 @@ class Config(TrainingArguments):
     def __post_init__(self) -> None:
         self._settle_aliases()
         options.refuse_unsupported(self)
+        fsdp.settle(self)
+        deepspeed.settle(self)
         self._settle_device()
         # Both must come first: TrainingArguments joins the process group.
         guard.install(output_dir=self.output_dir or "trainer_output", timeout=self.ddp_timeout)
         if self.ddp_backend != "mpi":
             device = torch.device("cpu") if self.use_cpu else torch.accelerator.current_accelerator()
             world.join(self.ddp_backend or world.backend_for(device), self.ddp_timeout)
-        super().__post_init__()
+        with _hiding_engines(self):
+            super().__post_init__()
         self._n_gpu: int = min(self._n_gpu, 1)
         self.validate()
 
@@ -90,6 +97,23 @@ class Config(TrainingArguments):
                 f"activation_checkpointing_kwargs: {', '.join(unknown)} is refused. It takes every_n_layers."
             )
         self._check_accumulation()
+        self._check_engine()
+
+    def unneeded(self) -> dict[str, str]:
+        """The settings that were given and have no effect, with the reason for each."""
+        return options.changed(self, Use.UNNEEDED) | fsdp.unneeded(self) | deepspeed.unneeded(self)
+
+    def _check_engine(self) -> None:
+        fsdp.settle(self)
+        deepspeed.settle(self)
+        if self.fsdp and self.deepspeed:
+            raise InputError("fsdp and deepspeed exclude each other. Choose one.")
+        if self.full_determinism and (self.fsdp or self.deepspeed):
+            raise InputError("full_determinism is refused with fsdp and deepspeed, which sum gradients their own way.")
+        if self.fsdp:
+            fsdp.check(self)
+        if self.deepspeed:
+            deepspeed.check(self)
 
     def _check_accumulation(self) -> None:
         if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._grown_batch()):
@@ -100,7 +124,7 @@ class Config(TrainingArguments):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.bf16 else torch.float32
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     @property
     def order_seed(self) -> int:
@@ -148,18 +172,31 @@ class Config(TrainingArguments):
                 setattr(self, name, next((value for value in (new, old) if value is not None), default))
 
     def _settle_device(self) -> None:
-        for engine in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-            if _switched_on(f"ACCELERATE_USE_{engine}"):
-                raise InputError(f"The accelerate config asks for {engine}, which is refused: sharding is not built.")
+        if switched_on(os.environ.get("ACCELERATE_USE_MEGATRON_LM")):
+            raise InputError("The accelerate config asks for Megatron-LM, which is refused. Use FSDP or DeepSpeed.")
         # Without this, accelerate would let every rank on a CPU believe that it is alone.
-        self.use_cpu: bool = self.use_cpu or _switched_on("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        on_cpu = switched_on(os.environ.get("ACCELERATE_USE_CPU"))
+        self.use_cpu: bool = self.use_cpu or on_cpu or not torch.accelerator.is_available()
         if self.bf16 is None:
             launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-            if launched not in ("no", "bf16"):
-                raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, or none.")
+            if launched not in ("no", "bf16", "fp16"):
+                raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, fp16 or none.")
             native = not self.use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-            self.bf16 = launched == "bf16" or native
+            self.fp16: bool = self.fp16 or launched == "fp16"
+            self.bf16 = not self.fp16 and (launched == "bf16" or native)
+        if self.bf16 and self.fp16:
+            raise InputError("bf16 and fp16 exclude each other. Choose one.")
 
 
-def _switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+@contextmanager
+def _hiding_engines(config: Config) -> Iterator[None]:
+    """Told of them, transformers and accelerate would set up engines of their own."""
+    fields = {name: getattr(config, name) for name in ("fsdp", "fsdp_config", "deepspeed")}
+    switches = [f"ACCELERATE_USE_{engine}" for engine in ("FSDP", "DEEPSPEED")]
+    variables = {name: os.environ.pop(name) for name in switches if name in os.environ}
+    vars(config).update(dict.fromkeys(fields))
+    try:
+        yield
+    finally:
+        vars(config).update(fields)
+        os.environ.update(variables)

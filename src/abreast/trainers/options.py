@@ -43,7 +43,7 @@ _READ_LATE = """
     weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm full_determinism
     dataloader_drop_last train_sampling_strategy
 """
-_SHAPES = f"{_READ_LATE} tf32 seed data_seed"
+_SHAPES = f"{_READ_LATE} tf32 fp16 seed data_seed"
 # The batch sizes are here because it is their product, the global batch, that shapes the run.
 _FREE = """
     output_dir per_device_train_batch_size gradient_accumulation_steps per_device_eval_batch_size torch_compile
@@ -52,7 +52,7 @@ _FREE = """
     report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id eval_strategy eval_steps
     eval_delay eval_on_start prediction_loss_only save_only_model save_strategy save_steps save_total_limit
     load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint use_cpu ddp_backend
-    ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank
+    ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank fsdp fsdp_config deepspeed
 """
 _UNNEEDED = {
     "rows are read without a DataLoader": """
@@ -67,8 +67,7 @@ _UNNEEDED = {
     "the sampler has a cache of its own, and training needs none": "use_cache",
 }
 _REFUSED = {
-    "fp16 needs loss scaling, which is not built. Use bf16": "fp16",
-    "sharding is not built: each process holds the whole model": "fsdp fsdp_config deepspeed parallelism_config",
+    "a model is split by fsdp or deepspeed only": "parallelism_config",
     "evaluation runs at the precision of training": "bf16_full_eval fp16_full_eval",
     "losses are always divided by the counts of the global batch": "average_tokens_across_devices",
     "logits never exist whole": "label_smoothing_factor include_for_metrics batch_eval_metrics",

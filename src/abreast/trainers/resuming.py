@@ -8,6 +8,7 @@ from abreast.log import logger
 from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
 from abreast.model import weights
+from abreast.ranks import shards
 from abreast.trainers import options
 from abreast.trainers.config import Config, Sizes
 
@@ -24,7 +25,8 @@ _SIZES = (
 
 def identity(args: Config, data: Feed, engine: Engine[Any], facts: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint records of its run. `facts` are the trainer's own."""
-    frozen = ((name, weight) for name, weight in engine.policy.model.named_parameters() if not weight.requires_grad)
+    named = engine.policy.model.named_parameters()
+    frozen = ((name, shards.whole(weight)) for name, weight in named if not weight.requires_grad)
     facts = {**facts, "train_dataset": data.fingerprint, "the frozen weights": weights.fingerprint(frozen)}
     if engine.exact or engine.policy.dropout:
         facts["the micro-batch"] = f"{engine.limit.rows} rows and {engine.limit.tokens} tokens"

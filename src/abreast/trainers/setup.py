@@ -18,7 +18,7 @@ from abreast.model.network import Network
 from abreast.ranks import world
 from abreast.ranks.collectives import copy_from_first
 from abreast.ranks.together import require_same
-from abreast.trainers import experts, options
+from abreast.trainers import experts
 from abreast.trainers.config import Config
 
 N = TypeVar("N", bound=Network)
@@ -46,7 +46,7 @@ def start_logging(args: Config) -> None:
     if world.rank() or args.disable_tqdm:
         transformers.logging.disable_progress_bar()
     logger.info(args.describe(args.sizes()))
-    for name, reason in options.changed(args, options.Use.UNNEEDED).items():
+    for name, reason in args.unneeded().items():
         logger.info(f"{name} has no effect: {reason}.")
     if args.mapping("activation_checkpointing_kwargs").get("use_reentrant"):
         logger.info("use_reentrant=True has no effect: checkpointing is never reentrant, and gives the same gradients.")
@@ -59,15 +59,18 @@ def device_of(args: Config) -> torch.device:
 def align(model: Any, args: Config) -> None:
     """Place the model, and give it rank 0's weights."""
     loading.place(model, device_of(args))
-    weights = {name: (list(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()}
-    require_same("compare the models", weights, "Give every rank the same model.")
+    require_same_model(model)
     copy_from_first([*model.parameters(), *model.buffers()], label="copy rank 0's weights")
 
 
-def make_network(model: Any, args: Config, serve: Callable[[Any, torch.dtype], N]) -> N:
-    """Make the model ready to train. `serve` finds out how to run it."""
+def require_same_model(model: Any) -> None:
+    weights = {name: (list(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()}
+    require_same("compare the models", weights, "Give every rank the same model.")
+
+
+def make_network(model: Any, args: Config, serve: Callable[[Any], N]) -> N:
+    """Make the model ready to train. `serve` places it, and finds out how to run it."""
     loading.widen_trained_weights(model)
-    align(model, args)
     dropout = loading.has_dropout(model)
     if dropout and getattr(args, "disable_dropout", False):
         logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
@@ -84,7 +87,7 @@ def make_network(model: Any, args: Config, serve: Callable[[Any, torch.dtype], N
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
     return dataclasses.replace(
-        serve(model, args.compute_dtype),
+        serve(model),
         dropout=dropout,
         routed=bool(experts.coefficient(model, args.router_aux_loss_coef)),
         recompute_every=args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1) if recompute else 0,

@@ -37,4 +37,4 @@ def _borrow_template(model: Any, tokenizer: Any, source_name: str, with_adapter:
     tokenizer.add_tokens(missing)
     tokenizer.chat_template, tokenizer.eos_token = source.get_chat_template(), source.eos_token
     if len(tokenizer) > loading.vocabulary(model):
-        model.resize_token_embeddings(len(tokenizer))
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")

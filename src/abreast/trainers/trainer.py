@@ -4,7 +4,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,11 +24,11 @@ from abreast.loop.schedule import schedule
 from abreast.loop.step import Method
 from abreast.model import loading, probe, weights
 from abreast.model.network import Network
-from abreast.ranks import interrupts, world
-from abreast.ranks.collectives import copy_from_first
+from abreast.model.reference import Reference
+from abreast.ranks import interrupts, shards
 from abreast.ranks.statistics import Statistics, Sum, combine, report
 from abreast.ranks.together import on_first, require_same, together
-from abreast.trainers import options, resuming, setup
+from abreast.trainers import engines, options, resuming, setup
 from abreast.trainers.accelerator import Accelerator
 from abreast.trainers.config import Config, Sizes
 from abreast.trainers.interface import Interface
@@ -39,6 +39,7 @@ class Trainer(Interface, ABC):
 
     _config: ClassVar[type[Config]]
     _policy: Any
+    _reference: Reference | None = None
     _sizes: Sizes | None = None  # a resumed run keeps its own
 
     def __init__(
@@ -65,7 +66,8 @@ class Trainer(Interface, ABC):
         transformers.set_seed(args.seed)
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantized = {} if quantization_config is None else {"quantization_config": quantization_config}
-        self.model = self._load_model(model, {**self._load_options, **quantized})
+        self._home = engines.choose(args)
+        self.model = self._load_model(model, self._load_options | quantized | self._home.load_options(model))
         tokenizer = loading.load_tokenizer(processing_class, model, self._network, self._load_options)
         super().__init__(args, self.model, tokenizer, callbacks, optimizers)
         self.accelerator = Accelerator(args, setup.device_of(args))
@@ -81,7 +83,7 @@ class Trainer(Interface, ABC):
             self._feed(f"eval_dataset{part and [part]}", data)
         if peft_config is not None or loading.has_adapter(self.model):
             self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
-        self._policy = self._make_policy()
+        self._place()
         self._callbacks.fire("on_init_end")
 
     @abstractmethod
@@ -99,7 +101,17 @@ class Trainer(Interface, ABC):
         return self.model
 
     def _make_policy(self) -> Network:
-        return setup.make_network(self._network, self.args, probe.serve)
+        return self._make_network(probe.serve)
+
+    def _make_network(self, serve: Callable[[Any, Any], Any]) -> Any:
+        return setup.make_network(self._network, self.args, lambda model: self._home.serve(model, serve))
+
+    def _place(self) -> None:
+        policy = self._make_policy()
+        self._policy, self.callback_handler.model = (
+            self._home.settle(policy, self._reference, self.optimizer),
+            self.model,
+        )
 
     def _shuffles(self) -> bool:
         """Whether each epoch has an order of its own. A stream is read as it comes."""
@@ -129,13 +141,15 @@ class Trainer(Interface, ABC):
                 together("end training", lambda: None)
             except interrupts.Interrupted as stop:
                 saved = f"Its last complete step is saved in {keeper.save(loop)}." if self.state.global_step else ""
+                self._home.rest()
                 logger.warning(f"{stop.signal.name} stopped the run. {saved}".strip())
                 raise SystemExit(128 + stop.signal) from None
             finally:
                 self._display.close()
         if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             on_first("verify the best checkpoint", lambda: folder.verify(Path(best)))
-            weights.restore(self._network, Path(best))
+            weights.restore(self._network, Path(best), shards.like)
+        self._home.rest()
 
         figures, seconds = report(loop.progress.overall), time.perf_counter() - started
         metrics = _speeds("train", seconds, figures.pop("rows", 0) - rows_before, self.state.global_step - first_step)
@@ -167,12 +181,11 @@ class Trainer(Interface, ABC):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
-        if world.rank() == 0:
-            weights.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))
+        self._home.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))
 
     def _begin(self, checkpoint: Path | None) -> tuple[Loop, run.Keeper]:
         args, data, engine = self.args, self._feed("train_dataset", self.train_dataset), self._engine()
-        copy_from_first((w for w in self._network.parameters() if w.requires_grad), label="copy rank 0's weights")
+        self._home.begin(engine.policy)
         identity = resuming.identity(args, data, engine, {"method": self._config.__name__, **self._facts()})
         sizes = (
             resuming.continued_sizes(run.read_identity(checkpoint), identity, checkpoint)
@@ -234,9 +247,8 @@ class Trainer(Interface, ABC):
 
     def _engine(self, *, evaluation: bool = False) -> Engine[Any]:
         if self._policy.model is not self._network:
-            self._policy, self.callback_handler.model = self._make_policy(), self.model
-        args, bucket = self.args, (self.args.ddp_bucket_cap_mb or 32) * 2**20
-        return Engine(self._policy, args.limit(evaluation=evaluation), args.seed, args.full_determinism, bucket)
+            self._place()
+        return self._home.engine(self._policy, evaluation=evaluation)
 
     def _updater(self, steps: int) -> Updater:
         """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
@@ -245,12 +257,13 @@ class Trainer(Interface, ABC):
         if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
             self.lr_scheduler = self._own_scheduler = make_scheduler(self.optimizer, self.args, steps)
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
-        return Updater(self._network, self.optimizer, self.lr_scheduler, self.args.max_grad_norm)
+        return self._home.updater(self._network, self.optimizer, self.lr_scheduler)
 
 
 def _settings(args: Config) -> dict[str, Any]:
     """What all ranks must agree on."""
-    return {**options.shaping(args), "the batch": args.sizes(), "the micro-batch": args.limit()}
+    engine = {name: getattr(args, name) for name in ("fsdp", "fsdp_config", "deepspeed")}
+    return {**options.shaping(args), "the batch": args.sizes(), "the micro-batch": args.limit(), **engine}
 
 
 def _parts(data: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ def dump(state: Any, stem: Path) -> None:
 
 
 def load(stem: Path) -> Any:
+    """Tensors stay mapped from the file, so that a rank reads only its part of them. Copy those that are kept."""
     return _decode(json.loads(stem.with_suffix(".json").read_text()), load_file(stem.with_suffix(".safetensors")))
 
 
@@ -49,11 +50,10 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     match value:
-        # Copies, because the file is mapped into memory and may be deleted while the run goes on.
         case {"$array": path}:
             return tensors[path].numpy().copy()
         case {"$tensor": path}:
-            return tensors[path].clone()
+            return tensors[path]
         case {"$tuple": items}:
             return tuple(_decode(items, tensors))
         case {"$pairs": pairs}:

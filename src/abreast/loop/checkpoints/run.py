@@ -11,7 +11,7 @@ from abreast.log import logger
 from abreast.loop.checkpoints import codec, folder
 from abreast.loop.loop import Loop, Progress
 from abreast.model import weights
-from abreast.ranks import statistics
+from abreast.ranks import shards, statistics
 from abreast.ranks.together import on_first, together
 
 _COUNTERS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
@@ -74,42 +74,49 @@ class Keeper:
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
 
-        def work() -> None:
-            # The step is saved already where an epoch ends on it, or where the run has only just resumed.
-            if not path.exists():
-                folder.write(path, lambda staging: self._fill(loop, staging))
+        # The step is saved already where an epoch ends on it, or where the run has only just resumed.
+        if on_first("save a checkpoint", path.exists):
+            return path
+        run = None if self._args.save_only_model else _state(loop)
+        with loop.learner.engine.saveable() as model:
+
+            def work() -> None:
+                folder.write(path, lambda staging: self._fill(staging, model, state, run))
                 folder.prune(self._output_dir, self._args.save_total_limit, state.best_model_checkpoint)
 
-        on_first("save a checkpoint", work)
+            on_first("save a checkpoint", work)
         return path
 
-    def _fill(self, loop: Loop, path: Path) -> None:
-        state, control = loop.callbacks.state, loop.callbacks.control
-        weights.save(loop.learner.engine.policy.model, self._tokenizer, path, restorable=True)
+    def _fill(self, path: Path, model: Any, state: Any, run: dict[str, Any] | None) -> None:
+        weights.save(model, self._tokenizer, path, restorable=True)
         (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
-        if self._args.save_only_model:
-            return
-        (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
-        progress = {
-            **vars(loop.progress),
-            **{name: statistics.pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")},
-        }
-        run = {
-            "progress": progress,
-            "optimizer": loop.learner.updater.state(),
-            "method": loop.learner.method.state(),
-            "callbacks": loop.callbacks.export(),
-            "evaluation_due": control.should_evaluate,
-        }
-        codec.dump(run, path / "run")
+        if run:
+            (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
+            codec.dump(run, path / "run")
+
+
+def _state(loop: Loop) -> dict[str, Any]:
+    """All ranks call it, since the optimizer's state and the reference may be sharded."""
+    packed = {name: statistics.pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")}
+    scale = loop.learner.engine.loss_scale
+    return {
+        "progress": {**vars(loop.progress), **packed},
+        "optimizer": shards.gathered(loop.learner.updater.state()),
+        "method": shards.gathered(loop.learner.method.state()),
+        "callbacks": loop.callbacks.export(),
+        "evaluation_due": loop.callbacks.control.should_evaluate,
+        **({"loss_scale": vars(scale)} if scale else {}),
+    }
 
 
 def restore(loop: Loop, path: Path) -> None:
     """Put the loop where the checkpoint's run stood."""
     run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
-    weights.restore(loop.learner.engine.policy.model, path)
+    weights.restore(loop.learner.engine.policy.model, path, shards.like)
     loop.learner.updater.restore(run["optimizer"])
     loop.learner.method.restore(run["method"])
+    if scale := loop.learner.engine.loss_scale:
+        vars(scale).update(run.get("loss_scale", {}))
     loop.progress = Progress(
         **{**run["progress"], **{name: statistics.unpack(run["progress"][name]) for name in ("unlogged", "overall")}}
     )

@@ -56,8 +56,8 @@ class Sums:
 
     def __init__(self, sequences: list[Sequence], device: torch.device) -> None:
         self.lengths = torch.tensor([len(sequence.targets) for sequence in sequences])
-        self.owner = torch.repeat_interleave(self.lengths).to(device)
-        self.lengths = self.lengths.to(device)
+        self.owner = torch.repeat_interleave(self.lengths).to(device, non_blocking=True)
+        self.lengths = self.lengths.to(device, non_blocking=True)
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return values.new_zeros(len(self.lengths)).index_add(0, self.owner, values)

@@ -121,7 +121,7 @@ class _StepLoss:
         pairs = preference.Pairs(
             ratios, slopes, sums.lengths.view(-1, 2), args.beta, args.label_smoothing, args.discopop_tau
         )
-        partners = {kind: values[list(numbers)].to(device) for kind, values in self.partners.items()}
+        partners = {kind: values[list(numbers)].to(device, non_blocking=True) for kind, values in self.partners.items()}
 
         losses = {kind: self._per_pair(kind, pairs, partners, sums(scores.log_probs)[::2]) for kind in args.loss_type}
         total: Any = sum(

@@ -53,7 +53,7 @@ class Ranking(Method):
 
         def loss(numbers: tuple[int, ...], scores: Rewards) -> Loss:
             rewards = scores.rewards.view(-1, 2)
-            margins = torch.tensor([batch[number].margin for number in numbers]).to(rewards.device)
+            margins = torch.tensor([batch[number].margin for number in numbers]).to(rewards.device, non_blocking=True)
             statistics: Statistics = {
                 "accuracy": Mean.of(preference.lead(rewards) > 0),
                 "margin": Mean.of(preference.lead(rewards)),
@@ -114,7 +114,7 @@ class RewardTrainer(Trainer):
         return model
 
     def _make_policy(self) -> Scorer:
-        return setup.make_network(self.model, self.args, probe.serve_scorer)
+        return self._make_network(probe.serve_scorer)
 
     def _recipe(self, *, evaluation: bool) -> Ranked:
         tokenizer = self.processing_class

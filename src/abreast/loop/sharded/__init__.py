@@ -1,0 +1,1 @@
+"""Engines whose passes communicate: FSDP2, and DeepSpeed's ZeRO."""

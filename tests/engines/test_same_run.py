@@ -1,0 +1,107 @@
+"""Every trainer on every engine, against one plain process."""
+
+import functools
+
+import pytest
+import torch
+
+import abreast
+from abreast.ranks import rank
+from tests import runs, tiny
+from tests.engines import cases
+from tests.engines.cases import ADAM, ENGINES, SETTINGS, needs_deepspeed
+from tests.processes import on_ranks
+
+PROCESSES = {"plain": 1, "fsdp": 3, "zero1": 2, "zero2": 3}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    cases.build(path := tmp_path_factory.mktemp("engines"))
+    return path
+
+
+@functools.cache
+def outcomes(folder, engine):
+    return on_ranks(PROCESSES[engine], lambda: cases.all_outcomes(folder, engine))[-1]
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_run_is_that_of_one_process(folder, engine, name):
+    runs.assert_same(outcomes(folder, "plain")[name], outcomes(folder, engine)[name])
+
+
+def test_the_cases_are_as_uneven_as_they_are_meant_to_be(folder):
+    plain = outcomes(folder, "plain")
+    lengths = [plain["grpo-lopsided"].steps(f"completions/{end}_length")[0] for end in ("min", "max")]
+    assert lengths[0] == 1 and lengths[1] > 120
+    moved = {name.rpartition(".")[2] for name, weight in plain["sft-unused"].end.items() if weight.any()}
+    assert "rare" in moved and "never" not in moved
+    assert set(plain["grpo-level"].steps("grad_norm")) == {0}
+
+
+@needs_deepspeed
+def test_a_checkpoint_moves_between_engines_and_numbers_of_processes(folder):
+    def make(engine, out):
+        moving = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2, "num_iterations": 2}
+        saving = {"output_dir": f"{folder}/{out}", "save_strategy": "steps", "save_steps": 1}
+        return runs.grpo(None, f"{folder}/llama", **moving, **saving, **ADAM, **SETTINGS[engine])
+
+    def leg(engine, step):
+        trainer = make(engine, "moved")
+        trainer.add_callback(runs.On(step_end=lambda _, control: setattr(control, "should_training_stop", step < 5)))
+        return cases.outcome(trainer, folder / "leg", resume_from_checkpoint=step > 1)
+
+    expected = cases.outcome(make("plain", "whole"), folder / "whole")
+    on_ranks(2, lambda: (leg("fsdp", 1), leg("zero2", 2)))
+    on_ranks(3, lambda: (leg("zero1", 3), leg("fsdp", 4)))
+    got = leg("plain", 5)
+    steps = [[entry for entry in one.history if "loss" in entry] for one in (expected, got)]
+    assert len(steps[0]) == 6
+    runs.assert_same(expected._replace(history=steps[0]), got._replace(history=steps[1]))
+
+
+def own_loop(folder, engine):
+    """Rank 0 brings all the samples. The others generate a different number of times, and bring none."""
+    options = {"batch_size": 4, "mini_batch_size": 4, "ppo_epochs": 2, "ratio_threshold": 1.0000001}
+    config = {**runs.CONFIG, **options, **ADAM, **SETTINGS[engine], "output_dir": f"{folder}/own-{engine}"}
+    trainer = abreast.PPOTrainer(abreast.PPOConfig(**config), f"{folder}/llama")
+    start, history = cases.saved(trainer, f"{config['output_dir']}/start"), []
+    for step in range(3):
+        for _ in range(rank()):
+            trainer.generate(torch.tensor([5, 6]), max_new_tokens=3)
+        queries = [] if rank() else [torch.arange(10 + step, 14 + step + n) for n in range(4)]
+        responses = trainer.generate(queries, return_prompt=False, max_new_tokens=5, do_sample=False)
+        figures = trainer.step(queries, responses, [float(n) for n in range(len(queries))])
+        history.append({name: figures.get(name) for name in ("ppo/loss/total", "objective/kl", "skipped_steps")})
+    return runs.Outcome(start, cases.saved(trainer, f"{config['output_dir']}/end"), history)
+
+
+def in_fp16(folder, engine):
+    """Gradients so large that the first scales overflow."""
+    model = tiny.model(initializer_range=0.5)
+    out = f"{folder}/fp16-{engine}"
+    return cases.outcome(runs.sft(None, model, fp16=True, max_steps=8, output_dir=out, **SETTINGS[engine]), out)
+
+
+@functools.cache
+def others(folder, engine, processes):
+    return on_ranks(processes, lambda: (own_loop(folder, engine), in_fp16(folder, engine)))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_ppo_loop_of_ones_own_with_updates_that_are_skipped(folder, engine):
+    expected = others(folder, "plain", 1)[0][0]
+    assert any(expected.steps("skipped_steps"))
+    runs.assert_same(expected, others(folder, engine, 2)[1][0])
+
+
+@pytest.mark.parametrize("engine", ["plain", *ENGINES])
+def test_in_fp16_all_ranks_skip_the_same_steps(folder, engine):
+    expected = others(folder, "plain", 1)[0][1]
+    scales = expected.steps("loss_scale")
+    assert scales[0] == 2**16 > scales[-1] and expected.steps("grad_norm")
+    for _, got in others(folder, engine, 2):
+        assert got.steps("loss_scale") == scales
+        assert got.steps("grad_norm")[0] == pytest.approx(expected.steps("grad_norm")[0], rel=0.01)
