@@ -33,13 +33,18 @@ def test_tool_calls_gain_no_null_fields(name, streaming):
     assert list(data.load(read(f"sft --dataset_name '{name}' --dataset_streaming {streaming}")).train) == rows
 
 
-def test_a_folders_files_go_to_the_splits_that_they_name():
+def test_a_folders_files_go_to_the_splits_that_they_name(caplog):
     jsonl("data/train-2.jsonl", texts("b", 1))
     jsonl("data/train-1.jsonl", texts("a", 2))
     jsonl("data/dev/part.jsonl", texts("c", 1))
+    jsonl("data/notes.jsonl", texts("stray", 1))
     jsonl("data/.cache/train.jsonl", texts("hidden", 1))
     assert load("--dataset_name data --do_eval --dataset_test_split validation") == [["a0", "a1", "b0"], ["c0"]]
     assert load("--dataset_name 'data/train-*.jsonl' --eval_dataset_name data/dev") == [["a0", "a1", "b0"], ["c0"]]
+    assert "1 file whose name has no split, such as 'data/notes.jsonl'" in caplog.text
+    jsonl("data/dev/train.jsonl", texts("both", 1))
+    with pytest.raises(InputError, match="is named for train and for validation"):
+        load("--dataset_name data")
 
 
 def test_a_name_on_the_hub_goes_to_datasets(monkeypatch):
@@ -69,7 +74,7 @@ def test_a_mixture_keeps_its_shares_and_holds_rows_out():
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("--dataset_name a.jsonl --eval_strategy epoch", "a.jsonl has no split 'test'. To evaluate, give"),
+        ("--dataset_name a.jsonl --eval_strategy epoch", "a.jsonl has no split 'test'. .*--eval_dataset_name"),
         ("--dataset_name a.jsonl --dataset_config en", "has no subset 'en'"),
         ("--dataset_name a.jsonl --test_split_size 3", "cannot split 3 rows"),
         ("--dataset_name a.jsonl --columns text", "--columns cannot use 'text'"),

@@ -107,6 +107,11 @@ def test_what_a_trainer_finds_in_a_row_names_the_line(streaming, capsys):
     assert "error: a.jsonl, line 3: field 'text' holds 7" in refusal(capsys, line)
 
 
+def test_a_margin_that_is_no_number_is_named(capsys):
+    jsonl("a.jsonl", [{**tiny.pairs(1)[0], "margin": {"by": 1}}])
+    assert "a.jsonl, line 1: field 'margin' holds {'by': 1}" in refusal(capsys, "reward --dataset_name a.jsonl")
+
+
 def test_a_run_resumes():
     line = f"sft --dataset_name {jsonl('a.jsonl', tiny.answers(9))} --max_steps 3 --save_strategy steps --save_steps 2"
     run(line)

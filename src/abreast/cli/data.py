@@ -46,7 +46,8 @@ def _open(job: Job, reading: Reading) -> Splits:
     elif data.dataset_name and (job.trains or data.test_split_size):
         train = opened(main)
     if data.test_split_size is not None:
-        return _held_out(train, data.test_split_size, job.config.get("data_seed") or job.config.get("seed", 42))
+        seed = job.config.get("data_seed")
+        return _held_out(train, data.test_split_size, job.config.get("seed", 0) if seed is None else seed)
     if data.eval_dataset_name:
         return Splits(train, opened(Source(data.eval_dataset_name, split=data.dataset_test_split), lone=True))
     if job.evaluates and data.datasets:

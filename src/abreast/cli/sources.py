@@ -10,6 +10,7 @@ from abreast.cli import arrow
 from abreast.data import files
 from abreast.data.rows import Flow, Rows, joined, spooled
 from abreast.errors import InputError, suggest
+from abreast.log import count, logger
 
 _SUFFIXES = (*files.READERS, ".parquet")
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or text"
@@ -67,7 +68,7 @@ def _local_files(source: Source, lone: bool) -> list[Path] | None:
     elif not path.exists():
         if files.suffix(path) in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path):
             found = _matching(Path(), source.path)
-            return found if lone else _refuse_split(path, source.split, lone)
+            return found if lone else _refuse_split(path, source.split)
         return None
     elif arrow.describes(path):
         return None
@@ -100,18 +101,26 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 def _in_split(path: Path, split: str, lone: bool) -> list[Path]:
     """A file is in the split that its name, or its folder's, has as a word."""
     held = _data_files(path) if path.is_dir() else {path: set()}
+    usual = {file: [name for name, known in _SPLITS.items() if known & words] for file, words in held.items()}
     named = [file for file, words in held.items() if words & _SPLITS.get(split, {split.lower()})]
-    if not named and not (lone and not set().union(*held.values()) & set().union(*_SPLITS.values())):
-        _refuse_split(path, split, lone)
+    if not named and (not lone or any(usual.values())):
+        _refuse_split(path, split)
     chosen = named or list(held)
-    if other := next((file for file in chosen if files.suffix(file) != files.suffix(chosen[0])), None):
-        raise InputError(f"{path} holds both {chosen[0].name} and {other.name}. Name one, or keep one format there.")
+    for file in chosen:
+        if len(usual[file]) > 1:
+            raise InputError(f"{file} is named for {' and for '.join(usual[file])}. Rename it, or give it by itself.")
+        if files.suffix(file) != files.suffix(chosen[0]):
+            raise InputError(f"{path} holds both {chosen[0].name} and {file.name}. Name one, or keep one format there.")
+    if split == "train" and (stray := [file for file in held if file not in chosen and not usual[file]]):
+        logger.warning(f"Left out: {count(len(stray), 'file')} whose name has no split, such as {str(stray[0])!r}.")
     return chosen
 
 
-def _refuse_split(path: Path, split: str, lone: bool) -> NoReturn:
-    remedy = "Name the file itself" if lone else "To evaluate, give --eval_dataset_name or --test_split_size"
-    raise InputError(f"{path} has no split {split!r}. {remedy}.")
+def _refuse_split(path: Path, split: str) -> NoReturn:
+    raise InputError(
+        f"{path} has no split {split!r}. Give files to train on with --dataset_name, "
+        "and to evaluate on with --eval_dataset_name or --test_split_size."
+    )
 
 
 def _data_files(folder: Path) -> dict[Path, set[str]]:

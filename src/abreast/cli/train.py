@@ -41,7 +41,7 @@ def _work(inputs: "Inputs") -> None:
     trainer = inputs.trainer(job.method.trainer, inputs.config(job.method.config))
     with inputs.naming_rows():
         if job.trains:
-            trainer.train()
+            inputs.train(trainer)
             trainer.save_model()
             logger.info(f"The model is saved in {trainer.args.output_dir}.")
         evaluated = {entry["step"] for entry in trainer.state.log_history if "eval_runtime" in entry}

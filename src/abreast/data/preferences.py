@@ -125,7 +125,7 @@ class Ranked(_Reader):
     def encode(self, row: dict[str, Any]) -> Item:
         held = fields.present(row)
         margin = held.get("margin", 0.0)
-        if isinstance(margin, str | list) or not math.isfinite(margin):
+        if not hasattr(margin, "__float__") or not math.isfinite(margin):
             raise InputError(f"field 'margin' holds {margin!r}, where a number is needed.")
         return Item(tuple(map(self._scored, self._texts(row, held))), margin=float(margin))
 

@@ -43,10 +43,10 @@ def run(words: list[str]) -> None:
 def _check(method: Method, words: list[str]) -> None:
     from abreast.cli import job
 
-    asked = job.read(method, words, groups.Check)  # it sets the environment, so the slow imports follow it
-    from abreast.cli.check import findings, page
+    with contextlib.redirect_stdout(sys.stderr):  # libraries and reward functions may print
+        asked = job.read(method, words, groups.Check)  # it sets the environment, so the slow imports follow it
+        from abreast.cli.check import findings, page
 
-    with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
         found = findings.gather(asked)
     if asked.check.json:
         print(json.dumps(found, indent=2, allow_nan=False))
