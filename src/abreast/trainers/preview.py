@@ -48,7 +48,8 @@ def without_running(kind: Any, *, hollow: bool) -> Any:
                 return super()._load_model(model, options)
             return _hollow(model, options, scores=issubclass(kind, RewardTrainer))
 
-        def _make_policy(self) -> None: ...
+        def _place(self) -> None:
+            self._policy = None
 
         def _precompute(self, *_: Any) -> None: ...
 
