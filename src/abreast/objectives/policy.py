@@ -10,13 +10,17 @@ import torch
 
 @dataclass(frozen=True)
 class Tokens:
-    """A micro-batch's trained tokens. `lengths` and `advantages` are per sequence, the rest per token."""
+    """A micro-batch's trained tokens. `lengths` and `advantages` are per sequence, the rest per token.
+
+    `weights` correct for a sampler that differs from the old policy.
+    """
 
     log_probs: torch.Tensor
     old_log_probs: torch.Tensor
     owner: torch.Tensor
     lengths: torch.Tensor
     advantages: torch.Tensor
+    weights: torch.Tensor | None = None
 
     @property
     def log_ratio(self) -> torch.Tensor:
@@ -89,7 +93,10 @@ def sapo(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
 
 def vespo(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
     """Weigh each sequence by w^k exp(lambda (1 - w)), where w is the ratio of the whole sequence."""
-    log_w = tokens.sequence_sum(tokens.log_ratio.detach().clamp(-20, 20)).clamp(math.log(1e-8), 20)
+    log_ratio, least = tokens.log_ratio.detach().clamp(-20, 20), math.log(1e-8)
+    if tokens.weights is not None:
+        log_ratio = (log_ratio + tokens.weights.log().clamp(least, 20)).where(tokens.weights > 0, 0)
+    log_w = tokens.sequence_sum(log_ratio).clamp(least, 20)
     k = torch.where(tokens.advantages >= 0, *trust.vespo_k)
     decay = torch.where(tokens.advantages >= 0, *trust.vespo_lambda).clamp(min=1e-4)
     weight = (k * log_w + decay * (1 - log_w.exp())).exp()[tokens.owner]

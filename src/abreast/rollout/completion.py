@@ -45,6 +45,9 @@ class Completion:
         entropy, log_probs = (_spread(values, written) for values in (draft.entropy, draft.log_probs))
         return cls(draft.prompt, tokens, written, not draft.stopped(sampling), entropy, log_probs, **more)
 
+    def sampled_at(self, trained: np.ndarray) -> np.ndarray | None:
+        return None if self.log_probs is None else self.log_probs[trained]
+
     def sequence(self, trained: np.ndarray) -> Sequence:
         mask = np.concatenate([np.zeros(len(self.prompt), bool), trained])
         return Sequence.of(np.concatenate([self.prompt, self.tokens]), mask)

@@ -27,6 +27,11 @@ class Sampling:
     do_sample: bool = True
     context: int | None = None
 
+    @property
+    def filters(self) -> bool:
+        """Whether anything but the temperature stands between the logits and the choice."""
+        return self != Sampling(self.max_new_tokens, self.stop_tokens, self.temperature, context=self.context)
+
 
 class Request(NamedTuple):
     """A prompt, and a key for each completion that is wanted of it."""

@@ -15,7 +15,7 @@ from abreast.trainers import options
 from abreast.trainers.online.config import OnlineConfig
 from abreast.trainers.online.method import GroupMethod
 from abreast.trainers.online.rollouts import Rollouts
-from abreast.trainers.online.samples import Sample, rows_of, tokens_of
+from abreast.trainers.online.samples import Sample, mismatch_of, rows_of, tokens_of
 from abreast.trainers.online.trainer import OnlineTrainer
 from abreast.trainers.options import option
 
@@ -60,13 +60,17 @@ class RLOO(GroupMethod):
         trust = policy.Trust(args.epsilon, args.epsilon if args.epsilon_high is None else args.epsilon_high)
 
         def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
-            actions = tokens_of([samples[number] for number in numbers], scores).as_actions()
+            chosen = [samples[number] for number in numbers]
+            tokens = tokens_of(chosen, scores)
+            actions = tokens.as_actions()
             losses, notes = policy.clipped(actions, actions.log_ratio.exp(), trust)
             statistics: Statistics = {
                 name: Mean.of(note) for name, note in {"entropy": scores.entropy, **notes}.items()
             }
             statistics["clip_ratio/low_min"] = Min.of(notes["clip_ratio/low_mean"].float())
             statistics["clip_ratio/high_max"] = Max.of(notes["clip_ratio/high_mean"].float())
+            if mismatch := mismatch_of(chosen, scores, tokens, args):
+                losses, statistics = losses * mismatch.sequences, statistics | mismatch.statistics
             return Loss({"loss": losses.sum() / len(samples)}, statistics)
 
         kl = (

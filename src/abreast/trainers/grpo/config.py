@@ -64,6 +64,11 @@ class GRPOConfig(OnlineConfig):
         options.within(self, "max_concurrent_tools", 1, whole=True)
         for name in ("beta", "epsilon", "epsilon_high", "delta"):
             options.within(self, name, 0)
+        if self.loss_type == "vespo" and (correction := self.correction()) and correction.by_sequence:
+            raise InputError(
+                f"vllm_importance_sampling_mode={correction.mode!r} is refused: vespo weighs whole sequences itself. "
+                "Use 'token_truncate' or 'token_mask'."
+            )
         if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             raise InputError(
                 f"scale_rewards={self.scale_rewards!r} is refused: normalize_then_sum does its own scaling."

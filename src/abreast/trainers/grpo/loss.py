@@ -1,6 +1,6 @@
 """GRPO's loss for one step, from the pure objectives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from abreast.model.policy import Scores
 from abreast.objectives import policy
 from abreast.ranks.statistics import Max, Mean, Min, Statistics
 from abreast.trainers.grpo.config import GRPOConfig
-from abreast.trainers.online.samples import Sample, tokens_of
+from abreast.trainers.online.samples import Sample, mismatch_of, tokens_of
 from abreast.trainers.surveys import flat
 
 
@@ -29,9 +29,7 @@ class StepLoss:
     def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
         args, samples = self.args, [self.samples[number] for number in numbers]
         tokens = tokens_of(samples, scores)
-        ratio = policy.importance_ratio(tokens, args.importance_sampling_level)
-        losses, notes = policy.VARIANTS[args.loss_type].surrogate(tokens, ratio, args.trust())
-        statistics: Statistics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
+        losses, statistics = self._surrogate(samples, scores, tokens)
 
         chosen = flat([self.chosen[number] for number in numbers], scores)
         losses = losses * chosen
@@ -52,6 +50,20 @@ class StepLoss:
         return Loss(
             {"loss": loss - self.entropy_weight * entropy, "policy_loss": loss, "bonus_entropy": entropy}, statistics
         )
+
+    def _surrogate(
+        self, samples: list[Sample], scores: Scores, tokens: policy.Tokens
+    ) -> tuple[torch.Tensor, Statistics]:
+        args, mismatch = self.args, mismatch_of(samples, scores, tokens, self.args)
+        tokens = replace(tokens, weights=mismatch.tokens) if mismatch else tokens
+        ratio = policy.importance_ratio(tokens, args.importance_sampling_level)
+        losses, notes = policy.VARIANTS[args.loss_type].surrogate(tokens, ratio, args.trust())
+        statistics: Statistics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
+        if not mismatch:
+            return losses, statistics
+        # vespo has taken the weights into its own, so only their mask is left to apply.
+        weights = mismatch.tokens > 0 if args.loss_type == "vespo" else mismatch.tokens
+        return losses * weights, statistics | mismatch.statistics
 
     def _describe(self, tokens: policy.Tokens, notes: dict[str, torch.Tensor]) -> Statistics:
         """Where a sequence has one ratio, each sequence counts once."""

@@ -11,11 +11,10 @@ from abreast.errors import InputError
 from abreast.log import count
 from abreast.rollout.sampling import Sampling
 from abreast.trainers import options
-from abreast.trainers.anchored import AnchoredConfig
 from abreast.trainers.config import Config, Sizes
+from abreast.trainers.online.vllm_config import VllmConfig
 from abreast.trainers.options import Use, option
 
-_NO_VLLM = "it applies only with use_vllm"
 _BATCHING = "the sampler always batches continuously, with a cache of its own"
 # These ask for what the sampler does anyway, or concern padding and caches that it does not have.
 _NEUTRAL = [("num_beams", 1), ("num_return_sequences", 1), ("synced_gpus", False), ("remove_padding", True)]
@@ -24,7 +23,7 @@ _SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)} - {"stop
 
 
 @dataclass(repr=False)
-class OnlineConfig(AnchoredConfig):
+class OnlineConfig(VllmConfig):
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [
         *Config._VALID_DICT_FIELDS,
         "generation_kwargs",
@@ -69,25 +68,6 @@ class OnlineConfig(AnchoredConfig):
     use_transformers_paged: bool = option(False, _BATCHING, Use.UNNEEDED)
     ds3_gather_for_generation: bool = option(True, "each process holds the whole model", Use.UNNEEDED)
 
-    use_vllm: bool = option(False, "vLLM is not wired in. Remove it to use the built-in sampler", Use.REFUSED)
-    vllm_structured_outputs_regex: str | None = option(None, "the sampler follows no grammar", Use.REFUSED)
-    vllm_mode: str = option("colocate", _NO_VLLM, Use.UNNEEDED)
-    vllm_model_impl: str = option("vllm", _NO_VLLM, Use.UNNEEDED)
-    vllm_enable_sleep_mode: bool = option(False, _NO_VLLM, Use.UNNEEDED)
-    vllm_server_base_url: str | None = option(None, _NO_VLLM, Use.UNNEEDED)
-    vllm_server_host: str = option("0.0.0.0", _NO_VLLM, Use.UNNEEDED)
-    vllm_server_port: int = option(8000, _NO_VLLM, Use.UNNEEDED)
-    vllm_server_timeout: float = option(240.0, _NO_VLLM, Use.UNNEEDED)
-    vllm_group_port: int = option(51216, _NO_VLLM, Use.UNNEEDED)
-    vllm_gpu_memory_utilization: float = option(0.3, _NO_VLLM, Use.UNNEEDED)
-    vllm_max_model_length: int | None = option(None, _NO_VLLM, Use.UNNEEDED)
-    vllm_tensor_parallel_size: int = option(1, _NO_VLLM, Use.UNNEEDED)
-    vllm_importance_sampling_correction: bool = option(True, _NO_VLLM, Use.UNNEEDED)
-    vllm_importance_sampling_mode: str = option("sequence_mask", _NO_VLLM, Use.UNNEEDED)
-    vllm_importance_sampling_clip_max: float | None = option(3.0, _NO_VLLM, Use.UNNEEDED)
-    vllm_importance_sampling_clip_min: float | None = option(None, _NO_VLLM, Use.UNNEEDED)
-    vllm_importance_sampling_cap: float | None = option(None, _NO_VLLM, Use.UNNEEDED)
-
     def validate(self) -> None:
         super().validate()
         options.within(self, "num_generations", self._LEAST_GENERATIONS, whole=True)
@@ -98,10 +78,6 @@ class OnlineConfig(AnchoredConfig):
         if self.generation_batch_size and self.steps_per_generation:
             raise InputError("generation_batch_size and steps_per_generation name one setting. Give only one of them.")
         self.sampling([], None, 1)
-
-    def set_among(self, *names: str) -> list[str]:
-        """Those of the fields that differ from their defaults."""
-        return [name for name in names if getattr(self, name) != self.__dataclass_fields__[name].default]
 
     def sampling(self, stop_tokens: list[int], context: int | None, longest: int, **overrides: Any) -> Sampling:
         """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""

@@ -103,8 +103,7 @@ class GroupMethod(OnlineMethod):
         samples, entropies = [], []
         for completion in rollouts.completions:
             trained = completion.written & (not (self.args.mask_truncated_completions and completion.truncated))
-            sampled = None if completion.log_probs is None else completion.log_probs[trained]
-            samples.append(Sample(completion.sequence(trained), sampled=sampled))
+            samples.append(Sample(completion.sequence(trained), sampled=completion.sampled_at(trained)))
             if completion.entropy is not None:
                 entropies.append(completion.entropy[trained])
         parts = [samples] if evaluation else self._parts(samples)

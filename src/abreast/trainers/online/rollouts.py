@@ -1,6 +1,7 @@
 """Sampling and scoring a batch of prompts between the ranks. A group stays on one rank, so rewards see it whole."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,11 +63,14 @@ class Collector:
     judges: Judges
     cohort_rows: int | None = None
     passes_columns: bool = True
+    publish: Callable[[Policy, int], None] | None = None  # gives a server the weights of a step
 
     def collect(self, prompts: list[Prompt], keys: list[int], generations: int, trainer_state: Any) -> Rollouts:
         """Every rank gets all of it. `keys` has one for each prompt."""
         columns, mine = self._columns(prompts), self._cohorts(len(prompts), generations)
         with timing.phase("generate"), self.engine.whole() as policy:
+            if self.publish:
+                self.publish(policy, trainer_state.global_step)
             ranks = together(
                 "share rollouts and rewards",
                 lambda: [self._cohort(policy, prompts[c], keys[c], generations, columns, trainer_state) for c in mine],

@@ -8,6 +8,8 @@ import numpy as np
 from abreast.data.sequence import Row, Sequence
 from abreast.model.policy import Scores
 from abreast.objectives.policy import Tokens
+from abreast.trainers.online.mismatch import Mismatch, measure
+from abreast.trainers.online.vllm_config import VllmConfig
 from abreast.trainers.surveys import flat
 
 
@@ -48,3 +50,11 @@ def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:
         lengths=flat([lengths], scores),
         advantages=flat([np.array([sample.advantage for sample in samples], np.float32)], scores),
     )
+
+
+def mismatch_of(samples: list[Sample], scores: Scores, tokens: Tokens, args: VllmConfig) -> Mismatch | None:
+    """None unless the samples come from a server, with its log-probs."""
+    if not args.on_server or any(sample.sampled is None for sample in samples):
+        return None
+    sampled = flat([sample.sampled for sample in samples], scores)
+    return measure(tokens.old_log_probs, sampled, tokens.owner, len(samples), args.correction())

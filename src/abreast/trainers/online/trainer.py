@@ -23,13 +23,16 @@ from abreast.trainers.online.completion_log import CompletionLog
 from abreast.trainers.online.judges import make_judges
 from abreast.trainers.online.method import OnlineMethod
 from abreast.trainers.online.rollouts import Collector
+from abreast.trainers.online.serving import Serving, announce
 
 
 class OnlineTrainer(AnchoredTrainer):
     _kind: ClassVar[type[OnlineMethod]]
     rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None
+    _serving: Serving | None = None
 
     def _take_rewards(self, reward_funcs: Any, reward_processing_classes: Any, own: Sequence[Any] = ()) -> None:
+        announce(self.args)
         self._judges = make_judges(reward_funcs, reward_processing_classes, self.args, own)
         self.reward_func_names, self.num_generations = self._judges.names, self.args.num_generations
         self._carried: dict[str, Any] = {}
@@ -68,7 +71,14 @@ class OnlineTrainer(AnchoredTrainer):
         cohorts = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
         return {**super()._facts(), "reward_funcs": self.reward_func_names, **cohorts}
 
+    def _connect(self, policy: Policy) -> Serving:
+        """Find the server, when it is first needed. All ranks call it together."""
+        self._serving = self._serving or Serving(self.args, policy, self.processing_class)
+        return self._serving
+
     def _writer(self, sampling: Sampling) -> Writer:
+        if self._serving:
+            return self._serving.writer(sampling)
         return Sampler(sampling, self.args.max_rows_in_flight, guard.advance)
 
     def _source(self, sampling: Sampling) -> Source:
@@ -80,6 +90,7 @@ class OnlineTrainer(AnchoredTrainer):
     def _method(self, engine: Engine[Policy], sizes: Sizes) -> OnlineMethod:
         # The policy's temperature, in case the config has been changed since it was set.
         args, sampling = self.args, self._sampling(temperature=engine.policy.temperature)
+        publish = self._connect(engine.policy).updater() if args.on_server else None
         collector = Collector(
             engine,
             self._source(sampling),
@@ -88,6 +99,7 @@ class OnlineTrainer(AnchoredTrainer):
             self._judges,
             cohort_rows=args.per_device_train_batch_size if args.full_determinism else None,
             passes_columns=not args.remove_unused_columns,
+            publish=publish,
         )
         return self._kind(
             args, engine, self._reference, self._callbacks, collector, self._completion_log, sizes.step, self._carried

@@ -20,6 +20,7 @@ from abreast.trainers.surveys import by_sequence, in_order, survey
 class Scored(NamedTuple):
     sequence: Sequence
     score: float
+    sampled: np.ndarray | None = None  # a server's log-probs of the targets
 
     def digest(self) -> bytes:
         parts = (self.sequence.tokens, self.sequence.places, np.float64(self.score))
@@ -36,6 +37,7 @@ class Experience(Stored):
     values: np.ndarray
     advantages: np.ndarray
     returns: np.ndarray
+    sampled: np.ndarray | None = None
 
 
 def estimate(
@@ -57,7 +59,14 @@ def estimate(
     advantages, returns = ppo.whitened(raw, mask).astype(np.float32), (raw + worth).astype(np.float32)
     return [
         Experience(
-            sample.sequence, log_probs[n], references[n], kls[n], values[n], advantages[n, mask[n]], returns[n, mask[n]]
+            sample.sequence,
+            log_probs[n],
+            references[n],
+            kls[n],
+            values[n],
+            advantages[n, mask[n]],
+            returns[n, mask[n]],
+            sample.sampled,
         )
         for n, sample in enumerate(samples)
     ]
@@ -80,7 +89,8 @@ def _survey(samples: list[Scored], engine: Engine[Policy], reference: Policy, pe
         assert own.values is not None
         with reference.running(learn=False):
             other = reference.score([samples[number].sequence for number in numbers])
-        kl = head.divergence((engine.policy.head, reference.head), (own.hidden, other.hidden), reference.temperature)
+            heads = engine.policy.head, reference.head
+            kl = head.divergence(heads, (own.hidden, other.hidden), reference.temperature)
         return by_sequence(rows, numbers, torch.stack([own.log_probs, own.values, other.log_probs, kl]))
 
     return tuple(zip(*in_order(rows, engine.survey("survey the policy and the reference", rows, read), 4), strict=True))

@@ -6,6 +6,7 @@ import torch
 from abreast.model.policy import Scores
 from abreast.objectives import ppo
 from abreast.ranks.statistics import Mean, Moments, Statistics, combine
+from abreast.trainers.online.mismatch import Mismatch, measure
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.ppo.experience import Experience, Scored
 from abreast.trainers.surveys import flat
@@ -21,7 +22,8 @@ def losses(
         for name in ("log_probs", "values", "advantages", "returns")
     )
     ratio = (scores.log_probs - old).exp()
-    policy = ppo.policy_loss(ratio, advantages, args.cliprange)
+    mismatch = _mismatch(chosen, scores, old, args)
+    policy = ppo.policy_loss(ratio, advantages * mismatch.tokens if mismatch else advantages, args.cliprange)
     value = ppo.value_loss(scores.values, old_values, returns, args.cliprange_value)
     total = policy.loss.sum() + args.vf_coef * value.loss.sum()
     figures = {
@@ -41,7 +43,15 @@ def losses(
         "ppo/loss/policy": policy.loss.sum(),
         "ppo/loss/value": value.loss.sum(),
     }
-    return sums, {f"ppo/{name}": Mean.of(values) for name, values in figures.items()}, ratio.detach()
+    statistics: Statistics = {f"ppo/{name}": Mean.of(values) for name, values in figures.items()}
+    return sums, statistics | (mismatch.statistics if mismatch else {}), ratio.detach()
+
+
+def _mismatch(chosen: list[Experience], scores: Scores, old: torch.Tensor, args: PPOConfig) -> Mismatch | None:
+    if chosen[0].sampled is None:
+        return None
+    owner = flat([np.repeat(np.arange(len(chosen)), [len(one.log_probs) for one in chosen])], scores)
+    return measure(old, flat([one.sampled for one in chosen], scores), owner, len(chosen), args.correction())
 
 
 def describe(samples: list[Scored], experience: list[Experience], kl_coef: float) -> Statistics:

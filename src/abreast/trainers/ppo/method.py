@@ -119,7 +119,7 @@ class PPO(OnlineMethod):
         rollouts, totals, statistics = self._collect(prompts, evaluation=evaluation)
         self.completion_log.record(rollouts, self.collector.judges.names, None, evaluation=evaluation)
         samples = [
-            Scored(completion.sequence(completion.written), score)
+            Scored(completion.sequence(completion.written), score, completion.sampled_at(completion.written))
             for completion, score in zip(rollouts.completions, totals.flatten().tolist(), strict=True)
             if not (np.isnan(score) or (self.args.mask_truncated_completions and completion.truncated))
         ]

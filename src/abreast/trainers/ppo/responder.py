@@ -1,5 +1,6 @@
-"""`PPOTrainer.generate`: the arguments of transformers' `generate`, on our own sampler."""
+"""`PPOTrainer.generate`: the arguments of transformers' `generate`, on our own sampler or a server."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +14,26 @@ from abreast.errors import InputError
 from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.ranks import world
-from abreast.rollout import sampler
-from abreast.rollout.sampling import Request, Sampling
+from abreast.rollout.sampler import Sampler
+from abreast.rollout.sampling import Draft, Request, Sampling
+from abreast.rollout.writer import Writer, one_turn
+from abreast.trainers.online.serving import Serving
 from abreast.trainers.ppo.brought import read_tokens
 
 
 @dataclass(frozen=True)
 class Responder:
-    """`sampling` gives the config's settings, with those passed to it in their place."""
+    """`sampling` gives the config's settings, with those passed to it in their place.
+
+    With `serving`, the server writes the responses, and `note` is told of each.
+    """
 
     policy: Policy
     sampling: Callable[..., Sampling]
     most_rows: int
     with_query: bool
+    serving: Serving | None = None
+    note: Callable[[Draft], None] = lambda _: None
 
     def respond(
         self,
@@ -48,11 +56,17 @@ class Responder:
             by_least.setdefault(least, {})[number] = Request(query, [key(stream, number)], length)
         texts = {}
         for least, requests in by_least.items():
-            sampling = self.sampling(**{"min_new_tokens": least, **options})
-            groups = sampler.complete(self.policy, list(requests.values()), sampling, self.most_rows, guard.advance)
+            writer = self._writer(self.sampling(**{"min_new_tokens": least, **options}))
+            groups = one_turn(writer, self.policy, list(requests.values()))
             for number, (draft,) in zip(requests, groups, strict=True):
+                self.note(draft)
                 texts[number] = draft.prompt.tolist() * self.with_query + draft.tokens
         return [torch.tensor(texts[number], device=self.policy.device) for number in range(len(queries))]
+
+    def _writer(self, sampling: Sampling) -> Writer:
+        if self.serving:
+            return dataclasses.replace(self.serving.writer(sampling), most_rows=self.most_rows)
+        return Sampler(sampling, self.most_rows, guard.advance)
 
     def _read(self, query: Any) -> np.ndarray:
         tokens = read_tokens("A query", query, loading.vocabulary(self.policy.model))

@@ -27,9 +27,11 @@ from abreast.trainers.online import judges
 from abreast.trainers.online.trainer import OnlineTrainer
 from abreast.trainers.ppo import brought
 from abreast.trainers.ppo.config import PPOConfig
+from abreast.trainers.ppo.experience import Scored
 from abreast.trainers.ppo.loader import Loader
 from abreast.trainers.ppo.method import PPO
 from abreast.trainers.ppo.responder import Responder
+from abreast.trainers.ppo.served import ServedResponses
 
 
 class PPOTrainer(OnlineTrainer):
@@ -78,7 +80,7 @@ class PPOTrainer(OnlineTrainer):
             ref_model = create_reference_model(self.model, num_shared_layers)
         self._given_reference = getattr(ref_model, "pretrained_model", ref_model)
         self._learner: Learner | None = None
-        self.dataloader = None
+        self.dataloader, self._served = None, ServedResponses()
         if reward_funcs is not None:
             setup.refuse_arguments("train() reads the rows itself", data_collator=data_collator)
             self._take_rewards(reward_funcs, reward_processing_classes)
@@ -89,6 +91,8 @@ class PPOTrainer(OnlineTrainer):
             )
             self._take_rewards(judges.NONE, None)
             self._prepare(None, None, None)
+            self._home.rest(everywhere=True)
+            self._update_server()
             if self.dataset is not None:
                 self.dataloader = Loader(
                     self.dataset, self.args.sizes().step, data_collator, self.args, self.current_device
@@ -118,8 +122,10 @@ class PPOTrainer(OnlineTrainer):
         lengths = [length_sampler() if length_sampler else None for _ in queries]
         assert self._reference
         results = []
-        for policy in [self._engine().policy, *[self._reference.policy] * generate_ref_response]:
-            responder = Responder(policy, self._sampling, batch_size or self.args.max_rows_in_flight, return_prompt)
+        rows = batch_size or self.args.max_rows_in_flight
+        own = Responder(self._engine().policy, self._sampling, rows, return_prompt, self._serving, self._served.note)
+        reference = Responder(self._reference.policy, self._sampling, rows, return_prompt)
+        for responder in [own, *[reference] * generate_ref_response]:
             texts = responder.respond(queries, lengths, **generation_kwargs)
             results.append(texts[0][None] if single else texts)
         return tuple(results) if generate_ref_response else results[0]
@@ -131,12 +137,19 @@ class PPOTrainer(OnlineTrainer):
         given = {"queries": queries, "responses": responses, "rewards": _either(scores=scores, rewards=rewards)}
         given |= {} if response_masks is None else {"response_masks": response_masks}
         limits = loading.vocabulary(self._network), loading.context_limit(self._network)
-        samples = list(itertools.chain(*together("PPO step", lambda: brought.read_samples(given, *limits))))
+
+        def read() -> list[Scored]:
+            mine = brought.read_samples(given, *limits)
+            return self._served.attach(mine) if self._serving else mine
+
+        samples = list(itertools.chain(*together("PPO step", read)))
         if not samples:
             raise InputError("step got no sample on any rank.")
         with setup.deterministic_kernels(self.args.full_determinism):
             statistics, latest, _ = self._stepper().step(samples, 0)
+        self._home.rest(everywhere=True)
         self._callbacks.fire("on_step_end")
+        self._update_server()
         figures = {**report(statistics), **{f"ppo/{name}": value for name, value in latest.items()}}
         figures["time/ppo/total"] = figures.pop("step_time")
         figures.pop("loss", None)
@@ -197,6 +210,12 @@ class PPOTrainer(OnlineTrainer):
     def _begin(self, checkpoint: Any) -> Any:
         self._drop_unfinished_step()
         return super()._begin(checkpoint)
+
+    def _update_server(self) -> None:
+        """For a loop of the script's own, whose `generate` may wait for no other rank."""
+        if self.args.on_server:
+            with self._engine().whole() as policy:
+                self._connect(policy).update(policy, self.state.global_step)
 
     def _drop_unfinished_step(self) -> None:
         """After a step that raised, the next must not take up its samples."""

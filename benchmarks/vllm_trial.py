@@ -1,0 +1,163 @@
+"""GRPO against a real `vllm serve` on loopback: does the reward rise, and does each update arrive?
+
+    python benchmarks/vllm_trial.py --vllm path/to/bin/vllm
+
+Each step's completions are also scored with the weights of the step before, which is what a server that had missed
+the update would report.
+"""
+
+import argparse
+import copy
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from abreast import GRPOConfig, GRPOTrainer
+from abreast.rollout.vllm.client import Client
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOPICS = ["the sea", "a cat", "winter", "bread", "trains", "the moon", "rain", "chess"]
+
+
+@contextmanager
+def served(program, dtype, log):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} --dtype {dtype} --max-model-len 256 --enforce-eager"
+    settings = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PATH": f"{Path(shutil.which(program)).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    command, environment = [program, "serve", MODEL, *flags.split()], os.environ | settings
+    server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        try:
+            server.wait(20)
+        except subprocess.TimeoutExpired:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+@contextmanager
+def recording(file):
+    """Keep the first exchange of each kind, for the tests' stand-in to be held to."""
+    call, stream, kept = Client.call, Client.stream, {}
+
+    def keep(path, request, reply, streamed):
+        if path.startswith("/server_info"):  # the rest describes this machine
+            config = reply["vllm_config"]
+            model = {name: config["model_config"][name] for name in ("dtype", "max_model_len", "logprobs_mode")}
+            reply = {"vllm_config": {"model_config": model, "weight_transfer_config": config["weight_transfer_config"]}}
+        if path == "/collective_rpc":
+            request = {**request, "kwargs": {"weights_path": "FOLDER"}}
+        kept.setdefault((path, streamed), {"path": path, "stream": streamed, "request": request, "reply": reply})
+
+    def recorded_call(client, path, body=None):
+        keep(path, body, reply := call(client, path, body), False)
+        return reply
+
+    def recorded_stream(client, path, body):
+        keep(path, body, events := list(stream(client, path, body)), True)
+        return events
+
+    with mock.patch.multiple(Client, call=recorded_call, stream=recorded_stream):
+        yield
+    file.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
+
+
+def capitals(completions):
+    texts = [completion[0]["content"] for completion in completions]
+    return [sum(word[0].isupper() for word in text.split()) / max(len(text.split()), 1) for text in texts]
+
+
+class Staleness:
+    """A reward function with no opinion. It logs how far the last step's weights are from this step's."""
+
+    def __init__(self):
+        self.trainer = self.previous = None
+
+    @torch.no_grad()
+    def __call__(self, prompts, completion_ids, log_metric):
+        model, tokenizer, gaps = self.trainer.model, self.trainer.processing_class, []
+        for prompt, ids in list(zip(prompts, completion_ids, strict=True))[::4] if self.previous else ():
+            start = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+            now, before = (
+                one(torch.tensor([start + ids])).logits[0, len(start) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
+                for one in (model, self.previous)
+            )
+            gaps.append((now - before).abs())
+        if gaps:
+            log_metric("stale_gap", torch.cat(gaps).mean())
+        self.previous = copy.deepcopy(model)
+        return [None] * len(prompts)
+
+
+def train(url, folder, options):
+    config = GRPOConfig(
+        folder,
+        use_vllm=True,
+        vllm_mode="server",
+        vllm_server_base_url=url,
+        max_steps=options.steps,
+        global_batch_size=16,
+        per_device_train_batch_size=8,
+        max_completion_length=20,
+        learning_rate=5e-4 if options.lora else 3e-5,
+        lr_scheduler_type="constant",
+        activation_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    adapter = None
+    if options.lora:
+        from peft import LoraConfig
+
+        adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    rows = [{"prompt": [{"role": "user", "content": f"Say something about {topic}."}]} for topic in TOPICS]
+    staleness = Staleness()
+    staleness.trainer = GRPOTrainer(MODEL, [capitals, staleness], config, rows, peft_config=adapter)
+    staleness.trainer.train()
+    return [entry for entry in staleness.trainer.state.log_history if "reward" in entry]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--vllm", default="vllm", help="the vllm program, which may be in an environment of its own")
+    parser.add_argument("--dtype", default="float32", help="the server's")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--record", type=Path, help="write the server's replies to this file")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        log = stack.enter_context(Path("vllm-server.log").open("w"))
+        url = stack.enter_context(served(options.vllm, options.dtype, log))
+        if options.record:
+            stack.enter_context(recording(options.record))
+        entries = train(url, folder, options)
+    print("| Step | Reward | Gap to the server's log-probs | Gap to the last step's weights |\n|---|---|---|---|")
+    for entry in entries:
+        stale = f"{entry['stale_gap']:.2f}" if "stale_gap" in entry else ""
+        gap = entry["sampling/sampling_logp_difference/mean"]
+        print(f"| {entry['step']} | {entry['reward']:.2f} | {gap:.1e} | {stale} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Ways to get weights to the server."""
+
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from safetensors.torch import save_file
+
+from abreast.rollout import background
+from abreast.rollout.vllm.client import Client, ServerError
+from abreast.rollout.vllm.export import Named
+
+Weights = Callable[[], Named]
+_FILE_BYTES = 2**31
+
+
+class Folder:
+    """The server reloads from files, in a folder that it sees at the same path."""
+
+    def __init__(self, client: Client, folder: Path) -> None:
+        self._client, self._folder = client, folder.resolve()
+
+    def __str__(self) -> str:
+        return f"through {self._folder}"
+
+    def send(self, weights: Weights) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # A new name each time, so that a network file system cannot show the server the last one's contents.
+            with tempfile.TemporaryDirectory(prefix="vllm-", dir=self._folder, ignore_cleanup_errors=True) as path:
+                _write(weights(), Path(path))
+                self._reload(path)
+        except OSError as error:
+            raise ServerError(f"The weights for vLLM cannot be written: {error}. Set vllm_weights_dir.") from None
+
+    def _reload(self, path: str) -> None:
+        try:
+            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        except ServerError as error:
+            raise ServerError(f"{error} It must serve this model, and see {self._folder} (vllm_weights_dir).") from None
+
+
+def _write(weights: Named, folder: Path) -> None:
+    held: dict[str, torch.Tensor] = {}
+    size = 0
+
+    def flush() -> None:
+        file = folder / f"model-{len(list(folder.iterdir())):05d}.safetensors"
+        save_file(held, file)
+        file.chmod(folder.parent.stat().st_mode & 0o666)
+        held.clear()
+
+    # A temporary folder is private, and the server may run as another user.
+    folder.chmod(folder.parent.stat().st_mode)
+    for name, tensor in weights:
+        if held and size + tensor.nbytes > _FILE_BYTES:
+            flush()
+            size = 0
+        held[name], size = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format), size + tensor.nbytes
+    flush()
+
+
+class Nccl:
+    """vLLM's own sender, so the `vllm` package must be installed beside the trainer."""
+
+    def __init__(self, client: Client, port: int, device: torch.device) -> None:
+        self._client, self._port, self._device = client, port, device
+        self._source = _Source()
+        self._sender: Any = None
+
+    def __str__(self) -> str:
+        return f"over NCCL, on port {self._port}"
+
+    def send(self, weights: Weights) -> None:
+        self._source.weights = weights
+        try:
+            # NCCL waits for good, so it gets a thread that can be left behind.
+            background.Pool(1).submit(self._send).result(self._client.timeout)
+        except Exception as error:
+            raise self._client.error(
+                f"did not take the weights over NCCL: {error!r}. Restart it on GPUs that the trainer does not use, "
+                "or set vllm_weights_dir to send them through a folder."
+            ) from None
+        finally:
+            self._source.weights = None
+
+    def _send(self) -> None:
+        from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+        from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+        torch.cuda.set_device(self._device)
+        torch.cuda.synchronize()
+        if self._sender is None:
+            members = self._client.call("/get_world_size")["world_size"] + 1
+            self._sender = WeightTransferTrainerFactory.trainer_init(
+                NCCLTrainerInitInfo(self._own_address(), self._port, members, rank=0),
+                client=HTTPVLLMWeightSyncClient(self._client.url, self._client.timeout),
+                source=self._source,
+            )
+        self._sender.send_weights()
+
+    def _own_address(self) -> str:
+        """The one from which this host reaches the server."""
+        server = urlsplit(self._client.url)
+        with socket.create_connection((server.hostname, server.port or 80), self._client.timeout) as connection:
+            return connection.getsockname()[0]
+
+
+class _Source:
+    """What vLLM's sender reads."""
+
+    weights: Any = None
+
+    def __iter__(self) -> Named:
+        return self.weights()
+
+    def metadata(self) -> list[Any]:
+        from vllm.distributed.weight_transfer.base import ParamMeta
+
+        return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self]

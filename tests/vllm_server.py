@@ -1,0 +1,120 @@
+"""A stand-in for `vllm serve`, on loopback. `test_vllm.py` holds it to replies that were recorded from a real one."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny
+
+CONTEXT = 128
+
+
+class Refusal(Exception):
+    def __init__(self, status, message):
+        self.status = status
+        self.body = {"error": {"message": message, "type": "Error", "param": None, "code": status}}
+
+
+class Server(ThreadingHTTPServer):
+    """`before(path, body)` runs ahead of each request. `skew` scales the logits, as another engine's rounding might."""
+
+    daemon_threads, request_queue_size = True, 128
+
+    def __init__(self, model=None, mode="raw_logprobs", skew=1.0, before=lambda path, body: None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.model = tiny.model(seed=9) if model is None else model
+        self.mode, self.skew, self.before, self.loads = mode, skew, before, True
+        self.version, self.paused, self.requests = "default", False, []
+        self.url, self._lock = f"http://127.0.0.1:{self.server_port}", threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A client may hang up at any time."""
+
+    def answer(self, path, body):
+        self.requests.append((path, body))
+        self.before(path, body)
+        match path:
+            case "/health":
+                return None
+            case "/server_info?config_format=json":
+                model = {"dtype": "torch.float32", "max_model_len": CONTEXT, "logprobs_mode": self.mode}
+                return {"vllm_config": {"model_config": model, "weight_transfer_config": None}}
+            case "/pause?mode=abort" | "/resume":
+                self.paused = path != "/resume"
+                return {"status": "paused" if self.paused else "resumed"}
+            case "/collective_rpc":
+                return self._reload(Path(body["kwargs"]["weights_path"]))
+            case "/update_weight_version":
+                self.version = body["new_version"]
+                return {"success": True, "new_version": self.version}
+            case "/weight_info":
+                return {"weight_version": self.version}
+            case "/v1/completions":
+                assert not self.paused
+                with self._lock, torch.no_grad():
+                    return list(self._complete(body)) if body.get("stream") else self._score(body["prompt"])
+        raise Refusal(404, "Not Found")
+
+    def _reload(self, folder):
+        if not (files := sorted(folder.glob("*.safetensors"))):
+            raise Refusal(500, "Call to collective_rpc method failed")
+        for file in files if self.loads else ():
+            assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
+        return {"results": [None]}
+
+    def _log_probs(self, tokens):
+        return (tiny.log_probs(self.model, tokens) * self.skew).log_softmax(-1)
+
+    def _score(self, prompt):
+        rows = self._log_probs(prompt)
+        entries = [{str(token): {"logprob": row[token].item()}} for row, token in zip(rows, prompt[1:], strict=False)]
+        return {"choices": [{"prompt_logprobs": [None, *entries]}]}
+
+    def _complete(self, body):
+        if len(body["prompt"]) + body["max_tokens"] > CONTEXT:
+            raise Refusal(400, "max_tokens cannot be greater than max_model_len")
+        noise, tokens, log_probs, reason = torch.Generator().manual_seed(body["seed"]), [], [], None
+        while not reason:
+            raw = self._log_probs(body["prompt"] + tokens)[-1]
+            biased = raw.index_fill(0, torch.tensor([*map(int, body["logit_bias"] or ())]).long(), -100)
+            processed = (biased / body["temperature"]).log_softmax(-1)
+            tokens.append(int((processed.exp() / torch.empty_like(raw).exponential_(generator=noise)).argmax()))
+            log_probs.append((raw if self.mode == "raw_logprobs" else processed)[tokens[-1]].item())
+            reason = "stop" if tokens[-1] in body["stop_token_ids"] else "length" * (len(tokens) == body["max_tokens"])
+        for start, stop in [(0, 1), (1, len(tokens))][: len(tokens)]:
+            scores = None if body["logprobs"] is None else {"token_logprobs": log_probs[start:stop]}
+            ending = reason if stop == len(tokens) else None
+            yield {"choices": [{"token_ids": tokens[start:stop], "logprobs": scores, "finish_reason": ending}]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self, body=None):
+        try:
+            status, answer = 200, self.server.answer(self.path, body)
+        except Refusal as refusal:
+            status, answer = refusal.status, refusal.body
+        except ConnectionError:
+            return self.connection.shutdown(socket.SHUT_RDWR)
+        if isinstance(answer, list):
+            text = "".join(f"data: {event}\n\n" for event in [*map(json.dumps, answer), "[DONE]"])
+        else:
+            text = "" if answer is None else json.dumps(answer)
+        self.send_response(status)
+        self.end_headers()
+        return self.wfile.write(text.encode())
+
+    def do_POST(self):
+        self.do_GET(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    def log_message(self, *_):
+        pass
