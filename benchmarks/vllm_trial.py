@@ -63,7 +63,8 @@ def recording(file):
         if path.startswith("/server_info"):  # the rest describes this machine
             config = reply["vllm_config"]
             model = {name: config["model_config"][name] for name in ("dtype", "max_model_len", "logprobs_mode")}
-            reply = {"vllm_config": {"model_config": model, "weight_transfer_config": config["weight_transfer_config"]}}
+            others = {name: config[name] for name in ("device_config", "weight_transfer_config")}
+            reply = {"vllm_config": {"model_config": model, **others}}
         if path == "/collective_rpc":
             request = {**request, "kwargs": {"weights_path": "FOLDER"}}
         kept.setdefault((path, streamed), {"path": path, "stream": streamed, "request": request, "reply": reply})
@@ -93,7 +94,7 @@ class Staleness:
         self.trainer = self.previous = None
 
     @torch.no_grad()
-    def __call__(self, prompts, completion_ids, log_metric):
+    def __call__(self, prompts, completion_ids, log_metric, **_):
         model, tokenizer, gaps = self.trainer.model, self.trainer.processing_class, []
         for prompt, ids in list(zip(prompts, completion_ids, strict=True))[::4] if self.previous else ():
             start = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
@@ -117,8 +118,8 @@ def train(url, folder, options):
         max_steps=options.steps,
         global_batch_size=16,
         per_device_train_batch_size=8,
-        max_completion_length=20,
-        learning_rate=5e-4 if options.lora else 3e-5,
+        max_completion_length=12,
+        learning_rate=1e-3 if options.lora else 5e-5,
         lr_scheduler_type="constant",
         activation_checkpointing=False,
         logging_steps=1,
@@ -141,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--vllm", default="vllm", help="the vllm program, which may be in an environment of its own")
     parser.add_argument("--dtype", default="float32", help="the server's")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--record", type=Path, help="write the server's replies to this file")
     options = parser.parse_args()

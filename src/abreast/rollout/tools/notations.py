@@ -73,7 +73,7 @@ class _Tags(NamedTuple):
 
     def read(self, text: str, schemas: list[dict[str, Any]]) -> list[Call]:
         name = _name(text)
-        tool = next((schema["function"] for schema in schemas if schema["function"]["name"] == name), {})
+        tool: Any = next((schema["function"] for schema in schemas if schema["function"]["name"] == name), {})
         kinds = tool.get("parameters", {}).get("properties", {})
         return [(name, {key: _typed(value, kinds.get(key, {})) for key, value in self.pair.findall(text)})]
 

@@ -15,12 +15,13 @@ from abreast.errors import InputError
 Named = Iterator[tuple[str, torch.Tensor]]
 
 
-def exported(model: Any, dtype: torch.dtype) -> Named:
-    """Matrices come in `dtype`. Only one block's copies exist at a time."""
+def exported(model: Any, dtype: torch.dtype, *, tied_head: bool = False) -> Named:
+    """Matrices come in `dtype`, and a tied output layer only with `tied_head`. One block's copies exist at a time."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(base, "hf_quantizer", None):
         raise InputError("use_vllm is refused for a quantized model, whose weights the server could not load.")
-    skipped = {getattr(base, "v_head", None), _tied_head(base)}
+    head = _tied_head(base)
+    skipped = {getattr(base, "v_head", None), None if tied_head else head}
     for _, block in itertools.groupby(_tensors(base, "", skipped), lambda named: _block(named[0])):
         # transformers renames, fuses or splits some weights as it loads them.
         for name, tensor in revert_weight_conversion(base, dict(block)).items():
@@ -40,7 +41,7 @@ def _tensors(module: Any, prefix: str, skipped: set[Any]) -> Named:
 
 
 @torch.no_grad()
-def _merged(module: Any) -> nn.Module:
+def _merged(module: Any) -> Any:
     """A copy takes the adapter. Merging and unmerging in place would round the base a little further each time."""
     if hasattr(module, "unload_and_optionally_merge_module"):
         return _merged(copy.deepcopy(module).float().unload_and_optionally_merge_module(True, False, None))
@@ -56,8 +57,8 @@ def _tied_head(base: Any) -> nn.Module | None:
     if not getattr(base.config, "tie_word_embeddings", False):
         return None
     head = base.get_output_embeddings()
-    weights = [_merged(module).weight for module in (head, base.get_input_embeddings())]
-    if weights[0] is not weights[1] and not torch.equal(*(weight.float() for weight in weights)):
+    output, embeddings = (_merged(module).weight for module in (head, base.get_input_embeddings()))
+    if output is not embeddings and not torch.equal(output.float(), embeddings.float()):
         raise InputError(
             "use_vllm is refused: the server ties this model's output layer to its embeddings, and the adapter trains "
             "them apart. Leave both out of the adapter."

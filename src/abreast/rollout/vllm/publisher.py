@@ -5,12 +5,13 @@ import uuid
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from abreast.data.sequence import Sequence
+from abreast.log import logger
 from abreast.model.policy import Policy
 from abreast.rollout.vllm.client import Client
 from abreast.rollout.vllm.export import exported
+from abreast.rollout.vllm.server import Setup
 from abreast.rollout.vllm.transports import Folder, Nccl
 
 PROBE = "The ferry left at nine, and by noon the two of them had counted all 47 islands that lie to the north."
@@ -29,18 +30,22 @@ class _Answers(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, client: Client, transport: Folder | Nccl, dtype: torch.dtype, probe: list[int]) -> None:
-        self._client, self._transport, self._dtype, self._probe = client, transport, dtype, probe
+    def __init__(self, client: Client, transport: Folder | Nccl, setup: Setup, probe: list[int]) -> None:
+        self._client, self._transport, self._setup, self._probe = client, transport, setup, probe
         self._last_change: _Answers | None = None
+        self._usual_gap: float | None = None
 
     def publish(self, policy: Policy, label: str) -> str:
         """Returns the name under which the server now holds the policy's weights."""
         version = f"{label}-{uuid.uuid4().hex[:8]}"
         self._client.call("/pause?mode=abort", {})
-        self._transport.send(lambda: exported(policy.model, self._dtype))
+        # On a CPU, vLLM packs its own copy of a tied output layer, and renews it only when that layer is sent too.
+        self._transport.send(lambda: exported(policy.model, self._setup.dtype, tied_head=self._setup.device == "cpu"))
         self._client.call("/update_weight_version", {"new_version": version})
         self._client.call("/resume", {})
-        self._verify(_Answers(self._ask_server(version), self._ask_policy(policy)))
+        answers = _Answers(self._ask_server(version), self._ask_policy(policy))
+        self._verify(answers)
+        self._watch_gap(answers.gap)
         return version
 
     def _verify(self, now: _Answers) -> None:
@@ -59,6 +64,16 @@ class Publisher:
                 f"serves old weights: the policy's log-probs have moved by {moved:.2g} a token, and its own not at "
                 "all. See its log for weights that it did not load."
             )
+
+    def _watch_gap(self, gap: float) -> None:
+        if self._usual_gap is None:
+            self._usual_gap = gap
+        elif gap > 10 * self._usual_gap + 1e-3:
+            logger.warning(
+                f"The gap between the vLLM server's log-probs and the policy's has grown from {self._usual_gap:.2g} to "
+                f"{gap:.2g} a token. See the server's log for weights that it does not load."
+            )
+            self._usual_gap = gap
 
     def _ask_server(self, version: str) -> np.ndarray:
         request = {"prompt": self._probe, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}

@@ -41,7 +41,7 @@ class Serving:
         self._client = Client(args.server_url(), args.vllm_server_timeout)
         self._setup = on_first("find the vLLM server", self._find)
         transport = self._transport(policy.device)
-        self._publisher = Publisher(self._client, transport, self._setup.dtype, Encoder(tokenizer).text(PROBE)[:64])
+        self._publisher = Publisher(self._client, transport, self._setup, Encoder(tokenizer).text(PROBE)[:64])
         logger.info(
             f"Generating on the vLLM server at {self._client.url}, in {str(self._setup.dtype).removeprefix('torch.')} "
             f"and within {self._setup.context:,} tokens. Weights go {transport}."
