@@ -20,6 +20,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from peft import LoraConfig
 
 from abreast import GRPOConfig, GRPOTrainer
 from abreast.rollout.vllm.client import Client
@@ -109,28 +110,24 @@ class Staleness:
         return [None] * len(prompts)
 
 
-def train(url, folder, options):
+def train(url, folder, steps, lora):
     config = GRPOConfig(
         folder,
         use_vllm=True,
         vllm_mode="server",
         vllm_server_base_url=url,
-        max_steps=options.steps,
+        max_steps=steps,
         global_batch_size=16,
         per_device_train_batch_size=8,
         max_completion_length=12,
-        learning_rate=1e-3 if options.lora else 5e-5,
+        learning_rate=1e-3 if lora else 5e-5,
         lr_scheduler_type="constant",
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
     )
-    adapter = None
-    if options.lora:
-        from peft import LoraConfig
-
-        adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None
     rows = [{"prompt": [{"role": "user", "content": f"Say something about {topic}."}]} for topic in TOPICS]
     staleness = Staleness()
     staleness.trainer = GRPOTrainer(MODEL, [capitals, staleness], config, rows, peft_config=adapter)
@@ -138,12 +135,22 @@ def train(url, folder, options):
     return [entry for entry in staleness.trainer.state.log_history if "reward" in entry]
 
 
+def show(name, entries):
+    print(f"\n| {name}: step |", *(f"{entry['step']} |" for entry in entries))
+    print("|---" * (len(entries) + 1) + "|")
+    for label, metric, form in (
+        ("Reward", "reward", ".2f"),
+        ("Gap to the server", "sampling/sampling_logp_difference/mean", ".0e"),
+        ("Gap to the last step's weights", "stale_gap", ".2f"),
+    ):
+        print(f"| {label} |", *(f"{entry[metric]:{form}} |" if metric in entry else "|" for entry in entries))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--vllm", default="vllm", help="the vllm program, which may be in an environment of its own")
     parser.add_argument("--dtype", default="float32", help="the server's")
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--record", type=Path, help="write the server's replies to this file")
     options = parser.parse_args()
     with ExitStack() as stack:
@@ -152,12 +159,9 @@ def main():
         url = stack.enter_context(served(options.vllm, options.dtype, log))
         if options.record:
             stack.enter_context(recording(options.record))
-        entries = train(url, folder, options)
-    print("| Step | Reward | Gap to the server's log-probs | Gap to the last step's weights |\n|---|---|---|---|")
-    for entry in entries:
-        stale = f"{entry['stale_gap']:.2f}" if "stale_gap" in entry else ""
-        gap = entry["sampling/sampling_logp_difference/mean"]
-        print(f"| {entry['step']} | {entry['reward']:.2f} | {gap:.1e} | {stale} |")
+        runs = {name: train(url, folder, options.steps, name == "LoRA") for name in ("All weights", "LoRA")}
+    for name, entries in runs.items():
+        show(name, entries)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class Server(ThreadingHTTPServer):
                 return None
             case "/server_info?config_format=json":
                 model = {"dtype": "torch.float32", "max_model_len": CONTEXT, "logprobs_mode": self.mode}
-                others = {"device_config": {"device_type": "cpu"}, "weight_transfer_config": None}
+                others = {"device_config": {"device": "cpu"}, "weight_transfer_config": None}
                 return {"vllm_config": {"model_config": model, **others}}
             case "/pause?mode=abort" | "/resume":
                 self.paused = path != "/resume"

@@ -28,7 +28,7 @@ class Setup:
             config = client.call("/server_info?config_format=json")["vllm_config"]
             model, transfer = config["model_config"], config.get("weight_transfer_config") or {}
             dtype = getattr(torch, model["dtype"].removeprefix("torch."))
-            device = config["device_config"]["device_type"]
+            device = config["device_config"]["device"]
             return cls(device, dtype, model["max_model_len"], model["logprobs_mode"], transfer.get("backend"))
         except (KeyError, TypeError, AttributeError) as error:
             raise client.error(f"describes itself in an unknown way ({error!r}). Use vLLM 0.32.") from None
