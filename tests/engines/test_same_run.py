@@ -12,7 +12,7 @@ from tests.engines import cases
 from tests.engines.cases import ADAM, ENGINES, SETTINGS, needs_deepspeed
 from tests.processes import on_ranks
 
-PROCESSES = {"plain": 1, "fsdp": 3, "zero1": 2, "zero2": 3}
+PROCESSES = {"plain": 1, "fsdp": 2, "zero1": 2, "zero2": 2}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_a_checkpoint_moves_between_engines_and_numbers_of_processes(folder):
 
 def own_loop(folder, engine):
     """Rank 0 brings all the samples. The others generate a different number of times, and bring none."""
-    options = {"batch_size": 4, "mini_batch_size": 4, "ppo_epochs": 2, "ratio_threshold": 1.0000001}
+    options = {"global_batch_size": 4, "mini_batch_size": 4, "ppo_epochs": 2}
     config = {**runs.CONFIG, **options, **ADAM, **SETTINGS[engine], "output_dir": f"{folder}/own-{engine}"}
     trainer = abreast.PPOTrainer(abreast.PPOConfig(**config), f"{folder}/llama")
     start, history = cases.saved(trainer, f"{config['output_dir']}/start"), []
@@ -73,8 +73,9 @@ def own_loop(folder, engine):
             trainer.generate(torch.tensor([5, 6]), max_new_tokens=3)
         queries = [] if rank() else [torch.arange(10 + step, 14 + step + n) for n in range(4)]
         responses = trainer.generate(queries, return_prompt=False, max_new_tokens=5, do_sample=False)
+        trainer.args.ratio_threshold = 0.01 if step == 1 else 10
         figures = trainer.step(queries, responses, [float(n) for n in range(len(queries))])
-        history.append({name: figures.get(name) for name in ("ppo/loss/total", "objective/kl", "skipped_steps")})
+        history.append({name: figures.get(name, 0) for name in ("ppo/loss/total", "objective/kl", "skipped_steps")})
     return runs.Outcome(start, cases.saved(trainer, f"{config['output_dir']}/end"), history)
 
 

@@ -152,3 +152,28 @@ def test_a_layout_holds_each_shared_start_once(words):
     for sequence, path in zip(sequences, layout.paths, strict=True):
         assert layout.tokens[path].tolist() == sequence.tolist()
         assert layout.positions[path].tolist() == list(range(3, 3 + len(sequence)))
+
+
+@pytest.mark.parametrize("kind", tiny.FLAT)
+def test_llama_and_its_kin_take_the_lean_block(kind):
+    assert probe.serve(tiny.model(kind)).lean == (kind in ("llama", "mistral", "qwen2", "qwen3"))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 47, 48, 130])
+def test_products_are_torchs_whatever_the_strides(rows):
+    matrix, bias, inputs = torch.randn(400, 400), torch.randn(400), torch.randn(400, rows).T
+    for weights in (matrix, matrix.T, torch.randn(400, 800)[:, ::2]):
+        torch.testing.assert_close(
+            products.product(inputs, weights, bias), inputs @ weights.T + bias, atol=2e-4, rtol=0
+        )
+
+
+def test_the_head_makes_no_second_gradient_of_a_tied_weight():
+    policy = probe.serve(tiny.model(tie_word_embeddings=True))
+    with policy.running(learn=True):
+        policy.score(forest()).log_probs.sum().backward()
+        with pytest.MonkeyPatch.context() as patch, torch.profiler.profile(profile_memory=True) as profile:
+            small_tiles(patch)
+            policy.score(forest()[3:4]).log_probs.sum().backward()
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < policy.head.linear.weight.nbytes

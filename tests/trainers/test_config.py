@@ -14,9 +14,6 @@ from tests import runs, tiny
 @pytest.mark.parametrize(
     ("kind", "options", "named"),
     [
-        (SFTConfig, {"fp16": True}, "fp16=True is refused"),
-        (SFTConfig, {"deepspeed": {"zero_optimization": {}}}, "deepspeed="),
-        (SFTConfig, {"fsdp": True}, "fsdp=True"),
         (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5"),
         (SFTConfig, {"accelerator_config": {"split_batches": True}}, "accelerator_config="),
         (SFTConfig, {"optim": "lomo"}, "optim='lomo'"),
@@ -27,7 +24,6 @@ from tests import runs, tiny
         (SFTConfig, {"dataset_kwargs": {"add_special_tokens": False}}, "add_special_tokens"),
         (SFTConfig, {"gradient_checkpointing": True, "activation_checkpointing": False}, "name one setting"),
         (SFTConfig, {"gradient_checkpointing_kwargs": {"selective": True}}, "selective"),
-        (GRPOConfig, {"use_vllm": True}, "use_vllm=True"),
         (GRPOConfig, {"num_generations": 1}, "num_generations=1"),
         (GRPOConfig, {"temperature": 0}, "temperature=0"),
         (GRPOConfig, {"generation_kwargs": {"num_beams": 2}}, "num_beams"),
@@ -141,7 +137,6 @@ def test_plain_training_arguments_serve_for_sft():
             ).train(),
             "log_metric.'entropy'",
         ),
-        (lambda: runs.grpo(arguments={"tools": [len]}), "tools is refused"),
         (lambda: runs.grpo(reward_weights=[1, 2]), "2 entries for 1 reward"),
         (
             lambda: runs.grpo([{"question": "a", "answer": "b"}]),

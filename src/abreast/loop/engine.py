@@ -36,7 +36,7 @@ class Engine(Generic[N]):
     bucket_bytes: int = 2**25
     loss_scale: LossScale | None = None
 
-    _interruptible: ClassVar[bool] = True
+    _interruptible: ClassVar[bool] = True  # whether a signal may cut a survey short
 
     @contextmanager
     def whole(self) -> Iterator[N]:
@@ -87,17 +87,17 @@ class Engine(Generic[N]):
                 yield
             total.end_unit()
 
-        def local() -> tuple[dict[int, list[Statistics]], list[bool]]:
+        def local() -> dict[int, list[Statistics]]:
             with self.policy.running(learn=True), total.gathering():
                 self._run(Passes(self.policy, step.rows, units, visit, total.backward, around), hands)
-            return {unit: [combine(figures[unit])] for unit in hands[world.rank()]}, total.reached()
+            return {unit: [combine(figures[unit])] for unit in hands[world.rank()]}
 
         with phase("learn"):
-            ranks, reached = zip(*together("merge statistics", local, interruptible=False), strict=True)
+            ranks = together("merge statistics", local, interruptible=False)
         with phase("reduce"):
             # A step whose rows are all settled has a gradient too, of zeros.
-            total.reduce([bool(step.settled and not units) or any(found) for found in zip(*reached, strict=True)])
-        return _totals(step, _in_order(list(ranks)), 1)
+            total.reduce(everywhere=bool(step.settled and not units))
+        return _totals(step, _in_order(ranks), 1)
 
     def _gradient_sum(self, units: int) -> GradientSum:
         weights = [weight for weight in self.policy.model.parameters() if weight.requires_grad]

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from abreast.loop import graph
 from abreast.model.embedding import gradient_of
 from abreast.ranks import interrupts, world
-from abreast.ranks.collectives import sum_in_place
+from abreast.ranks.collectives import any_rank, sum_in_place
 from abreast.ranks.overlap import Sums
 
 # Under full determinism a gradient is a whole number of 2^-44ths, about 6e-14.
@@ -44,12 +44,14 @@ class GradientSum(ABC):
         """Called after each unit's backward passes."""
 
     @abstractmethod
-    def reached(self) -> list[bool]:
-        """Which weights have a gradient on this rank."""
+    def reduce(self, *, everywhere: bool) -> None:
+        """Leave the whole sum in `grad`, which is None for a weight that no rank reached, so optimizers pass it by.
 
-    @abstractmethod
-    def reduce(self, reached: list[bool]) -> None:
-        """Leave the whole sum in `grad`. A weight that no rank reached keeps None, so optimizers pass it by."""
+        With `everywhere`, all weights count as reached.
+        """
+
+    def _on_any_rank(self, reached: Iterable[bool], everywhere: bool) -> list[bool]:
+        return any_rank([everywhere or mine for mine in reached], label="share the weights reached")
 
     def _unscale(self, gradients: list[torch.Tensor]) -> None:
         if gradients and self._scale != 1:
@@ -92,11 +94,9 @@ class FloatSum(GradientSum):
                 hooks.enter_context(node.register_hook(functools.partial(arrive, weight)))
             return super().backward(tensors, gradients, last)
 
-    def reached(self) -> list[bool]:
-        return [weight.grad is not None and weight not in self._blank for weight in self._weights]
-
-    def reduce(self, reached: list[bool]) -> None:
+    def reduce(self, *, everywhere: bool) -> None:
         self._sums.finish()
+        reached = self._on_any_rank((w.grad is not None and w not in self._blank for w in self._weights), everywhere)
         for weight, anywhere in zip(self._weights, reached, strict=True):
             weight.grad = gradient_of(weight) if anywhere else None
         self._unscale([weight.grad for weight in self._weights if weight.grad is not None])
@@ -146,10 +146,8 @@ class FixedPointSum(GradientSum):
                 into += part.mul_(2.0**FRACTION_BITS / self._scale).round_().long()
             weight.grad = None
 
-    def reached(self) -> list[bool]:
-        return [number in self._sums for number in range(len(self._weights))]
-
-    def reduce(self, reached: list[bool]) -> None:
+    def reduce(self, *, everywhere: bool) -> None:
+        reached = self._on_any_rank((number in self._sums for number in range(len(self._weights))), everywhere)
         numbers = [number for number, anywhere in enumerate(reached) if anywhere]
         totals = [self._overflows, *map(self._sum, numbers)]
         sum_in_place(totals, label="reduce gradients", bucket_bytes=self._bucket_bytes)

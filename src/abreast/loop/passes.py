@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from abreast import guard
@@ -14,7 +15,7 @@ from abreast.data.sequence import Row
 from abreast.model.network import Network
 from abreast.model.tree import Prefix
 
-# What a pass costs beyond its tokens, in tokens. A trunk gets a pass of its own only where it saves more.
+# What a pass costs beyond its tokens, in tokens. Units get a trunk only where it saves more.
 PASS_COST = {"cpu": 96, "other": 2048}
 
 
@@ -34,15 +35,11 @@ class Passes:
 
     def run(self, hand: list[int], *, apart: bool) -> None:
         """With `apart`, units share nothing, so that each is computed alike whichever others its rank has."""
-        network = self.network
-        if apart or not network.shares_prefixes:
-            return self._branches([*hand], None, last=True)
-        starts = {
-            n: stems.stem((self.rows[row] for row in self.units[n].rows), scored=network.lends_outputs) for n in hand
-        }
-        return self._branches(
-            stems.nest(starts, PASS_COST.get(network.device.type, PASS_COST["other"])), None, last=True
-        )
+        branches: list[stems.Trunk | int] = [*hand]
+        if self.network.shares_prefixes and not apart:
+            cost = PASS_COST.get(self.network.device.type, PASS_COST["other"])
+            branches = stems.nest({number: self._stem(self.units[number]) for number in hand}, cost)
+        self._branches(branches, None, last=True)
 
     def batch(self, unit: int | None, numbers: tuple[int, ...], prefix: Prefix | None, *, last: bool) -> None:
         """One micro-batch. One of no `unit` is a filler: it is computed like any other, and counts for nothing."""
@@ -63,13 +60,24 @@ class Passes:
                 self.backward(*trunk.reached(), final)
 
     def _unit(self, number: int, prefix: Prefix | None, *, last: bool) -> None:
-        unit, own = self.units[number], None
-        if self.network.shares_prefixes and unit.prefix > (prefix.length if prefix else 0):
-            own = self.network.prefix(stems.stem([self.rows[unit.rows[0]]]), prefix)
+        unit = self.units[number]
+        own = self._own_prefix(unit, prefix) if unit.prefix and self.network.shares_prefixes else None
         for batch, final in _marking_last(list(unit.batches), last and not own):
             self.batch(number, batch, own or prefix, last=final)
         if own:
             self.backward(*own.reached(), last)
+
+    def _own_prefix(self, unit: Unit, after: Prefix | None) -> Prefix | None:
+        stem = self._stem(unit)
+        # A prefix without outputs skips most of the last block, which is worth more than a few tokens.
+        scored = len(stem) >= unit.prefix + stems.LEAST_SHARED
+        tokens = stem if scored else stem[: unit.prefix]
+        return (
+            self.network.prefix(tokens, after, scored=scored) if len(tokens) > (after.length if after else 0) else None
+        )
+
+    def _stem(self, unit: Unit) -> np.ndarray:
+        return stems.stem((self.rows[number] for number in unit.rows), scored=self.network.lends_outputs)
 
 
 def _marking_last(items: list[Any], last: bool) -> Iterator[tuple[Any, bool]]:

@@ -73,7 +73,7 @@ def _try(trial: Trial, like: tuple[torch.Tensor, ...], rule: Rule, plainly: Call
         # Hooks of our own, so that activation checkpointing does not take these tensors for the block's.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
             output = attend(*inputs, rule)
-            return [output, *torch.autograd.grad(output, inputs, inputs[0].detach().transpose(1, 2).flip(1))]
+            return [output.detach(), *torch.autograd.grad(output, inputs, inputs[0].detach().transpose(1, 2).flip(1))]
 
     fast = Runs(segments, 0, like[0].device).attend
     return trial.run(lambda: results(fast), lambda: results(lambda *given: plainly(segments, *given)), like[0].dtype)

@@ -33,7 +33,6 @@ class Zero:
 
     def __init__(self, optimizer: torch.optim.Optimizer, partitioning: dict[str, Any]) -> None:
         self.optimizer, self.has_gradient = optimizer, False
-        self._groups = [group for group in optimizer.param_groups if _trained(group)]
         self.weights = [weight for group in self._groups for weight in _trained(group)]
         self._inner = copy.copy(optimizer)
         self._inner.state = defaultdict(dict)
@@ -110,6 +109,11 @@ class Zero:
                 elif name not in held:
                     fused = isinstance(value, torch.Tensor) and self._inner.defaults.get("fused")
                     held[name] = copy.deepcopy(value.to(flat.device) if fused else value)
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        """Not kept, since a restored optimizer has new ones."""
+        return [group for group in self.optimizer.param_groups if _trained(group)]
 
     def _parts(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, slice, slice]]:
         """Each weight, this rank's flat part of its group, and where the two overlap in each."""

@@ -27,8 +27,11 @@ class FsdpEngine(LockstepEngine[N]):
     shell: Shell = field(kw_only=True)
     before_update: Callable[[], None] = field(kw_only=True)
 
-    # A signal waits for the next exchange: the other ranks are inside this one's pass.
     _interruptible = False
+
+    def survey(self, *arguments: Any, **options: Any) -> list[Any]:
+        self._heed_signals()
+        return super().survey(*arguments, **options)
 
     @contextmanager
     def whole(self) -> Iterator[N]:
@@ -78,10 +81,8 @@ class _ScatteredSum(GradientSum):
                 gradient_of(weight)
         super().backward(tensors, gradients, last)
 
-    def reached(self) -> list[bool]:
-        return [name in self._reached for name in self._names.values()]
-
-    def reduce(self, reached: list[bool]) -> None:
+    def reduce(self, *, everywhere: bool) -> None:
+        reached = self._on_any_rank((name in self._reached for name in self._names.values()), everywhere)
         for weight, anywhere in zip(self._weights, reached, strict=True):
             weight.grad = weight.grad if anywhere else None
         self._unscale([shards.local(weight.grad) for weight in self._weights if weight.grad is not None])

@@ -7,7 +7,10 @@ from abreast.data import plan
 from abreast.data.sequence import Row, count_targets, count_tokens
 from abreast.loop.engine import Engine, N
 from abreast.loop.passes import Passes
+from abreast.loop.step import Step
 from abreast.ranks import world
+from abreast.ranks.statistics import Statistics
+from abreast.ranks.together import together
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,18 @@ class LockstepEngine(Engine[N]):
     outlasts a micro-batch: its backward pass would be one that other ranks do not make.
     """
 
+    def learn(self, step: Step, number: int) -> Statistics:
+        self._heed_signals()
+        return super().learn(step, number)
+
+    def _heed_signals(self) -> None:
+        """Before the passes. A rank that stopped inside one would leave the others waiting in it."""
+        together("begin the passes", lambda: None)
+
     def _run(self, passes: Passes, hands: list[list[int]]) -> None:
         rounds = max(sum(len(passes.units[unit].batches) for unit in hand) for hand in hands)
         scored = [number for number, row in enumerate(passes.rows) if count_targets([row])]
-        rounds = rounds or int(bool(scored))  # where all rows are settled, the gradient is still one of zeros
+        rounds = rounds or int(bool(scored))  # where all rows are settled, there is still a gradient, of zeros
         for unit in hands[world.rank()]:
             with passes.around(unit):
                 for batch in passes.units[unit].batches:

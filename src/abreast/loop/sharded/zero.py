@@ -13,7 +13,7 @@ from abreast.loop.gradients import GradientSum
 from abreast.loop.optimizer import Updater
 from abreast.loop.passes import Passes
 from abreast.loop.sharded.lockstep import LockstepEngine
-from abreast.ranks.collectives import gather_objects
+from abreast.ranks.collectives import any_rank
 from abreast.ranks.zero import Zero
 
 
@@ -41,22 +41,20 @@ class _PartitionedSum(GradientSum):
         self._zero = zero
 
     def gathering(self) -> AbstractContextManager[None]:
-        return nullcontext()  # a signal waits for the next exchange
+        return nullcontext()  # no signal cuts it short
 
     def backward(self, tensors: list[torch.Tensor], gradients: list[torch.Tensor] | None, last: bool) -> None:
         (loss,), coming = tensors, graph.accumulators(tensors)
-        missed = [number for number, weight in enumerate(self._weights) if weight not in coming]
-        if any(other != missed for other in gather_objects(missed, label="compare the weights reached")):
+        mine = [weight in coming for weight in self._weights]
+        anywhere = any_rank([*mine, *(not reached for reached in mine)], label="compare the weights reached")
+        if sum(anywhere) > len(mine):  # some weight is both reached and missed
             # Take the gradients without DeepSpeed seeing them, and hand it all of them at once.
             found = torch.autograd.grad(loss * self._scale, self._weights, materialize_grads=True)
             pairs = zip(self._weights, found, strict=True)
             loss = torch.stack([(weight * gradient).sum() for weight, gradient in pairs]).sum() / self._scale
         self._zero.backward(loss, self._scale, last=last)
 
-    def reached(self) -> list[bool]:
-        return []
-
-    def reduce(self, reached: list[bool]) -> None:
+    def reduce(self, *, everywhere: bool) -> None:
         """The last backward pass has done it."""
 
 

@@ -19,7 +19,7 @@ from abreast.model.network import Network
 from abreast.model.reference import Reference
 from abreast.model.shell import Shell, moved
 from abreast.ranks import shards, world
-from abreast.ranks.collectives import gather_objects
+from abreast.ranks.collectives import any_rank, gather_objects
 from abreast.ranks.together import on_first
 from abreast.trainers import setup
 from abreast.trainers.engines.replicas import N, Replicas, fields_of, require_elementwise
@@ -96,7 +96,7 @@ class Fsdp(Replicas):
             self._wanted.append((tokenizer, folder))
 
     def _wake(self) -> None:
-        if any(gather_objects(bool(self._wanted), label="share requests to save")):
+        if any_rank([bool(self._wanted)], label="share requests to save")[0]:
             self.rest()
         if self._resting:
             self._for_resting.empty()

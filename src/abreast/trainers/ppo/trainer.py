@@ -123,9 +123,11 @@ class PPOTrainer(OnlineTrainer):
         assert self._reference
         results = []
         rows = batch_size or self.args.max_rows_in_flight
-        own = Responder(self._engine().policy, self._sampling, rows, return_prompt, self._serving, self._served.note)
-        reference = Responder(self._reference.policy, self._sampling, rows, return_prompt)
-        for responder in [own, *[reference] * generate_ref_response]:
+        own = self._home.alone(self._engine().policy)
+        responders = [Responder(own, self._sampling, rows, return_prompt, self._serving, self._served.note)]
+        if generate_ref_response:
+            responders.append(Responder(self._home.alone(self._reference.policy), self._sampling, rows, return_prompt))
+        for responder in responders:
             texts = responder.respond(queries, lengths, **generation_kwargs)
             results.append(texts[0][None] if single else texts)
         return tuple(results) if generate_ref_response else results[0]
@@ -214,8 +216,8 @@ class PPOTrainer(OnlineTrainer):
     def _update_server(self) -> None:
         """For a loop of the script's own, whose `generate` may wait for no other rank."""
         if self.args.on_server:
-            with self._engine().whole() as policy:
-                self._connect(policy).update(policy, self.state.global_step)
+            policy = self._home.alone(self._engine().policy)
+            self._connect(policy).update(policy, self.state.global_step)
 
     def _drop_unfinished_step(self) -> None:
         """After a step that raised, the next must not take up its samples."""

@@ -1,0 +1,31 @@
+"""What the output head adds to its weights and their gradient: `python -m benchmarks.head_memory`."""
+
+import resource
+
+import torch
+
+from abreast.model.head import Head
+
+VOCABULARY, WIDTH, TOKENS = 150_000, 896, 8192
+
+
+def peak_mib(device):
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def main():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    linear = torch.nn.Linear(WIDTH, VOCABULARY, bias=False, device=device)
+    linear.weight.grad = torch.zeros_like(linear.weight)  # as after an earlier micro-batch
+    hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
+    targets = torch.randint(VOCABULARY, [TOKENS], device=device)
+    before, head = peak_mib(device), Head(linear, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    head.score(hidden, targets, 1.0, in_place=True)[0].sum().backward()
+    whole = TOKENS * VOCABULARY * 4 / 2**20
+    print(f"The head adds {peak_mib(device) - before:.0f} MiB on {device}. Whole logits would take {whole:,.0f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""abreast against TRL, from one script: `make benchmark`, or `python -m benchmarks.speed` where both are installed.
+
+TRL runs under each of its candidate settings, and its fastest counts. abreast runs under one, not tuned for it.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+from benchmarks import limit
+
+# Larger micro-batches take TRL past 14 GiB on the first three, and so does its continuous batching.
+CANDIDATES = {
+    "grpo-long-prompt": [{"micro_batch": 2}, {"micro_batch": 1}],
+    "grpo-long-completion": [{"micro_batch": 2}, {"micro_batch": 1}],
+    "dpo": [{"micro_batch": 1}],
+    "sft": [{"micro_batch": 2}, {"micro_batch": 1}, {"micro_batch": 4, "padding_free": True, "max_length": None}],
+}
+# Freed memory stays in the process, so that page faults slow neither side.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**37)}
+
+
+def run_module(module, *arguments, processes=1):
+    """The JSON that a benchmark prints last, from processes of its own."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
+    command = [sys.executable, *launcher, "-m", module, *arguments]
+    done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr[-3000:]}\n{' '.join(command)} failed.")
+    return json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith('{"')))
+
+
+class Result(NamedTuple):
+    workload: str
+    ours: dict
+    theirs: dict
+
+    def ratio(self, figure):
+        return self.ours[figure] / self.theirs[figure]
+
+
+def compare(workload, flags):
+    def measure(library, settings):
+        arguments = [library, workload, f"--steps={flags.steps}", f"--settings={json.dumps(settings)}"]
+        arguments += [f"--data={flags.data}"] * bool(flags.data)
+        figures = {"settings": settings, **run_module("benchmarks.workloads", *arguments, processes=flags.processes)}
+        print(library, workload, json.dumps(figures), file=sys.stderr, flush=True)
+        return figures
+
+    # Each process has a model of its own, so several have less memory for their micro-batches.
+    candidates = CANDIDATES[workload] if flags.processes == 1 else [{"micro_batch": 1}]
+    ours = measure("abreast", candidates[0])
+    theirs = max((measure("trl", settings) for settings in candidates), key=lambda one: one["tokens_per_second"])
+    return Result(workload, ours, theirs)
+
+
+def table(results, rates):
+    print("| Workload | Tokens a second | TRL's | Ratio | Whole run | Memory | Share of the limit | TRL's best |")
+    print("|---" * 8 + "|")
+    for result in results:
+        share = rates and limit.Work(*result.ours["work"]).seconds(rates) / result.ours["seconds_per_step"]
+        cells = [
+            *(f"{side['tokens_per_second']:.0f}" for side in (result.ours, result.theirs)),
+            *(f"{result.ratio(figure):.1f}" for figure in ("tokens_per_second", "whole_tokens_per_second")),
+            f"{result.ratio('peak_mib'):.2f}",
+            f"{share:.0%}" if rates else "",
+            json.dumps(result.theirs["settings"]),
+        ]
+        print(f"| {result.workload} | {' | '.join(cells)} |")
+
+
+def chart(results, path):
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "abreast"})
+    figure, axes = pyplot.subplots(figsize=(7, 2.8), layout="constrained")
+    places = range(len(results))
+    ours, theirs = ([side["tokens_per_second"] for side in sides] for sides in list(zip(*results, strict=True))[1:])
+    bars = axes.barh([place - 0.2 for place in places], ours, 0.38, color="#2563a8", label="abreast")
+    axes.bar_label(bars, [f" {result.ratio('tokens_per_second'):.1f} times" for result in results])
+    axes.barh([place + 0.2 for place in places], theirs, 0.38, color="#a8adb5", label="TRL")
+    axes.set(yticks=places, yticklabels=[result.workload for result in results], xlabel="tokens a second")
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(CANDIDATES))
+    parser.add_argument("--data", help="GSM8K's training split as JSONL. By default it comes from the hub.")
+    parser.add_argument("--steps", type=int, default=2, help="the first is not timed")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--chart", help="an image to write")
+    flags = parser.parse_args()
+    # With several processes, each sees only its own completions, and so only part of the work.
+    rates = run_module("benchmarks.limit") if flags.processes == 1 else None
+    if rates:
+        print(", ".join(f"{rate / 1e9:.0f} GFLOP/s at {rows} rows" for rows, rate in rates.items()), flush=True)
+    results = [compare(workload, flags) for workload in flags.workloads]
+    table(results, rates)
+    if flags.chart:
+        chart(results, flags.chart)
+
+
+if __name__ == "__main__":
+    main()
