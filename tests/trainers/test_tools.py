@@ -244,3 +244,14 @@ def test_settings_for_tools_are_not_silently_ignored(caplog):
         without_data(max_steps=-1)
     with pytest.raises(InputError, match="max_concurrent_tools=0"):
         GRPOConfig(max_concurrent_tools=0)
+
+
+def test_a_column_that_reset_lacks_is_named():
+    rows = [{"prompt": tiny.turn("user", "a")}]
+    with pytest.raises(InputError, match=r"Mute\.reset cannot be called.*'number'.*can ask for prompt"):
+        agents.grpo([ADD], rows, arguments={"environment_factory": Mute}).train()
+
+
+def test_a_run_without_data_resumes():
+    expected = runs.outcome(without_data(save_strategy="steps", save_steps=1))
+    runs.assert_same(expected, runs.outcome(without_data(), resume_from_checkpoint="out/checkpoint-1"))

@@ -26,7 +26,7 @@ class RewardCall:
         # Copies, so that a function that edits its arguments changes nothing for the next, or for the data set.
         own = {key: copy.deepcopy(columns[key]) for key in ("prompts", "completions", "completion_ids")}
         tools = {"trainer_state": trainer_state, "log_metric": self._log_metric, "log_extra": self._log_extra}
-        self._result = function(**_accepted(name, function, {**columns, **own, **tools}))
+        self._result = function(**accepted(f"The reward function {name}", function, {**columns, **own, **tools}))
         self.future: Future[Any] | None = background.start(self._result) if inspect.isawaitable(self._result) else None
 
     def rewards(self) -> list[float]:
@@ -47,19 +47,18 @@ class RewardCall:
         self.extra.setdefault(column, []).extend(values)
 
 
-def _accepted(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def accepted(who: str, function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of the `arguments` that a user's function takes."""
     signature = inspect.signature(function, follow_wrapped=False)
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        accepted = {key: value for key, value in arguments.items() if key in signature.parameters}
-    else:
-        accepted = arguments
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    taken = {key: value for key, value in arguments.items() if takes_all or key in signature.parameters}
     try:
-        signature.bind(**accepted)
+        signature.bind(**taken)
     except TypeError as error:
         raise InputError(
-            f"The reward function {name} cannot be called: {error}. It can ask for {', '.join(arguments)}."
+            f"{who} cannot be called: {error}. It can ask for {', '.join(arguments) or 'nothing'}."
         ) from None
-    return accepted
+    return taken
 
 
 def _checked(name: str, result: Any, rows: list[int]) -> list[float]:

@@ -1,7 +1,6 @@
 """From prompts to episodes, each with an environment of its own."""
 
 import copy
-import inspect
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from abreast.errors import InputError
 from abreast.model.policy import Policy
 from abreast.rollout.background import Watch
 from abreast.rollout.completion import Dialogue
+from abreast.rollout.reward_call import accepted
 from abreast.rollout.sampling import Draft
 from abreast.rollout.sources import Deliver
 from abreast.rollout.tools.calls import Caller, as_text, call_now
@@ -67,11 +67,9 @@ class Agent:
         return Episode(group, Draft(tokens, key(seed, sample)), Dialogue(opening), kit, environment)
 
     def _reset(self, environment: Any, row: dict[str, Any]) -> str:
-        name, parameters = f"{type(environment).__name__}.reset", inspect.signature(environment.reset).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        given = {column: value for column, value in row.items() if takes_all or column in parameters}
-        if self.tasks.toolbox.routes:
-            given.pop("environment", None)
+        name = f"{type(environment).__name__}.reset"
+        columns = {key: value for key, value in row.items() if key != "environment" or not self.tasks.toolbox.routes}
+        given = accepted(name, environment.reset, columns)
         with self.watch(name):
             observation = call_now(environment.reset, copy.deepcopy(given))
         return "" if observation is None else as_text(name, observation)
