@@ -39,7 +39,7 @@ def lora(**options):
 
 
 def sometimes_used():
-    """A model with a weight in each block that only a micro-batch with the rare token reaches, and one that none does."""
+    """Each block has a weight that only a micro-batch with the rare token reaches, and one that none does."""
     model, seen = tiny.model(), {}
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.update(rare=bool((ids[0] == RARE).any())))
     for block in model.model.layers:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from abreast.data import stems
 from abreast.loop import passes
+from abreast.model.network import Network
 from abreast.ranks import overlap
 from tests import runs, tiny
 from tests.processes import on_ranks
@@ -38,7 +39,7 @@ def test_a_step_computes_each_token_of_its_tree_once(kind, trained_from, monkeyp
     monkeypatch.setattr(passes, "PASS_COST", dict.fromkeys(passes.PASS_COST, 1))
     shared, tokens = counted(make())
     assert tokens == SYSTEM + 2 * EXAMPLES + 8 * 9  # nothing reads a row's last token
-    monkeypatch.setattr(passes, "PASS_COST", dict.fromkeys(passes.PASS_COST, 10**6))
+    monkeypatch.setattr(Network, "shares_prefixes", False)
     apart, tokens = counted(make())
     assert tokens == 8 * (SYSTEM + EXAMPLES + 9)
     runs.assert_same(apart, shared)

@@ -188,11 +188,11 @@ def test_a_second_ctrl_c_exits_at_once():
 @pytest.mark.parametrize(("values", "expected"), [([1e3, 1e-9, -1e3], 1e-9), ([1.0, 1e6, 1.0], float("nan"))])
 def test_a_fixed_point_sum_is_exact_or_no_number(values, expected):
     weight = torch.nn.Parameter(torch.zeros(()))
-    total = FixedPointSum([weight], 64, len(values))
+    total = FixedPointSum([weight], 64, 1.0, len(values))
     for value in values:
         weight.grad = torch.tensor(value)
         total.end_unit()
-    total.reduce(total.reached())
+    total.reduce(everywhere=False)
     assert weight.grad.item() == pytest.approx(expected, abs=2**-44, nan_ok=True)
 
 

@@ -7,7 +7,8 @@ from torch import nn
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-    if inputs.is_cpu and inputs.dtype == torch.float32 and torch.is_grad_enabled():
+    # Also without gradients, so that a policy and its reference round alike.
+    if inputs.is_cpu and inputs.dtype == torch.float32:
         return _Norm.apply(inputs, weight, epsilon)
     return nn.functional.rms_norm(inputs, weight.shape, weight, epsilon)
 

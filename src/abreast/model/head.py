@@ -95,7 +95,7 @@ class _Score(torch.autograd.Function):
     ) -> Figures:
         ctx.kept, room, tiles = {}, KEPT * learning, head.tiles(hidden)
         inputs = hidden if head.linear is None else hidden.to(head.dtype)
-        picked, sums, best = 0, [], []
+        picked, sums, best = hidden.new_zeros((), dtype=torch.float32), [], []
         for words in tiles:
             logits = head.tempered(inputs, words, temperature)
             columns, inside = _inside(targets, words)
@@ -124,7 +124,7 @@ class _Score(torch.autograd.Function):
         ctx.save_for_backward(inputs, targets, top, mass, entropy)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(likeliest, mean_logit, collision)
-        return picked[:, 0] - top - mass.log(), entropy, likeliest, mean_logit, collision  # type: ignore[index]
+        return picked[:, 0] - top - mass.log(), entropy, likeliest, mean_logit, collision
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor | None, ...]:

@@ -21,7 +21,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 
 def suits_onednn(matrix: torch.Tensor) -> bool:
     plain = type(matrix) in (torch.Tensor, nn.Parameter) and matrix.is_cpu and matrix.dtype == torch.float32
-    return plain and _HAS_ONEDNN and torch.backends.mkldnn.enabled and matrix.numel() >= LEAST_ELEMENTS
+    return plain and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and matrix.numel() >= LEAST_ELEMENTS
 
 
 def product(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -74,7 +74,7 @@ class Zero:
             inner.update({name: value for name, value in group.items() if name != "params"})
         self._zero.clip_grad, self.has_gradient = max_norm, False
         if discard:
-            self._inner.step = lambda: None  # type: ignore[assignment,method-assign,misc]
+            self._inner.step = lambda: None  # type: ignore[assignment,method-assign]
         try:
             self._engine.step()
         finally:

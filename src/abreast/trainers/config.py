@@ -189,14 +189,14 @@ class Config(TrainingArguments):
 
 
 @contextmanager
-def _hiding_engines(config: Config) -> Iterator[None]:
+def _hiding_engines(config: Any) -> Iterator[None]:
     """Told of them, transformers and accelerate would set up engines of their own."""
-    fields = {name: getattr(config, name) for name in ("fsdp", "fsdp_config", "deepspeed")}
+    fields = config.fsdp, config.fsdp_config, config.deepspeed
     switches = [f"ACCELERATE_USE_{engine}" for engine in ("FSDP", "DEEPSPEED")]
     variables = {name: os.environ.pop(name) for name in switches if name in os.environ}
-    vars(config).update(dict.fromkeys(fields))
+    config.fsdp = config.fsdp_config = config.deepspeed = None
     try:
         yield
     finally:
-        vars(config).update(fields)
+        config.fsdp, config.fsdp_config, config.deepspeed = fields
         os.environ.update(variables)

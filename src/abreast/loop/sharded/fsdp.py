@@ -59,7 +59,7 @@ class _ScatteredSum(GradientSum):
 
     def __init__(self, model: nn.Module, scale: float) -> None:
         self._names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
-        super().__init__(list(self._names), 0, scale)  # type: ignore[arg-type]
+        super().__init__(list(self._names), 0, scale)
         self._model, self._reached = model, set[str]()
         self._gathered: dict[torch.Tensor, str] = {}
 
