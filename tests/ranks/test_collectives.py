@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast import InputError, ranks
-from abreast.ranks.collectives import copy_from_first, sum_in_place
+from abreast.ranks import parcels
+from abreast.ranks.collectives import any_rank, copy_from_first, sum_in_place
 from abreast.ranks.quantiles import exact_quantile
+from abreast.ranks.together import require_same
 from tests.processes import on_ranks, refusal_on_ranks
 
 
@@ -27,6 +31,32 @@ def test_gather_takes_uneven_empty_and_scalar_tensors():
         assert flags.tolist() == [False, True, False]
         assert promoted.tolist() == [2, 1.5, 1.5]
         assert nothing.tolist() == []
+
+
+def test_parcels_of_any_lengths_arrive_whole_and_one_long_one_pads_no_other():
+    room = parcels.HEAD - 8
+    cases = [(0, 0, 0), (1, room, 0), (room + 1, 0, 5), (500, 400, 600), (0, 70_000, 300)]
+    sent = [[random.Random(length).randbytes(length) for length in lengths] for lengths in cases]
+
+    def work():
+        with torch.profiler.profile() as profile:
+            received = [parcels.gather(everyone[ranks.rank()]) for everyone in sent]
+        return received, [event.name.removeprefix("gloo:") for event in profile.events() if "gloo:" in event.name]
+
+    head, even, uneven = ["all_gather"], ["all_gather"] * 2, ["all_gather", "all_reduce"]
+    assert on_ranks(3, work) == [(sent, head + head + uneven + even + uneven)] * 3
+
+
+def test_a_flag_on_any_rank_is_seen_by_all():
+    assert on_ranks(3, lambda: any_rank([False, ranks.rank() == 1, True], label="a")) == [[False, True, True]] * 3
+
+
+def test_facts_are_compared_by_value_and_the_first_rank_that_differs_is_named():
+    def work():
+        require_same("equal", {"a": 1, "b": 2} if ranks.rank() else {"b": 2.0, "a": 1}, "")
+        require_same("unequal", {"a": [1, 1.0, 3, 3][ranks.rank()]}, "Mend it.")
+
+    assert refusal_on_ranks(4, work) == "The ranks disagree about a: 1 on rank 0, 3 on rank 2. Mend it."
 
 
 def test_reduce_counts_only_the_ranks_that_reach_an_index():

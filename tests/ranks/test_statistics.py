@@ -1,3 +1,4 @@
+import math
 import statistics
 
 import pytest
@@ -34,6 +35,12 @@ def test_ranks_may_hold_different_names_or_none():
         return merged["mean"].value, merged["values"].value.tolist(), merged["rare"].value
 
     assert on_ranks(3, work) == [(4, [1, 2, 3], 2)] * 3
+
+
+@pytest.mark.parametrize("kind", [Min, Max])
+@pytest.mark.parametrize("values", [[1, math.nan], [math.nan, 1]])
+def test_an_extreme_never_hides_a_nan(kind, values):
+    assert math.isnan(combine({"x": kind(value)} for value in values)["x"].value)
 
 
 def test_one_name_for_two_kinds_is_refused():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,6 +26,15 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every rank is sent every sequence, so leave out what follows from the tokens, and use few bytes for those."""
+        places, first = self.places, int(self.places[0]) if len(self.places) else 0
+        whole = np.array_equal(places, np.arange(first, first + len(places)))
+        plain = np.array_equal(self.targets, self.tokens[first + 1 : first + 1 + len(places)])
+        if not (whole and plain):
+            return _from_arrays, (*map(_packed, (self.tokens, places, self.targets)),)
+        return _from_span, (_packed(self.tokens), first, len(places))
+
     def cut(self, start: int, stop: int) -> Self:
         """Tokens `start` to `stop`, with the targets that lie among them."""
         kept = (self.places >= start) & (self.places < stop - 1)
@@ -35,6 +44,28 @@ class Sequence:
         if length is None or len(self) <= length:
             return self
         return self.cut(len(self) - length, len(self)) if keep_end else self.cut(0, length)
+
+
+_Packed = tuple[bytes, str]
+
+
+def _packed(numbers: np.ndarray) -> _Packed:
+    small = not len(numbers) or (numbers.min() >= 0 and numbers.max() < 2**16)
+    kind = "<u2" if small else "<i4"
+    return numbers.astype(kind).tobytes(), kind
+
+
+def _unpacked(packed: _Packed) -> np.ndarray:
+    return np.frombuffer(*packed).astype(np.int32)
+
+
+def _from_arrays(*arrays: _Packed) -> Sequence:
+    return Sequence(*map(_unpacked, arrays))
+
+
+def _from_span(packed: _Packed, first: int, count: int) -> Sequence:
+    tokens = _unpacked(packed)
+    return Sequence(tokens, np.arange(first, first + count, dtype=np.int32), tokens[first + 1 : first + 1 + count])
 
 
 # Sequences that count as one row of a batch and stay in one micro-batch: an example, or a pack of them.

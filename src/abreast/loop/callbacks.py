@@ -7,7 +7,7 @@ from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from abreast import guard
 from abreast.loop.stopwatch import Stopwatch
-from abreast.ranks.collectives import gather_objects
+from abreast.ranks.collectives import any_rank
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
@@ -40,9 +40,8 @@ class Callbacks:
 
     def agree(self) -> None:
         """A request that a callback made on any rank now stands on all."""
-        asked = gather_objects([bool(getattr(self.control, name)) for name in _REQUESTS], label="share control flags")
-        for name, ranks in zip(_REQUESTS, zip(*asked, strict=True), strict=True):
-            setattr(self.control, name, any(ranks))
+        asked = any_rank([bool(getattr(self.control, name)) for name in _REQUESTS], label="share control flags")
+        vars(self.control).update(zip(_REQUESTS, asked, strict=True))
 
     def notes(self) -> dict[str, Any]:
         sources = [self.stopwatch, *(one for one in self.handler.callbacks if isinstance(one, Annotator))]

@@ -2,15 +2,16 @@
 
 import functools
 import math
+import pickle
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from abreast import guard, timing
 from abreast.errors import InputError
-from abreast.ranks import world
+from abreast.ranks import parcels, world
 from abreast.ranks.quantiles import exact_quantile
 
 T = TypeVar("T")
@@ -20,10 +21,20 @@ def gather_objects(value: T, *, label: str = "gather_objects") -> list[T]:
     """Every rank's picklable `value`, in rank order. `label` names the call in a fault report."""
     if world.size() == 1:
         return [value]
-    values: list[Any] = [None] * world.size()
+    parcel = pickle.dumps(value)
     with timing.phase("wait"), guard.exchange(label):
-        dist.all_gather_object(values, value)
-    return values
+        received = parcels.gather(parcel)
+    return parcels.opened(received)
+
+
+def any_rank(flags: list[bool], *, label: str) -> list[bool]:
+    """Which flags are set on any rank. Unlike a gather, it costs a rank the same however many there are."""
+    if world.size() == 1:
+        return flags
+    merged = torch.tensor(flags, dtype=torch.uint8, device=world.wire())
+    with timing.phase("wait"), guard.exchange(label):
+        dist.all_reduce(merged, dist.ReduceOp.MAX)
+        return merged.bool().tolist()
 
 
 def gather(tensor: torch.Tensor, *, label: str = "gather") -> torch.Tensor:

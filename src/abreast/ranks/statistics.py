@@ -5,7 +5,7 @@ Their fields may be tensors on any device, which are read only when the statisti
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,6 +14,7 @@ from abreast.errors import InputError
 from abreast.ranks.collectives import gather_objects
 
 Number = Any  # a Python number, or a tensor with one element
+_PLAIN = frozenset({int, float, bool, type(None)})
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Statistic:
 
     def on_host(self) -> Self:
         """The same statistic in plain numbers."""
-        numbers = (getattr(self, field.name) for field in fields(self))
+        numbers = vars(self).values()
+        if _PLAIN.issuperset(map(type, numbers)):
+            return self
         return type(self)(*(number.item() if hasattr(number, "item") else number for number in numbers))
 
 
@@ -70,6 +73,7 @@ class _Extreme(Statistic):
     extreme: Number | None
 
     _pick: ClassVar[Any]
+    _choose: ClassVar[Any]
 
     @classmethod
     def of(cls, values: torch.Tensor) -> Self:
@@ -77,7 +81,7 @@ class _Extreme(Statistic):
 
     def __add__(self, other: Self) -> Self:
         both = [float(side.extreme) for side in (self, other) if side.extreme is not None]
-        return self.of(torch.tensor(both, dtype=torch.float64)).on_host()
+        return type(self)(math.nan if any(map(math.isnan, both)) else self._choose(both, default=None))
 
     @property
     def value(self) -> float | None:
@@ -87,13 +91,13 @@ class _Extreme(Statistic):
 class Min(_Extreme):
     """The least value."""
 
-    _pick = staticmethod(torch.amin)
+    _pick, _choose = staticmethod(torch.amin), staticmethod(min)
 
 
 class Max(_Extreme):
     """The greatest value."""
 
-    _pick = staticmethod(torch.amax)
+    _pick, _choose = staticmethod(torch.amax), staticmethod(max)
 
 
 @dataclass(frozen=True)

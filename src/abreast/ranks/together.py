@@ -1,5 +1,7 @@
 """Local work, then one exchange: the shape of every phase of a step."""
 
+import hashlib
+import pickle
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -37,8 +39,14 @@ def on_first(label: str, work: Callable[[], T]) -> T:
 
 def require_same(label: str, facts: Mapping[str, Any], remedy: str) -> None:
     """Raise on every rank unless all hold the same `facts`."""
-    first, *others = gather_objects(facts, label=label)
-    for rank, theirs in enumerate(others, start=1):
+    digests = gather_objects(hashlib.blake2b(pickle.dumps(facts), digest_size=16).digest(), label=label)
+    if len(set(digests)) == 1:
+        return
+    # Equal facts can be pickled differently, so the first rank with each digest shows its own.
+    shows = digests.index(digests[world.rank()]) == world.rank()
+    shown = {rank: held for rank, held in enumerate(gather_objects([facts] * shows, label=label)) if held}
+    (first,) = shown[0]
+    for rank, (theirs,) in list(shown.items())[1:]:
         for name in {**first, **theirs}:
             if first.get(name) != theirs.get(name):
                 raise InputError(
