@@ -73,23 +73,38 @@ def test_fingerprints_conflict_just_when_calls_do(a, b):
     assert wire.decode(Call, wire.encode(a)) == a
 
 
-@pytest.mark.parametrize("near", [False, True])
+@pytest.mark.parametrize("hosts", ["aaa", "aab", "abc"])
 @seeded
 @given(st.lists(st.integers(0, 2), max_size=60), st.integers(1, 12))
-def test_the_gate_in_any_order_of_arrival(near, order, odd):
-    """No two ranks pass with different calls, none is stopped over equal ones, and the keys are bounded."""
-    store, made, passed = HashStore(), [0, 0, 0], {}
+def test_the_gate_in_any_order_of_arrival(hosts, order, odd):
+    """No two ranks pass with different calls, none is stopped over equal ones, and each host asks at most once."""
+    store, made, passed, asked, near = HashStore(), [0, 0, 0], {}, [], []
+    far = [gate.Gate(store) for _ in hosts]
+
+    def ask(lane, number, own):
+        asked.append((hosts[rank], number))
+        return far[rank].first(lane, number, own)
+
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        patch.setattr(near_gate, "FOLDER", Path(folder))
-        gates = [near_gate.NearGate("run", rank, 3) if near else gate.Gate(store) for rank in range(3)]
-        assert not list(Path(folder).iterdir())
+        for rank, host in enumerate(hosts):
+            patch.setattr(near_gate, "FOLDER", Path(folder, host))
+            near_gate.FOLDER.mkdir(exist_ok=True)
+            near.append(near_gate.NearGate("run", rank, 3))
         patch.setattr(gate, "SLOTS", 4)
         for rank in order:
             if made[rank] - min(made) < gate.SLOTS:
                 made[rank] = number = made[rank] + 1
                 call = Call("all_reduce", shape=f"[{number}, {rank if number == odd else 0}]").fingerprint
-                assert gates[rank].first("lane", number, call) == passed.setdefault(number, call)
+                assert near[rank].first("lane", number, call, ask) == passed.setdefault(number, call)
+        assert hosts != "aaa" or not [*asked, *near_gate.FOLDER.iterdir()]
+    assert len(asked) == len(set(asked))
     assert store.num_keys() <= 4
+
+
+def test_asking_the_store_twice_changes_nothing():
+    store, usual, odd = HashStore(), Call("barrier").fingerprint, Call("broadcast").fingerprint
+    first, second = gate.Gate(store), gate.Gate(store)
+    assert [first.first("lane", 1, usual), second.first("lane", 1, odd), second.first("lane", 1, odd)] == [usual] * 3
 
 
 def test_ranks_meet_in_one_corner_even_if_the_last_attempt_died_half_joined(monkeypatch):
@@ -139,7 +154,7 @@ def test_the_json_format(tmp_path):
     output.publish(raised(ExceptionGroup("judges", [KeyError("a")])), tmp_path)
     saved = json.loads((tmp_path / "fault-report.json").read_text())
     assert saved["version"] == 1
-    assert " ".join(saved) == "version time world_size kind headline culprits rows last_agreed advice"
+    assert " ".join(saved) == "version time world_size kind headline culprits rows last_agreed advice hosts run"
     assert " ".join(saved["rows"][0]) == "ranks doing line call error stacks"
     assert "KeyError: 'a'" in saved["headline"]
 

@@ -41,7 +41,9 @@ class Alarm:
         with self._concluding:  # the sentry may come here too
             if output.first_on_this_machine(self._run):
                 recent = {rank: it for rank, it in self._board.known.items() if rank in self._rank.ring() | {0}}
-                self._publish(fault, recent | {self._rank.number: self._rank.status(fault)})
+                if fault.kind == "store":  # where the others were last seen says nothing of where they are
+                    recent = {rank: it for rank, it in recent.items() if it.ending}
+                self._publish(fault, recent | {self._rank.number: self._rank.status(fault)}, partial=True)
             else:
                 time.sleep(timing.TICK)
             self._exit(fault)
@@ -56,7 +58,7 @@ class Alarm:
             if time.monotonic() > until or _all_have_told(fault, view, self._rank.world_size):
                 break
             time.sleep(self._pause)
-        self._publish(fault, self._pulse.mark_dead_here(view))
+        self._publish(fault, self._pulse.mark_dead_here(_with_lost_hosts(view)))
         self._board.mark_reported()
         return True
 
@@ -68,12 +70,13 @@ class Alarm:
             self._board.read(self._rank.ring())
         return self._board.reported
 
-    def _publish(self, fault: Fault, view: View) -> None:
+    def _publish(self, fault: Fault, view: View, *, partial: bool = False) -> None:
         # The ranks' answers show more than the one that raised the alarm could see.
         found = diagnosis.diagnose(view, strict=self._rank.settings.strict) or fault
         # But of two different exceptions, the one that raised the alarm came first.
         fault = fault if fault.kind == found.kind == "raised" and fault.ranks[0] not in found.ranks else found
-        output.publish(report.build(fault, view, self._rank.world_size), self._rank.settings.output_dir)
+        record = report.build(fault, view, self._rank.world_size, self._run)
+        output.publish(record, self._rank.settings.output_dir, partial=partial)
 
     def _let_go(self) -> None:
         """The store may live in rank 0, so it goes last."""
@@ -100,6 +103,14 @@ class Alarm:
         for rank, status in self._board.known.items():
             if status.process and status.silent > timing.GATHER and not status.ending and rank != self._rank.number:
                 processes.kill(status.process)
+
+
+def _with_lost_hosts(view: View) -> View:
+    """Only a rank's neighbours see it go. If no other on its machine answers either, they have gone with it."""
+    machines = {rank: status.process.machine for rank, status in view.items() if status.process}
+    gone = {machine for rank, machine in machines.items() if view[rank].lost}
+    gone -= {machine for rank, machine in machines.items() if view[rank].answered or view[rank].ending}
+    return view | {rank: replace(view[rank], lost=True) for rank, machine in machines.items() if machine in gone}
 
 
 def _all_have_told(fault: Fault, view: View, world_size: int) -> bool:

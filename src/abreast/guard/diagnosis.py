@@ -1,6 +1,6 @@
 """From the ranks' statuses to the first cause. Pure functions: any rank that has the statuses reaches the same one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from math import inf
 
 from . import faults, timing, waits
@@ -38,8 +38,10 @@ def _mismatch(view: View, strict: bool) -> Fault | None:
         for lane, position in status.positions.items():
             for number, call in position.calls.items() if not position.pair else ():
                 made[int(number), lane][call].append(status.rank)
+    # Ranks that have left may no longer show the call in question. In a tie, the one seen more often elsewhere wins.
+    seen = Counter(call for callers in made.values() for call in callers)
     for (index, lane), callers in sorted(made.items()):
-        usual = max(callers, key=lambda call: len(callers[call]))
+        usual = max(callers, key=lambda call: (len(callers[call]), seen[call]))
         odd = {call: aspect for call in callers if (aspect := difference(usual, call)) and (strict or aspect != "line")}
         if odd:
             aspect = min(odd.values(), key=[*ASPECTS, "line"].index)

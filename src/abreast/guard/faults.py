@@ -37,8 +37,8 @@ def lost(ranks: list[int]) -> Fault:
     return Fault("lost", f"{_subject(ranks)} died or became unreachable, without a word.", advice, ranks)
 
 
-def store_lost() -> Fault:
-    advice = "The host that keeps it (rank 0's, or the launcher's) is gone, or the link to it is cut. Look there."
+def store_lost(host: str) -> Fault:
+    advice = f"The host that keeps it, {host}, is gone, or the link to it is cut. Look there."
     return Fault("store", "The process group's store no longer answers.", advice, [])
 
 

@@ -24,16 +24,12 @@ class Gate:
     def first(self, lane: str, number: int, own: Fingerprint) -> Fingerprint:
         """The fingerprint of the first rank to come to this call."""
         key, mine = f"gate/{lane}/{number % SLOTS}", " ".join(map(str, (number, *own)))
-        expected = self._seen.get(key, "")
-        while (found := self._store.compare_set(key, expected, mine).decode()) != mine:
-            posted, *theirs = map(int, found.split())
-            if posted >= number:
-                self._seen[key] = found
-                # A later call in the slot means that some rank is far ahead. The watchdog still compares this one.
-                return Fingerprint(*theirs) if posted == number else own
-            expected = found
-        self._seen[key] = mine
-        return own
+        found = self._seen.get(key, "")
+        while not found or int(found.partition(" ")[0]) < number:
+            found = self._seen[key] = self._store.compare_set(key, found, mine).decode()
+        posted, *theirs = map(int, found.split())
+        # A later call in the slot means that some rank is far ahead. The watchdog still compares this one.
+        return Fingerprint(*theirs) if posted == number else own
 
     def assemble(self, lane: str, size: int) -> None:
         """Wait for every member. NCCL's own timeout cannot be put off once a call is launched."""

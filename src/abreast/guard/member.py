@@ -12,7 +12,7 @@ from torch.distributed import DistError, PrefixStore, ProcessGroup, Work
 from . import faults, frames, groups, timing
 from .activity import Activity
 from .board import Board, connect, fresh_corner
-from .call import Call
+from .call import Call, Fingerprint
 from .gate import FOREVER, Gate
 from .lane import Lane
 from .near_gate import NearGate
@@ -71,14 +71,16 @@ class Member:
 
     def _check(self, lane: Lane, number: int, call: Call) -> None:
         own = call.fingerprint
-        first = self._near_gate.first(lane.name, number, own)
-        if first is None and not self.watchdog.offline:
-            with suppress(DistError):  # the watchdog deals with a lost store
-                first = self._gate.first(lane.name, number, own)
-        if first and first != own and first.conflicts(own, strict=self._rank.settings.strict):
+        first = self._near_gate.first(lane.name, number, own, self._ask_store)
+        if first != own and first.conflicts(own, strict=self._rank.settings.strict):
             self._rank.fault = faults.disagreement(lane.name, number, [self._rank.number])
             self.watchdog.hold(FOREVER.total_seconds())
             raise RuntimeError(f"{call} at {call.line} differs from another rank's call.")
+
+    def _ask_store(self, lane: str, number: int, own: Fingerprint) -> Fingerprint:
+        with suppress(DistError):  # the watchdog deals with a lost store
+            return own if self.watchdog.offline else self._gate.first(lane, number, own)
+        return own
 
     def _assemble(self, lane: Lane) -> None:
         """Wait for the others at an exchange's first call, where no timeout of NCCL's is running yet."""

@@ -1,7 +1,7 @@
-"""The gate in shared memory, for a job on one machine, where a request to the store costs as much as a collective.
+"""The gate in shared memory, since a request to the store costs as much as a collective, and all ranks share the store.
 
-No rank knows at first whether the others are on its machine. So each checks here, and at the store as well until it
-sees that all have opened this same file.
+The first rank of a machine to reach a call asks the store, and leaves the answer here for the others. Once it sees
+that every rank has opened this same file, it need not ask either.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import os
 import struct
 import weakref
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from .call import Fingerprint
 
 FOLDER = Path("/dev/shm")
 _SLOT = struct.Struct("4Q")  # a call's number and fingerprint
+
+Ask = Callable[[str, int, Fingerprint], Fingerprint]
 
 
 class NearGate:
@@ -36,30 +39,31 @@ class NearGate:
             self._has_all = os.pread(self._fd, self._world_size, 0).count(1) == self._world_size
         return self._has_all
 
-    def first(self, lane: str, number: int, own: Fingerprint) -> Fingerprint | None:
-        """As `Gate.first`. None if the store must be asked."""
+    def first(self, lane: str, number: int, own: Fingerprint, ask: Ask) -> Fingerprint:
+        """As `Gate.first`, which `ask` calls."""
         if (fd := self._fd) is None:
-            return None
+            return ask(lane, number, own)
         # The file is sparse, so each lane can have the stretch that its name's hash points to.
         at = self._world_size + (zlib.crc32(lane.encode()) * gate.SLOTS + number % gate.SLOTS) * _SLOT.size
         try:
-            posted, *theirs = _post(fd, at, _SLOT.pack(number, *own))
+            posted, *theirs = _post(fd, at, number, own, lambda: own if self.has_all() else ask(lane, number, own))
         except OSError:
-            return None
-        return (Fingerprint(*theirs) if posted == number else own) if self.has_all() else None
+            return ask(lane, number, own)
+        return Fingerprint(*theirs) if posted == number else own
 
 
-def _post(fd: int, at: int, mine: bytes) -> tuple[int, ...]:
-    """Write `mine` over an earlier call's slot. Returns what the slot then holds."""
-    if os.pread(fd, _SLOT.size, at) == mine:  # the last rank to come, whom the others wait for, takes no lock
-        return _SLOT.unpack(mine)
+def _post(fd: int, at: int, number: int, own: Fingerprint, find: Callable[[], Fingerprint]) -> tuple[int, ...]:
+    """Write what `find` gives over an earlier call's slot. Returns what the slot then holds."""
+    # The last rank to come, whom the others wait for, takes no lock.
+    if os.pread(fd, _SLOT.size, at) == _SLOT.pack(number, *own):
+        return number, *own
     fcntl.lockf(fd, fcntl.LOCK_EX, 1, at)
     try:
         found = _SLOT.unpack(os.pread(fd, _SLOT.size, at).ljust(_SLOT.size, b"\0"))
-        if found[0] >= _SLOT.unpack(mine)[0]:
-            return found
-        os.pwrite(fd, mine, at)
-        return _SLOT.unpack(mine)
+        if found[0] < number:
+            found = number, *find()
+            os.pwrite(fd, _SLOT.pack(*found), at)
+        return found
     finally:
         fcntl.lockf(fd, fcntl.LOCK_UN, 1, at)
 

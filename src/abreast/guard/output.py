@@ -1,9 +1,10 @@
 """Prints, saves and exits, from whichever thread is still able to."""
 
-import os
+import json
 import sys
 import tempfile
 import threading
+import uuid
 from contextlib import suppress
 from os import _exit  # the original: `exits` wraps the one in `os`
 from pathlib import Path
@@ -19,8 +20,11 @@ def say(message: str) -> None:
         stderr.write(f"\n{message}\n".encode())
 
 
-def publish(report: Report, folder: Path) -> None:
+def publish(report: Report, folder: Path, *, partial: bool = False) -> None:
+    """A `partial` report, from a host that is cut off, leaves another host's in a folder that they share."""
     page = text.report(report)
+    if partial and _saved_run(folder) == report.run:
+        return say(f"{page}\nAnother host's report is saved as {folder / 'fault-report.txt'}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _replace(folder / "fault-report.json", wire.encode(report, indent=2) + "\n")
@@ -54,7 +58,13 @@ def _flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
+def _saved_run(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((folder / "fault-report.json").read_bytes())["run"]
+    return None
+
+
 def _replace(path: Path, content: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     partial.write_text(content, encoding="utf-8")
     partial.replace(path)

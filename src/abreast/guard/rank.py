@@ -1,5 +1,6 @@
 """The state of this rank, written by the threads that do its work and read by its watchdog."""
 
+import socket
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Rank:
             closing=self.closing,
             answered=alarm is not None,
             process=processes.this_process(),
+            host=socket.gethostname(),
             pongs=self.pongs,
         )
 

@@ -82,6 +82,7 @@ class Status:
     closing: bool = False  # it hosts the store, and asks the others to let go of it
     answered: bool = False  # it has seen the alarm
     process: Process | None = None
+    host: str = ""
     beat: int = 0
     pongs: int | None = None  # None if it answers no pings
     # Filled in by the reader:

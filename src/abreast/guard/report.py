@@ -1,7 +1,7 @@
 """The report as a record: what each rank was doing, with equal ranks folded. Its JSON is a public format."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from . import faults, spans, timing, waits, wire
@@ -40,13 +40,15 @@ class Report:
     rows: list[Row]
     last_agreed: Agreed | None
     advice: str
+    hosts: dict[str, str] = field(default_factory=dict)  # each one's ranks
+    run: str = ""
 
 
-def build(fault: Fault, view: View, world_size: int) -> Report:
+def build(fault: Fault, view: View, world_size: int, run: str = "") -> Report:
     time = datetime.now(UTC).isoformat(timespec="seconds")
-    table = rows(fault, view, world_size)
+    table, agreed, hosts = rows(fault, view, world_size), _agreed(fault, view), _hosts(view)
     return Report(
-        VERSION, time, world_size, fault.kind, fault.headline, fault.ranks, table, _agreed(fault, view), fault.advice
+        VERSION, time, world_size, fault.kind, fault.headline, fault.ranks, table, agreed, fault.advice, hosts, run
     )
 
 
@@ -79,6 +81,13 @@ def _row(fault: Fault, status: Status, pending: Waits, culprit: bool) -> Row:
     if status.silent > 2 * timing.TICK and not ending:
         doing = "silent (holding the GIL, or stopped)"
     return Row([], doing + _within(status), _line(status), stacks=status.stacks if culprit else None)
+
+
+def _hosts(view: View) -> dict[str, str]:
+    hosts = defaultdict(list)
+    for rank, status in sorted(view.items()):
+        hosts[status.host].append(rank)
+    return {host: spans.fold(ranks) for host, ranks in hosts.items() if host}
 
 
 def _within(status: Status) -> str:

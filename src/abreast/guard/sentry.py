@@ -5,7 +5,7 @@ import select
 import threading
 from collections.abc import Callable
 
-from . import diagnosis, faults, output, report, text, timing
+from . import diagnosis, output, report, text, timing
 from .activity import Activity
 from .rank import Rank
 from .settings import Settings
@@ -45,7 +45,7 @@ class Sentry(threading.Thread):
         self._missed = self._missed + 1 if watchdog.board.beat == self._beat and watchdog.needs_answers() else 0
         self._beat = watchdog.board.beat
         if self._missed * _TICK > timing.STORE:
-            watchdog.alarm.report_alone(faults.store_lost())
+            watchdog.report_lost_store()
 
     def _watch_alone(self) -> None:
         """The deadline of a process that has no peers."""

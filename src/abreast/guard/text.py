@@ -10,6 +10,7 @@ from .records import Error, Frame
 from .report import Report, Row
 
 _WIDTH = 116
+_HOSTS = 8  # named in the text; the JSON has all
 _LIBRARY_FRAMES = 8  # shown below the user's innermost one
 
 
@@ -21,6 +22,7 @@ def report(it: Report) -> str:
     return _page(
         f"abreast.guard: {it.headline}",
         _table(it.rows),
+        _hosts(it),
         *_details(it.rows, it.headline),
         f"Last collective on which all agreed: {agreed}." if it.world_size > 1 else "",
         textwrap.fill(f"Likely cause and remedy: {it.advice}", _WIDTH),
@@ -55,6 +57,18 @@ def _table(rows: list[Row]) -> str:
     cells = [("rank", "doing", "where"), *((spans.fold(row.ranks), row.doing, _short(row.line)) for row in rows)]
     first, second = (max(len(line[column]) for line in cells) for column in (0, 1))
     return "\n".join(f"  {ranks:{first}}  {doing:{second}}  {where}".rstrip() for ranks, doing, where in cells)
+
+
+def _hosts(it: Report) -> str:
+    """Where the ranks to look at are, in a job on several."""
+    culprits = set(it.culprits) if len(it.hosts) > 1 else set()
+    places = [
+        f"{spans.named(held)} on {host}" for host, ranks in it.hosts.items() if (held := spans.unfold(ranks) & culprits)
+    ]
+    more = f"; and {len(places) - _HOSTS} more hosts" if len(places) > _HOSTS else ""
+    return (
+        textwrap.fill(f"Look at {'; '.join(places[:_HOSTS])}{more}.", _WIDTH, break_on_hyphens=False) if places else ""
+    )
 
 
 def _details(rows: list[Row], headline: str) -> list[str]:

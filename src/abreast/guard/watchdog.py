@@ -3,6 +3,7 @@
 import os
 import threading
 from dataclasses import replace
+from typing import NoReturn
 
 from torch.distributed import DistError, TCPStore
 
@@ -49,6 +50,10 @@ class Watchdog(threading.Thread):
         host = self.board.known.get(0)
         hosted_here = self._rank_0_hosts and host is not None and processes.is_local(host.process)
         return self.is_alive() and self._tcp and not (self.offline or hosted_here)
+
+    def report_lost_store(self) -> NoReturn:
+        host = getattr(base_store(self.board.store), "host", "a file server")
+        self.alarm.report_alone(faults.store_lost(host))
 
     def run(self) -> None:
         try:
@@ -101,7 +106,7 @@ class Watchdog(threading.Thread):
             self.board.known[0] = replace(host or Status(0, 0), lost=True)
             self.alarm.report_alone(faults.lost([0]))
         else:
-            self.alarm.report_alone(faults.store_lost())
+            self.report_lost_store()
 
     def _watch_offline(self) -> bool:
         """All that can still be seen is a call that needs rank 0, which has left. False once this rank leaves too."""
