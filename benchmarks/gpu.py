@@ -21,6 +21,7 @@ from benchmarks import head_memory
 
 QWEN2 = {"vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 TINY = {"vocab_size": 500, "hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 2}
+TESTS = ["tests/gpu", "tests/model", "tests/rollout/test_sampler.py", "tests/guard/test_torchrun.py"]
 STEPS, MICRO_BATCH, GROUP, PROMPTS, SFT_ROWS = 4, 8, 8, 4, 64
 
 
@@ -124,9 +125,8 @@ class Bench:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         laps = run()
-        return (laps[-1] - laps[0]) / (
-            STEPS - 1
-        ), torch.cuda.max_memory_allocated() / 2**30 if self.device.type == "cuda" else 0
+        peak = torch.cuda.max_memory_allocated() / 2**30 if self.device.type == "cuda" else 0
+        return (laps[-1] - laps[0]) / (STEPS - 1), peak
 
 
 def main():
@@ -136,9 +136,7 @@ def main():
     if not rehearse:
         if not torch.cuda.is_available():
             sys.exit("There is no GPU. Use --rehearse to try the benchmark on a CPU.")
-        failed = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-k", "cuda", "tests/model", "tests/gpu"]
-        ).returncode
+        failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda or nccl", *TESTS]).returncode
         head_memory.main()
     bench = Bench(rehearse)
     cases = {

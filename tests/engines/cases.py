@@ -48,6 +48,12 @@ def sometimes_used():
     return model
 
 
+def only_the_head():
+    model = tiny.scorer()
+    model.model.requires_grad_(False)
+    return model
+
+
 def rare_rows():
     return [{"input_ids": [5 + n, 40, *[RARE] * (n % 7 == 3), *range(50, 53 + n)]} for n in range(16)]
 
@@ -85,6 +91,7 @@ def cases(folder):
         "dpo": functools.partial(pairs, "DPO", arguments={"ref_model": f"{folder}/other"}),
         "kto": functools.partial(pairs, "KTO", precompute_ref_log_probs=True),
         "reward": functools.partial(runs.preferring, "Reward", None, f"{folder}/scorer"),
+        "reward-head": lambda **config: runs.preferring("Reward", None, only_the_head(), **config),
     }
 
 

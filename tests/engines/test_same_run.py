@@ -106,3 +106,28 @@ def test_in_fp16_all_ranks_skip_the_same_steps(folder, engine):
     for _, got in others(folder, engine, 2):
         assert got.steps("loss_scale") == scales
         assert got.steps("grad_norm")[0] == pytest.approx(expected.steps("grad_norm")[0], rel=0.01)
+
+
+def test_fsdp_that_keeps_blocks_gathered_trains_after_an_evaluation(folder):
+    def work(**engine):
+        moving = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
+        trainer = runs.grpo(None, f"{folder}/llama", max_steps=2, output_dir=f"{folder}/kept", **moving, **engine)
+        trainer.evaluate(tiny.prompts(1))
+        return cases.outcome(trainer, folder / "kept")
+
+    runs.assert_same(work(), on_ranks(2, lambda: work(fsdp="shard_grad_op"))[0])
+
+
+def test_fsdp_goes_on_from_an_adapters_folder_on_a_narrow_base(folder):
+    first = runs.sft(None, f"{folder}/llama", cases.lora(), max_steps=1)
+    cases.outcome(first, folder / "adapter")
+
+    def work(**engine):
+        trainer = runs.sft(
+            None, f"{folder}/adapter/end", max_steps=2, model_init_kwargs={"dtype": "bfloat16"}, **engine
+        )
+        return cases.outcome(trainer, folder / "again")
+
+    runs.assert_same(
+        work(per_device_train_batch_size=1), on_ranks(2, lambda: work(fsdp=True, per_device_train_batch_size=1))[0]
+    )

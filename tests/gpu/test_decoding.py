@@ -66,3 +66,23 @@ def test_real_graphs_pass_their_trial_and_change_no_token(kind, device):
     model = tiny.model(kind).to(device)
     assert tokens(complete(probe.serve(model), LONG)) == tokens(one_at_a_time(model, LONG))
     assert graphs._trials[model].passed
+
+
+@pytest.mark.parametrize("device", [cuda])
+def test_a_model_that_waits_for_the_device_decodes_without_graphs(device, caplog):
+    model = tiny.model().to(device)
+    model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
+    assert tokens(complete(probe.serve(model), LONG)) == tokens(one_at_a_time(model, LONG))
+    assert "waits for the device" in caplog.text
+    assert torch.rand(1, device=device) < 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi"])
+def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
+    policy, casts = probe.serve(tiny.model(kind), torch.bfloat16), []
+    for most in (2, 9):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            complete(policy, dataclasses.replace(SAMPLING, max_new_tokens=most))
+        matrices = [list(weight.shape) for weight in policy.model.parameters() if weight.ndim == 2]
+        casts.append(sum(e.name == "aten::_to_copy" and e.input_shapes[0] in matrices for e in profile.events()))
+    assert 0 < casts[0] == casts[1] <= len(matrices)

@@ -177,3 +177,14 @@ def test_the_head_makes_no_second_gradient_of_a_tied_weight():
             policy.score(forest()[3:4]).log_probs.sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < policy.head.linear.weight.nbytes
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_hook_on_the_embeddings_gradient_still_decides_it(tied):
+    policy = probe.serve(tiny.model(tie_word_embeddings=tied))
+    weights = {policy.head.linear.weight, policy.model.get_input_embeddings().weight}
+    for weight in weights:
+        weight.register_hook(lambda gradient: gradient * (torch.arange(len(gradient)) >= 200)[:, None])
+    with policy.running(learn=True):
+        policy.score(forest()).log_probs.sum().backward()
+    assert [(weight.grad[:200].any(), weight.grad[200:].any()) for weight in weights] == [(False, True)] * len(weights)

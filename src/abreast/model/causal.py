@@ -4,7 +4,6 @@ import functools
 
 import torch
 from torch import nn
-from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from abreast.model.attention import Rule
@@ -17,8 +16,8 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: Ru
     """All are [1, head, token, width]."""
     rows, columns = query.shape[2], key.shape[2]
     window = rule.window if rule.window and rule.window < columns else None
-    if rule.is_plain and not window and (rows == columns or query.is_cuda):
-        return _kernel(query, key, value, None if rows == columns else causal_lower_right(rows, columns), rule)
+    if rule.is_plain and not window and rows == columns:
+        return _kernel(query, key, value, None, rule)
     stripe = functools.partial(_stripe, window=window, rule=rule)
     if rows <= STRIPE and not window:
         return stripe(query, key, value)

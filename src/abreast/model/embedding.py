@@ -15,11 +15,16 @@ def gradient_of(weight: torch.Tensor) -> torch.Tensor:
     return weight.grad
 
 
+def unwatched(weight: torch.Tensor) -> bool:
+    """Whether no hook expects to see the weight's gradient arrive, as one that masks some tokens' rows does."""
+    return not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def in_place(model: Any) -> dict[nn.Module, blocks.Forward]:
     table = model.get_input_embeddings()
     if type(table) is not nn.Embedding or "forward" in vars(table) or table.max_norm or table.scale_grad_by_freq:
         return {}
-    return {table: functools.partial(_Lookup.apply, table, table.weight)}
+    return {table: functools.partial(_Lookup.apply, table, table.weight)} if unwatched(table.weight) else {}
 
 
 class _Lookup(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from abreast.model.embedding import gradient_of
+from abreast.model.embedding import gradient_of, unwatched
 from abreast.model.products import product
 
 # Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps it busy.
@@ -33,10 +33,14 @@ class Head:
         """A new float32 tensor. Not differentiable."""
         if self.linear is None:
             return hidden.detach()[:, words].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
-        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-            bias: torch.Tensor | None = self.linear.bias
-            bias = None if bias is None else bias[words].to(self.dtype)
-            logits = product(hidden.to(self.dtype), self.linear.weight[words].to(self.dtype), bias).float()
+        narrow = self.dtype != torch.float32
+        with torch.no_grad(), torch.autocast(hidden.device.type, self.dtype, narrow):
+            if narrow and words == slice(None):  # while decoding, the layer has a narrow copy of its weight
+                logits = self.linear.forward(hidden).float()
+            else:
+                bias: torch.Tensor | None = self.linear.bias
+                bias = None if bias is None else bias[words].to(self.dtype)
+                logits = product(hidden.to(self.dtype), self.linear.weight[words].to(self.dtype), bias).float()
         if self.softcap:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -48,6 +52,7 @@ class Head:
         With `in_place`, the backward pass adds to the weight's `grad`, where autograd would want a second whole one.
         """
         weight, bias = (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
+        in_place = in_place and weight is not None and unwatched(weight)
         return _Score.apply(hidden, weight, bias, targets, self, temperature, in_place, torch.is_grad_enabled())
 
     def tiles(self, hidden: torch.Tensor) -> list[slice]:

@@ -68,8 +68,9 @@ class Network(ABC):
         with ExitStack() as stack:
             self.in_use.append(self.model)
             stack.callback(self.in_use.remove, self.model)
-            if hasattr(self.model, "reshard"):  # FSDP2 keeps the head gathered after a forward pass
-                stack.callback(self.model.reshard)
+            if hasattr(self.model, "reshard"):  # FSDP2 may keep weights gathered after a forward pass
+                for module in (self.model, *blocks.of(self.model)):
+                    stack.callback(module.reshard)
             stack.callback(self.model.train, self.model.training)
             self.model.train(learn and self.dropout)
             stack.enter_context(torch.set_grad_enabled(learn))
@@ -98,6 +99,8 @@ class Network(ABC):
         shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.lean else {}
         if self.device.type == "cpu" and self.dtype == torch.float32:
             shortcuts |= products.faster(self.model)
+        elif decode and self.dtype != torch.float32:
+            shortcuts |= products.narrowed(self.model, self.dtype)
         return shortcuts | (embedding.in_place(self.model) if learn and not self.sharded else {})
 
     def _call(self, inputs: dict[str, Any]) -> Any:

@@ -112,7 +112,8 @@ def _measure_head(plain: Policy) -> Head | None:
         called.append(linear)
         return known[torch.arange(output.shape[-1], device=known.device) % len(known)].expand(output.shape).clone()
 
-    with plain.running(learn=False), plain.autocast(), ExitStack() as hooks:
+    # Eager attention, since the model may not be on its device yet.
+    with plain.running(learn=False), attention.using(plain.model, "eager"), plain.autocast(), ExitStack() as hooks:
         for linear in linears:
             hooks.enter_context(linear.register_forward_hook(replace))
         ids = torch.zeros((1, 2), dtype=torch.long, device=plain.device)

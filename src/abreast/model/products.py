@@ -69,5 +69,22 @@ def _linear(layer: nn.Linear, own: blocks.Forward, inputs: torch.Tensor) -> torc
 
 def faster(model: nn.Module) -> dict[nn.Module, blocks.Forward]:
     """A new forward for each linear layer that oneDNN may serve."""
-    layers = (module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module))
-    return {layer: functools.partial(_linear, layer, layer.forward) for layer in layers}
+    return {layer: functools.partial(_linear, layer, layer.forward) for layer in _plain_layers(model)}
+
+
+def narrowed(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, blocks.Forward]:
+    """Forwards that cast a trained weight once. Autocast's own cache may be emptied under a CUDA graph that uses it."""
+
+    @functools.cache
+    def cast(layer: nn.Linear) -> list[torch.Tensor]:
+        return [weight.detach().to(dtype) for weight in (layer.weight, layer.bias) if weight is not None]
+
+    def forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(inputs.to(dtype), *cast(layer))
+
+    trained = (layer for layer in _plain_layers(model) if layer.weight.requires_grad)
+    return {layer: functools.partial(forward, layer) for layer in trained}
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module)]

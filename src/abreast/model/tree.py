@@ -56,8 +56,7 @@ class TreeView:
     ) -> torch.Tensor:
         before = [self._after.layers[layer]] if self._after else []
         if self._into:
-            self._into.keep(layer, *(whole := _joined([*before, (key, value)])))
-            return causal.attend(query, *whole, rule).transpose(1, 2)
+            self._into.keep(layer, *_joined([*before, (key, value)]))
         if not varlen.serves(query, key, value, rule, by_segment):
             return by_segment(self._segments, query, key, value, rule, *before)
         self._runs = self._runs or varlen.Runs(self._segments, self._after.length if self._after else 0, query.device)

@@ -1,5 +1,6 @@
 """CUDA graphs of the decoding step. Launching its kernels one by one takes longer than running them."""
 
+import warnings
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
@@ -19,14 +20,33 @@ def available(device: torch.device) -> bool:
 
 def record(work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
     """What replays the work, and where its result then lies."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    _require_no_waiting(work)
+    graph, stream, cached = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.is_autocast_cache_enabled()
+    # Any cast that is left must belong to the graph: another thread may empty autocast's cache.
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
     try:
         # Other threads, such as a reward function's, may go on using the device.
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             result = work()
     finally:
+        torch.set_autocast_cache_enabled(cached)
         torch.cuda.set_stream(stream)  # a capture that fails leaves its own stream current
     return graph.replay, result
+
+
+def _require_no_waiting(work: Callable[[], torch.Tensor]) -> None:
+    """A capture that waits for the device fails, and may leave the device's random generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if any("called a synchronizing" in str(warning.message) for warning in said):
+        raise RuntimeError("this model waits for the device inside a step")
 
 
 class Graphs:

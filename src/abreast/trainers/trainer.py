@@ -135,7 +135,7 @@ class Trainer(Interface, ABC):
         loop, keeper = self._begin(run.locate(Path(self.args.output_dir), wanted))
         started, first_step = time.perf_counter(), self.state.global_step
         rows_before = loop.progress.overall.get("rows", Sum(0)).value
-        with interrupts.listening(), setup.deterministic_kernels(self.args.full_determinism):
+        with interrupts.listening(), self._home.training(), setup.deterministic_kernels(self.args.full_determinism):
             try:
                 loop.run()
                 together("end training", lambda: None)

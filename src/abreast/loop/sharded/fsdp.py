@@ -62,6 +62,7 @@ class _ScatteredSum(GradientSum):
         super().__init__(list(self._names), 0, scale)
         self._model, self._reached = model, set[str]()
         self._gathered: dict[torch.Tensor, str] = {}
+        self._outputs: list[torch.Tensor] = []
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
@@ -70,6 +71,11 @@ class _ScatteredSum(GradientSum):
             for prefix, module in self._model.named_modules():
                 if module in sharded:
                     hooks.enter_context(module.register_forward_pre_hook(lambda m, _, p=prefix: self._note(m, p)))
+            # FSDP2 learns of a backward pass from a block's output or the model's, and the head passes by the latter.
+            if not any(weight.requires_grad for block in blocks.of(self._model) for weight in block.parameters()):
+                hooks.enter_context(
+                    self._model.register_forward_hook(lambda *seen: self._outputs.append(seen[2].logits))
+                )
             yield
 
     def backward(self, tensors: list[torch.Tensor], gradients: list[torch.Tensor] | None, last: bool) -> None:
@@ -79,7 +85,8 @@ class _ScatteredSum(GradientSum):
                 self._reached.add(name)
             else:
                 gradient_of(weight)
-        super().backward(tensors, gradients, last)
+        outputs, self._outputs = self._outputs, []
+        super().backward([*tensors, *(0 * output.sum() for output in outputs)], gradients, last)
 
     def reduce(self, *, everywhere: bool) -> None:
         reached = self._on_any_rank((name in self._reached for name in self._names.values()), everywhere)

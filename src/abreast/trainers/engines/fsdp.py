@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from abreast.trainers.sharding import fsdp
 
 class Fsdp(Replicas):
     _model: Any = None
-    _resting = _everywhere = False
+    _resting = _everywhere = _training = False
 
     def load_options(self, source: Any) -> dict[str, Any]:
         if not isinstance(source, str | os.PathLike):
@@ -64,6 +65,14 @@ class Fsdp(Replicas):
     def begin(self, policy: Network) -> None:
         self._wake()  # a resume may change the weights
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._training = True
+        try:
+            yield
+        finally:
+            self._training = False
+
     def engine(self, policy: N, *, evaluation: bool = False) -> Engine[N]:
         plain = fields_of(super().engine(policy, evaluation=evaluation))
         return FsdpEngine(**plain, shell=self._for_generating, before_update=self._wake)
@@ -85,12 +94,14 @@ class Fsdp(Replicas):
         if policy.model is not self._model:
             raise InputError("generate_ref_response=True is refused with fsdp: no rank holds the whole reference.")
         if not self._everywhere:
-            raise InputError("With fsdp, generate() works only between calls of step(): the model is sharded now.")
+            raise InputError("With fsdp, generate() works only between calls of step(), in a loop of your own.")
         return self._for_resting.network(policy)
 
     def save(self, model: Any, tokenizer: Any, folder: Path) -> None:
         if self._resting:
             super().save(self._for_resting.model, tokenizer, folder)
+        elif not self._training:
+            raise InputError("With fsdp, the model cannot be saved after training has failed. Use the last checkpoint.")
         elif world.rank() == 0:
             logger.info(f"{folder} is written before the next update, when all ranks can give their shards.")
             self._wanted.append((tokenizer, folder))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,6 +52,10 @@ class Replicas:
     def begin(self, policy: Network) -> None:
         """A script may have changed the weights since then."""
         copy_from_first((w for w in policy.model.parameters() if w.requires_grad), label="copy rank 0's weights")
+
+    def training(self) -> AbstractContextManager[None]:
+        """Around the loop."""
+        return nullcontext()
 
     def engine(self, policy: N, *, evaluation: bool = False) -> Engine[N]:
         args, bucket = self._args, (self._args.ddp_bucket_cap_mb or 32) * 2**20

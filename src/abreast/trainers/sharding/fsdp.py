@@ -41,6 +41,8 @@ def settle(args: Any) -> None:
             raise InputError("fsdp_config is refused without fsdp. Set fsdp=True, or remove it.")
         args.fsdp = None
         return
+    if launched:  # or transformers would fill the ranks' empty models with zeros
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     config = {key: os.environ[name] for name, key in _FROM_ACCELERATE.items() if launched and name in os.environ}
     for word in words:
         if word in ("full_shard", "shard_grad_op"):
