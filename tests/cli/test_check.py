@@ -1,4 +1,6 @@
 import json
+import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -100,3 +102,12 @@ def test_text_stays_inert_and_advice_is_given(capsys):
     assert all(line == inert(line) for line in page.split("\n"))
     assert "add --as_chat" in page
     assert "would teach nothing" in page
+
+
+@pytest.mark.parametrize(("number", "method", "rows"), [(0, "sft", 48), (1, "grpo", 256)])
+def test_the_tutorials_settings_fit_its_files(number, method, rows, capsys):
+    root = Path(__file__).parents[2]
+    runpy.run_path(str(root / "examples/dates.py"))
+    Path("run.yaml").write_text(re.findall(r"```yaml\n(.*?)```", (root / "docs/tutorial.md").read_text(), re.S)[number])
+    run(f"check {method} --config run.yaml --json")
+    assert json.loads(capsys.readouterr().out)["data"]["rows"] == rows
