@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.model.products import product
+from abreast.model.products import prepared
 
 
 class Work(NamedTuple):
@@ -47,16 +47,17 @@ def distinct(texts):
 
 def rates():
     """Operations a second at many rows and at few, by the faster kernel, on more weights than the cache holds."""
-    matrices = [torch.randn(1536, 576) for _ in range(120)]
+    layers = [torch.nn.Linear(576, 3072, bias=False) for _ in range(60)]
+    packed = [prepared([layer], torch.float32) for layer in layers]
 
-    def rate(multiply, rows):
+    @torch.no_grad()
+    def rate(kernels, rows):
         started = time.perf_counter()
-        for matrix in matrices:
-            multiply(rows, matrix)
-        return 2 * len(rows) * sum(map(torch.numel, matrices)) / (time.perf_counter() - started)
+        for kernel in kernels:
+            kernel(rows)
+        return 2 * len(rows) * layers[0].weight.numel() * len(layers) / (time.perf_counter() - started)
 
-    kernels = [product, torch.nn.functional.linear] * 3
-    return {n: max(rate(kernel, torch.randn(n, 576)) for kernel in kernels) for n in (1024, 16)}
+    return {n: max(rate(kernels, torch.randn(n, 576)) for kernels in [packed, layers] * 3) for n in (1024, 16)}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from abreast.model import probe
+from abreast.model import probe, products
 from abreast.rollout import decoder, graphs
 from tests import tiny
 from tests.gpu.test_attention import cuda
@@ -86,3 +86,13 @@ def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
         matrices = [list(weight.shape) for weight in policy.model.parameters() if weight.ndim == 2]
         casts.append(sum(e.name == "aten::_to_copy" and e.input_shapes[0] in matrices for e in profile.events()))
     assert 0 < casts[0] == casts[1] <= len(matrices)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "phi"])
+def test_packed_weights_change_no_token(kind, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
+    model = tiny.model(kind)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.2)
+    assert tokens(complete(probe.serve(model))) == tokens(one_at_a_time(model))

@@ -159,7 +159,7 @@ def test_llama_and_its_kin_take_the_lean_block(kind):
     assert probe.serve(tiny.model(kind)).lean == (kind in ("llama", "mistral", "qwen2", "qwen3"))
 
 
-@pytest.mark.parametrize("rows", [0, 1, 47, 48, 130])
+@pytest.mark.parametrize("rows", [0, 1, 130])
 def test_products_are_torchs_whatever_the_strides(rows):
     matrix, bias, inputs = torch.randn(400, 400), torch.randn(400), torch.randn(400, rows).T
     for weights in (matrix, matrix.T, torch.randn(400, 800)[:, ::2]):

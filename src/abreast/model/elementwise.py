@@ -7,9 +7,13 @@ from torch import nn
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-    # Also without gradients, so that a policy and its reference round alike.
     if inputs.is_cpu and inputs.dtype == torch.float32:
-        return _Norm.apply(inputs, weight, epsilon)
+        # The same steps without gradients, so that a policy and its reference round alike.
+        return (
+            _Norm.apply(inputs, weight, epsilon)
+            if torch.is_grad_enabled()
+            else _normed(inputs, epsilon)[0].mul_(weight)
+        )
     return nn.functional.rms_norm(inputs, weight.shape, weight, epsilon)
 
 
@@ -23,9 +27,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
-        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
-        normed = inputs * scale
+        normed, scale = _normed(inputs, epsilon)
         ctx.save_for_backward(normed, scale, weight)
         return normed * weight
 
@@ -51,6 +53,12 @@ class _Rotation(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return _rotated(upstream[0], cos, sin, -1), None, None
+
+
+def _normed(inputs: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
+    squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+    scale = squares.div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+    return inputs * scale, scale
 
 
 def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:

@@ -35,8 +35,8 @@ class Head:
             return hidden.detach()[:, words].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
         narrow = self.dtype != torch.float32
         with torch.no_grad(), torch.autocast(hidden.device.type, self.dtype, narrow):
-            if narrow and words == slice(None):  # while decoding, the layer has a narrow copy of its weight
-                logits = self.linear.forward(hidden).float()
+            if words == slice(None) and (narrow or self.linear.weight.dtype == self.dtype):
+                logits = self.linear.forward(hidden.to(self.dtype)).float()  # decoding has prepared its weight
             else:
                 bias: torch.Tensor | None = self.linear.bias
                 bias = None if bias is None else bias[words].to(self.dtype)

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from abreast.model import attention, blocks
+from abreast.model import attention, blocks, products
 from abreast.model.elementwise import rms_norm, rotate
-from abreast.model.products import product
 
 _FAMILY = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _Projection = Callable[[torch.Tensor], Sequence[torch.Tensor]]
@@ -96,11 +95,9 @@ def _fused_norm(module: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _projection(layers: list[Any], joined: torch.dtype | None) -> _Projection:
-    # Only trained weights are copied: their gradients do not exist while decoding, and leave the room.
+    # As in `products.for_decoding`, only trained weights are copied.
     plain = all(type(layer) is nn.Linear and layer.weight.requires_grad and blocks.untouched(layer) for layer in layers)
     if not (joined and plain):
         return lambda inputs: [layer(inputs) for layer in layers]
-    weight = torch.cat([layer.weight.detach().to(joined) for layer in layers])
-    bias = None if layers[0].bias is None else torch.cat([layer.bias.detach().to(joined) for layer in layers])
-    widths = [layer.out_features for layer in layers]
-    return lambda inputs: product(inputs[0].to(joined), weight, bias)[None].split(widths, -1)
+    together, widths = products.prepared(layers, joined), [layer.out_features for layer in layers]
+    return lambda inputs: together(inputs).split(widths, -1)

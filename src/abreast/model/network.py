@@ -99,8 +99,8 @@ class Network(ABC):
         shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.lean else {}
         if self.device.type == "cpu" and self.dtype == torch.float32:
             shortcuts |= products.faster(self.model)
-        elif decode and self.dtype != torch.float32:
-            shortcuts |= products.narrowed(self.model, self.dtype)
+        if decode and (self.dtype != torch.float32 or not self.sharded):
+            shortcuts |= products.for_decoding(self.model)
         return shortcuts | (embedding.in_place(self.model) if learn and not self.sharded else {})
 
     def _call(self, inputs: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ The choice never rests on a timing, so that every rank rounds alike.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from abreast.model import blocks
 
 # oneDNN compiles a kernel for each new shape, which a smaller matrix never repays.
 LEAST_ELEMENTS = 2**15
-# With fewer rows than this, it is faster to let the weights stream past the rows than the other way round.
-_FEW_ROWS = 48
+_DECODED_ROWS = 16  # the batch that weights are packed for. They serve any other too.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
@@ -28,9 +27,6 @@ def product(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None 
     """`rows @ matrix.T + bias`, without a gradient."""
     if not (suits_onednn(matrix) and rows.numel()):
         return nn.functional.linear(rows, matrix, bias)
-    if len(rows) < _FEW_ROWS and matrix.is_contiguous():
-        result = _onednn(matrix, rows, None).T.contiguous()
-        return result if bias is None else result.add_(bias)
     return _onednn(rows, matrix, bias)
 
 
@@ -72,18 +68,41 @@ def faster(model: nn.Module) -> dict[nn.Module, blocks.Forward]:
     return {layer: functools.partial(_linear, layer, layer.forward) for layer in _plain_layers(model)}
 
 
-def narrowed(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, blocks.Forward]:
-    """Forwards that cast a trained weight once. Autocast's own cache may be emptied under a CUDA graph that uses it."""
+def prepared(layers: Sequence[Any], dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The linear layers as one product, on a copy of their weights that is cast, and packed for oneDNN."""
+    weight = _joined([layer.weight for layer in layers], dtype)
+    bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers], dtype)
+    if not suits_onednn(weight):
+        return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
+    packed, width = torch.ops.mkldnn._reorder_linear_weight(weight, _DECODED_ROWS), len(weight)
 
-    @functools.cache
-    def cast(layer: nn.Linear) -> list[torch.Tensor]:
-        return [weight.detach().to(dtype) for weight in (layer.weight, layer.bias) if weight is not None]
+    def multiply(inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], width)
+        return torch.ops.mkldnn._linear_pointwise.default(inputs.to(dtype), packed, bias, "none", [], "")
+
+    return multiply
+
+
+def for_decoding(model: nn.Module) -> dict[nn.Module, blocks.Forward]:
+    """Forwards that prepare a trained weight once. Its gradient does not exist while decoding, and leaves the room.
+
+    Autocast has a cache of its own, but another thread may empty that under a CUDA graph.
+    """
+    once = functools.cache(lambda layer, dtype: prepared([layer], dtype))
 
     def forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(inputs.to(dtype), *cast(layer))
+        device = inputs.device.type
+        return once(layer, torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype)(
+            inputs
+        )
 
-    trained = (layer for layer in _plain_layers(model) if layer.weight.requires_grad)
-    return {layer: functools.partial(forward, layer) for layer in trained}
+    return {layer: functools.partial(forward, layer) for layer in _plain_layers(model) if layer.weight.requires_grad}
+
+
+def _joined(weights: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    cast = [weight.detach().to(dtype) for weight in weights]
+    return cast[0] if len(cast) == 1 else torch.cat(cast)
 
 
 def _plain_layers(model: nn.Module) -> list[nn.Linear]:
