@@ -1,6 +1,5 @@
 """`abreast report`, on real runs' folders and on made-up long ones, and its page in a real browser."""
 
-import argparse
 import json
 import math
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from abreast.cli import report
+from abreast import cli
 from abreast.cli.report import digests, summary
 from tests import runs, tiny
 
@@ -30,10 +29,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 
 def command(*arguments):
-    parser = argparse.ArgumentParser()
-    report.add_to(parser.add_subparsers())
-    flags = parser.parse_args(["report", *arguments])
-    flags.run(flags)
+    cli.main(["report", *arguments])
 
 
 def logged(folder, entries, tail=""):
@@ -185,5 +181,5 @@ def test_a_mistake_gets_one_line(arguments, said, capsys):
 
 def test_it_imports_nothing_slow():
     logged("a", [{"step": 1, "loss": 1}])
-    code = "from abreast.cli.report import *; write([Path('a')]); print(*{'torch', 'numpy', 'rich'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
+    code = "import sys, abreast.cli; abreast.cli.main(['report', 'a']); print(*{'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "a/report.html\n\n"

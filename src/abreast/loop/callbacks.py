@@ -44,8 +44,8 @@ class Callbacks:
         vars(self.control).update(zip(_REQUESTS, asked, strict=True))
 
     def notes(self) -> dict[str, Any]:
-        sources = [self.stopwatch, *(one for one in self.handler.callbacks if isinstance(one, Annotator))]
-        return {name: note for source in sources for name, note in source.notes().items()}
+        notes = [one.notes() for one in self.handler.callbacks if isinstance(one, Annotator)]
+        return {name: note for part in (self.stopwatch.notes(), *notes) for name, note in part.items()}
 
     def export(self) -> dict[str, list[dict[str, Any]]]:
         return {name: [callback.state() for callback in callbacks] for name, callbacks in self._stateful().items()}

@@ -1,7 +1,6 @@
 """`abreast report DIR...`: one self-contained page on some runs. See docs/logs.md."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from abreast.errors import InputError
@@ -25,9 +24,8 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
 def run(flags: argparse.Namespace) -> None:
     try:
         print(write(flags.folders, flags.output))
-    except (InputError, OSError) as error:
-        print(f"abreast report: {error}", file=sys.stderr)
-        sys.exit(2)
+    except OSError as error:
+        raise InputError(f"The report could not be made: {error}") from error
 
 
 def write(folders: list[Path], output: Path | None = None) -> Path:

@@ -30,7 +30,8 @@ class Folder:
         saved = {int(name[1]): path for name, path in _named(self.path, r"checkpoint-(\d+)")}
         folders = [self.path, saved[max(saved)]] if saved else [self.path]
         states = [path for folder in folders if (path := folder / "trainer_state.json").exists()]
-        return iter(max(map(self._history, states), key=len, default=[]))
+        longest: list[Entry] = max(map(self._history, states), key=len, default=[])
+        return iter(longest)
 
     def completion_files(self) -> dict[tuple[int, bool], Path]:
         """By their step, and whether they are an evaluation's."""
