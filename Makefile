@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: quickstart test check
+.PHONY: quickstart test check benchmark gpu
 
 quickstart: $(VENV)/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/quickstart.py
@@ -17,6 +17,14 @@ check: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: $(VENV)/installed
+	$(BIN)/pip install --quiet "$(TORCH)" trl==1.20.0 matplotlib
+	$(BIN)/python -m benchmarks.speed --chart docs/speed.svg $(FLAGS)
+
+# Installs nothing, so that it runs offline: it takes the Python that has your GPU's torch.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

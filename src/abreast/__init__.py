@@ -65,7 +65,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)
-    if name in ("core", "guard", "ranks"):
+    if name in ("core", "guard", "ranks", "rewards"):
         return importlib.import_module(f"abreast.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("abreast")
@@ -73,4 +73,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "core", "guard", "ranks"]
+    return [*__all__, "core", "guard", "ranks", "rewards"]

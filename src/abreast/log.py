@@ -6,6 +6,9 @@ import re
 import sys
 from typing import Any
 
+# Control characters, those that reorder or hide text, and halves of a character.
+_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+
 
 class _Terminal(logging.Handler):
     """Writes to standard error, unless the program has set up logging of its own."""
@@ -25,9 +28,9 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def inert(text: str) -> str:
-    """A model's output must not be taken for commands to the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+def inert(text: str, *, keep: str = "") -> str:
+    """With an escape, as in `\\x1b` or `\\n`, for each character that a terminal would obey and not show."""
+    return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else found[0].encode("unicode_escape").decode(), text)
 
 
 def transcript(content: Any) -> str:

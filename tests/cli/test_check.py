@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from abreast.cli.terminal import inert
+from abreast.log import inert
 from tests import tiny
 from tests.cli.command import jsonl, logged, run, workplace  # noqa: F401
 

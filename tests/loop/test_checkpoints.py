@@ -112,7 +112,7 @@ def test_early_stopping_keeps_its_count_across_a_resume():
 def test_save_strategies(strategy, expected):
     options = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "num_train_epochs": 2}
     runs.sft(arguments={"eval_dataset": tiny.answers(19)}, save_strategy=strategy, **options).train()
-    assert sorted(int(path.name[11:]) for path in Path().glob("out/*")) == expected
+    assert sorted(int(path.name[11:]) for path in Path().glob("out/checkpoint-*")) == expected
 
 
 @pytest.mark.parametrize(

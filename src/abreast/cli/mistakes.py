@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from abreast.cli.terminal import inert
 from abreast.errors import InputError
+from abreast.log import inert
 
 STATUS = 2
 

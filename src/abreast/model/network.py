@@ -69,7 +69,8 @@ class Network(ABC):
             self.in_use.append(self.model)
             stack.callback(self.in_use.remove, self.model)
             if hasattr(self.model, "reshard"):  # FSDP2 may keep weights gathered after a forward pass
-                for module in (self.model, *blocks.of(self.model)):
+                sharded: list[Any] = [self.model, *blocks.of(self.model)]
+                for module in sharded:
                     stack.callback(module.reshard)
             stack.callback(self.model.train, self.model.training)
             self.model.train(learn and self.dropout)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.trainer_utils import TrainOutput
 
-from abreast import guard
+from abreast import guard, timing
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
@@ -161,6 +161,7 @@ class Trainer(Interface, ABC):
         self._callbacks.fire("on_train_end")
         return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
 
+    @timing.aside()
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
@@ -179,6 +180,7 @@ class Trainer(Interface, ABC):
             metrics |= self._evaluate(part, data, f"{metric_key_prefix}_{part}" if part else metric_key_prefix)
         return metrics
 
+    @timing.aside()
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
         self._home.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))

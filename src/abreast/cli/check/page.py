@@ -7,8 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from abreast.cli.terminal import inert
-from abreast.log import count
+from abreast.log import count, inert
 
 Lines = Iterator[str | Text]
 _LONGEST = 400  # characters of one text

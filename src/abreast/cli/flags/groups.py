@@ -1,7 +1,5 @@
 """The command's own flags. Those that TRL has keep its names and defaults."""
 
-# ruff: noqa: RUF009  (`flag` gives a field)
-
 import dataclasses
 from dataclasses import dataclass
 from typing import Any

@@ -103,6 +103,7 @@ def _show(step: int, columns: list[str], cells: list[list[Any]]) -> None:
     for column in columns:
         table.add_column(Text(inert(column)), overflow="fold")
     for row in cells:
-        table.add_row(*(Text(inert(f"{cell:.3g}" if isinstance(cell, float) else str(cell))) for cell in row))
+        texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        table.add_row(*(Text(inert(text, keep="\n\t")) for text in texts))
     if cells:
         Console().print(table)

@@ -66,7 +66,7 @@ class OnlineConfig(VllmConfig):
     use_transformers_continuous_batching: bool = option(False, _BATCHING, Use.UNNEEDED)
     transformers_continuous_batching_config: dict[str, Any] | str | None = option(None, _BATCHING, Use.UNNEEDED)
     use_transformers_paged: bool = option(False, _BATCHING, Use.UNNEEDED)
-    ds3_gather_for_generation: bool = option(True, "each process holds the whole model", Use.UNNEEDED)
+    ds3_gather_for_generation: bool = option(True, "generation always has the whole model", Use.UNNEEDED)
 
     def validate(self) -> None:
         super().validate()
