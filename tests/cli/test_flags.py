@@ -134,6 +134,11 @@ def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, said, capsys):
         (f"{SFT} --processes 0", "at least 1"),
         (f"{SFT} --accelerate_config zero2", "there is no file zero2"),
         (f"{SFT} --nnodes 2 --mixed_precision bf16", "--nnodes is for torchrun"),
+        (f"{SFT} --gradient_clipping 0.5", "no effect without accelerate's --use_deepspeed"),
+        (f"{SFT} --fsdp --fsdp_offload_params true", "no effect without accelerate's --use_fsdp"),
+        (f"{SFT} --dynamo_backend inductor", "Use --torch_compile"),
+        (f"{SFT} --num_processes 3 --nnodes 2", "does not divide"),
+        (f"{SFT} --do_train false --resume_from_checkpoint out", "give it as --model_name_or_path"),
         (f"{SFT} --max_restarts many", "torchrun: argument --max-restarts"),
         ("sft --dataset_name b.jsonl --processes 2", "There is no file b.jsonl. Did you mean a.jsonl?"),
         ("sft --dataset_name '\x1b[2J.csv'", r"There is no file \x1b[2J.csv"),
@@ -151,6 +156,7 @@ def test_a_mistake_gets_one_line(arguments, said, capsys):
     [
         ("--num_processes 2", "--nproc_per_node=2 --standalone", 2),
         ("--nproc_per_node 3 --nnodes 2 --node-rank 1", "--nproc_per_node=3 --nnodes=2 --node-rank=1", 6),
+        ("--num_processes 6 --nnodes 2", "--nproc_per_node=3 --nnodes=2", 6),
         ("--accelerate_config a.yaml", "--config_file=a.yaml --num_processes=8", 8),
         ("--accelerate_config a.yaml --processes 3", "--config_file=a.yaml --num_processes=6", 6),
         ("--num_processes 2 --mixed_precision bf16", "--num_processes=2 --mixed_precision=bf16", 2),
@@ -166,3 +172,16 @@ def test_a_launched_process_launches_no_more(capsys):
     os.environ.update(RANK="0", LOCAL_WORLD_SIZE="2")
     assert launch.choose(read(f"{SFT} --processes 2")) is None
     assert "a launcher has started this process already" in refusal(capsys, f"{SFT} --processes 3")
+
+
+@pytest.mark.parametrize(
+    ("words", "value"), [("", True), ("false", False), ("full_shard", "full_shard"), ("a b", ["a", "b"])]
+)
+def test_fsdp_is_a_switch_that_also_takes_words(words, value):
+    assert read(f"{SFT} --fsdp {words}").config["fsdp"] == value
+
+
+def test_under_full_determinism_a_process_has_one_thread_however_many_there_are():
+    del os.environ["OMP_NUM_THREADS"]
+    read(f"{SFT} --full_determinism")
+    assert os.environ["OMP_NUM_THREADS"] == "1"

@@ -136,3 +136,12 @@ def test_a_mistake_that_launched_processes_find_is_said_once():
     said = [line for line in result.stderr.splitlines() if not line.startswith("abreast: Global batch")]
     assert said == ["abreast: error: a.jsonl, line 2: field 'text' holds 7, where text is needed."]
     assert result.returncode == 2
+
+
+@pytest.mark.parametrize(("name", "shown"), [("bound", "broken"), ("instance", "Broken")])
+def test_any_callable_reward_that_raises_gets_one_line(name, shown, capsys):
+    more = "import functools\nbound = functools.partial(broken, a=1)\nclass Broken:\n    def __call__(self, **c):\n"
+    Path("callables.py").write_text(f"{REWARDS}{more}        return c['nothing']\ninstance = Broken()\n")
+    jsonl("a.jsonl", tiny.prompts(2))
+    line = f"grpo --dataset_name a.jsonl --num_generations 2 --max_completion_length 2 --reward callables.py:{name}"
+    assert f"The reward function {shown} raised KeyError at callables.py, line" in refusal(capsys, line)

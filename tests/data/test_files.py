@@ -220,3 +220,14 @@ def test_a_large_file_waits_on_disk(monkeypatch):
     monkeypatch.setattr(rows, "_IN_MEMORY", 10)
     spool = rows.spooled(read("a.csv", CSV))
     assert [spool[2], spool[0], spool[1].place] == [ROWS[2], ROWS[0], "a.csv, line 3"]
+
+
+def test_rows_may_be_spaced_under_a_header_that_is_not():
+    assert read("a.csv", 'prompt,completion\n"a", "b, c"\nd, "e"\n') == [
+        {"prompt": "a", "completion": "b, c"},
+        {"prompt": "d", "completion": "e"},
+    ]
+
+
+def test_a_row_that_holds_a_columns_name_is_not_the_header():
+    assert read("a.csv", "question,answer\nWhich file holds it?,text\nWhy?,So.\n")[0]["answer"] == "text"

@@ -32,6 +32,7 @@ def shaped(method, row, as_chat=None, wanted=(), **mapping):
         ("sft", {"conversations": SHAREGPT, "system": "S"}, {"conversations": SYSTEM + ASKED + ANSWERED}),
         ("grpo", {"conversations": SHAREGPT}, {"prompt": ASKED, "completion": ANSWERED}),
         ("grpo", {"messages": ASKED}, {"prompt": ASKED}),
+        ("sft", {"messages": ASKED + ANSWERED, "system": "S"}, {"messages": SYSTEM + ASKED + ANSWERED}),
         ("kto", {"conversations": SHAREGPT, "label": "No"}, {"prompt": ASKED, "completion": ANSWERED, "label": False}),
         (
             "dpo",
@@ -100,3 +101,8 @@ def test_sharegpt_calls_become_tool_calls():
 def test_a_row_that_fits_no_form_is_named(method, row, options, said):
     with pytest.raises(InputError, match=f"^a.csv, line 2: .*{said}"):
         shaped(method, row, **options)
+
+
+def test_as_chat_takes_an_alpaca_rows_parts_and_not_its_text():
+    found = shaped("sft", {"instruction": "Q", "input": "I", "output": "A", "text": "Q I A"}, as_chat=True)
+    assert (found["prompt"], found["completion"], "text" in found) == (turn("user", "Q\n\nI"), ANSWERED, False)

@@ -97,3 +97,12 @@ def test_buckets_are_sent_during_the_last_backward_pass_and_are_whole(tied):
     got, during = on_ranks(2, work)[1]
     assert len(during) > 10 and all(during)
     runs.assert_same(runs.outcome(runs.grpo(None, tiny.model(tie_word_embeddings=tied), max_steps=1)), got)
+
+
+def test_a_prefix_through_which_nothing_trains():
+    def work():
+        model = tiny.model()
+        model.model.requires_grad_(False)
+        return runs.outcome(runs.grpo(None, model, max_steps=1))
+
+    runs.assert_same(work(), on_ranks(2, work)[0])

@@ -54,6 +54,8 @@ def read(method: Method, given_words: list[str], *more: type) -> Job:
     made = {group.__name__.lower(): group(**settings.get(group, {})) for group in own}
     job = Job(method, config=settings[method.config], launcher=launcher, notes=notes, **made)
     _require_inputs(job)
+    if job.config.get("full_determinism") and "OMP_NUM_THREADS" not in os.environ:
+        _use_one_thread()
     if job.data.ignore_bias_buffers:
         notes.append("ignore_bias_buffers has no effect: gradients are summed without the DDP wrapper.")
     if "dataset_test_split" in settings[groups.Data] and not job.evaluates:
@@ -68,6 +70,14 @@ def speak(aloud: bool) -> None:
         import transformers
 
         transformers.logging.disable_progress_bar()
+
+
+def _use_one_thread() -> None:
+    """Rounding depends on a process's threads, which would otherwise follow the number of processes."""
+    import torch
+
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def _idle(group: type, given: dict[str, Any]) -> list[str]:
@@ -92,5 +102,7 @@ def _require_inputs(job: Job) -> None:
         raise InputError(f"{name} needs data. Add --dataset_name, with a file, a folder or a name on the hub.")
     if data.eval_dataset_name and data.test_split_size:
         raise InputError("--eval_dataset_name and --test_split_size both give the rows to evaluate. Remove one.")
+    if job.config.get("resume_from_checkpoint") and not job.trains:
+        raise InputError("--resume_from_checkpoint is for training. To evaluate one, give it as --model_name_or_path.")
     if job.method.generates and not (job.rewards.reward or job.rewards.reward_model_name_or_path):
         raise InputError(f"{name} needs a reward. Add --reward, as in exact_match_reward or file.py:function.")

@@ -24,6 +24,11 @@ from abreast.log import logger
 # Set for the processes that are launched: how many they should be.
 _LAUNCHED = "ABREAST_LAUNCHED"
 _RANKS = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
+_ENGINE_FLAGS = {
+    "fsdp": ("fsdp_",),
+    "deepspeed": ("deepspeed_", "zero", "offload_", "gradient_clipping"),
+    "megatron_lm": ("megatron_lm_",),
+}
 
 
 class Launcher(NamedTuple):
@@ -34,8 +39,8 @@ class Launcher(NamedTuple):
     processes: int
 
 
-def choose(job: Job) -> Launcher | None:
-    """None where this process is to do the work itself."""
+def choose(job: Job, *, to_run: bool = True) -> Launcher | None:
+    """None where this process is to do the work itself. A plan that is not `to_run` may be for another machine."""
     asked, launched = job.launch, int(os.environ.get(_LAUNCHED, "0"))
     if any(name in os.environ for name in _RANKS):
         if not launched:
@@ -50,8 +55,12 @@ def choose(job: Job) -> Launcher | None:
         raise InputError(f"--processes needs a whole number of at least 1, not {wanted}.")
     if asked.accelerate_config or any(flag.name not in launchers.actions("torchrun") for flag in job.launcher):
         return _with_accelerate(job)
-    here = wanted or _devices(job) or 1
-    if 0 < _devices(job) < here:
+    here, left = (
+        divmod(wanted, 1 if asked.processes else _machines(job.launcher)) if wanted else (_devices(job) or 1, 0)
+    )
+    if left:
+        raise InputError(f"--num_processes {wanted} does not divide among the machines. Give --processes for this one.")
+    if to_run and 0 < _devices(job) < here:
         raise InputError(f"--processes {here} needs a device for each, and this machine has {_devices(job)}.")
     return _with_torchrun(here, job.launcher) if here > 1 or job.launcher else None
 
@@ -88,8 +97,12 @@ def _with_torchrun(here: int, given: list[words.Given]) -> Launcher:
         *["--standalone"] * (not meets_others),
         *launchers.arguments("torchrun", given),
     ]
-    machines = str(launchers.parsed("torchrun", arguments).nnodes).rpartition(":")[2]
-    return Launcher(launch, arguments, here * int(machines) if machines.isdecimal() else here)
+    return Launcher(launch, arguments, here * _machines(given))
+
+
+def _machines(given: list[words.Given]) -> int:
+    most = str(launchers.parsed("torchrun", launchers.arguments("torchrun", given)).nnodes).rpartition(":")[2]
+    return int(most) if most.isdecimal() and int(most) else 1
 
 
 def _with_accelerate(job: Job) -> Launcher:
@@ -101,11 +114,23 @@ def _with_accelerate(job: Job) -> Launcher:
     if file and not Path(file).is_file():
         raise InputError(f"--accelerate_config: there is no file {file}. Give one, or use --fsdp or --deepspeed.")
     saved = {flag.name: flag for flag in words.from_yaml(Path(file))} if file else {}
+    _refuse_idle_flags(job.launcher, str(saved["distributed_type"].values[0]) if "distributed_type" in saved else "")
     counts = {name: values.read(saved[name], int) for name in ("num_machines", "num_processes") if name in saved}
     machines = launchers.parsed("accelerate", arguments).num_machines or counts.get("num_machines", 1)
     total = (job.launch.processes or 0) * machines or job.launch.num_processes or counts.get("num_processes")
     total = total or (_devices(job) or 1) * machines
     return Launcher(launch, [*[f"--config_file={file}"] * bool(file), f"--num_processes={total}", *arguments], total)
+
+
+def _refuse_idle_flags(given: list[words.Given], saved_engine: str) -> None:
+    """accelerate takes these, and then nothing reads them."""
+    on = {saved_engine.lower(), *(flag.name.removeprefix("use_") for flag in given if flag.name.startswith("use_"))}
+    for flag in given:
+        if flag.name.startswith("dynamo_"):
+            raise InputError(f"{flag.origin} is refused: abreast compiles by itself. Use --torch_compile.")
+        engine = next((name for name, starts in _ENGINE_FLAGS.items() if flag.name.startswith(starts)), None)
+        if engine and engine not in on:
+            raise InputError(f"{flag.origin} would have no effect without accelerate's --use_{engine}. Remove it.")
 
 
 def _devices(job: Job) -> int:

@@ -40,7 +40,7 @@ def load(spec: str) -> Any:
         if module is rewards and name.startswith("get_"):
             call = call or _USUAL_ARGUMENTS.get(name, "()")
         function = _made(function, name, call) if call else function
-    return _watched(function) if inspect.isfunction(function) and module is not rewards else function
+    return function if module is rewards or hasattr(function, "config") else _watched(function)  # a model has one
 
 
 def parameters(function: Any) -> list[str]:
@@ -100,25 +100,28 @@ def _made(factory: Any, name: str, call: str) -> Any:
 
 def _watched(function: Any) -> Any:
     """What a user's function raises becomes an `InputError`, which all ranks hear of and say once."""
-    where = functools.partial(_located, f"The reward function {function.__name__}", function.__code__.co_filename)
+    inner = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    name, body = (inner.__name__, inner) if hasattr(inner, "__code__") else (type(inner).__name__, inner.__call__)
+    file = body.__code__.co_filename if hasattr(body, "__code__") else ""
+    where = functools.partial(_located, f"The reward function {name}", file)
 
     async def awaited(result: Awaitable[Any]) -> Any:
         with where():
             return await result
 
-    @functools.wraps(function)
     async def call_later(**arguments: Any) -> Any:
         with where():
             return await function(**arguments)
 
-    @functools.wraps(function)
     def call(**arguments: Any) -> Any:
         with where():
             result = function(**arguments)
         return awaited(result) if inspect.isawaitable(result) else result
 
-    watched: Any = call_later if inspect.iscoroutinefunction(function) else call
-    watched.__signature__ = inspect.signature(function)
+    watched: Any = call_later if inspect.iscoroutinefunction(body) else call
+    watched.__name__, watched.__signature__ = name, inspect.signature(function)
     return watched
 
 

@@ -10,6 +10,7 @@ from abreast.data.located import Located
 from abreast.errors import InputError
 
 _ANSWERS = ("completion", "chosen", "rejected")
+_CONVERSATIONS = ("messages", "conversations")
 _WITH_TOKENS = ("labels", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
 
 
@@ -31,7 +32,7 @@ class Forms:
             row = cells.parsed(row, self._used(row))
             if self._is_foreign(row):
                 row = self._from_conversation(row) or self._from_alpaca(row) or row
-            elif row.get("conversations") is not None and row.get("system"):
+            elif row.get("system") and any(row.get(name) is not None for name in _CONVERSATIONS):
                 row = self._from_conversation(row) or row
             if not self._complete(row):
                 raise self._wrong_columns(row)
@@ -55,7 +56,9 @@ class Forms:
     def _is_foreign(self, row: dict[str, Any]) -> bool:
         """A pair is complete without a prompt, but unless it is two conversations, another column may hold one."""
         unprompted = "prompt" in self.optional and row.get("prompt") is None and not isinstance(row.get("chosen"), list)
-        return unprompted or not self._complete(row)
+        # Alpaca's rows often come with a `text` too, which is no chat.
+        instructed = self.as_chat and row.get("instruction") and not any(map(row.get, ("prompt", *_CONVERSATIONS)))
+        return unprompted or bool(instructed) or not self._complete(row)
 
     def _without_rivals(self, row: dict[str, Any]) -> dict[str, Any]:
         """A form that the user has mapped columns to must win over others that the row has too."""
@@ -82,7 +85,8 @@ class Forms:
         if row.get("instruction") is None or row.get("prompt") is not None:
             return None
         request = "\n\n".join(fields.text(name, row[name]) for name in ("instruction", "input") if row.get(name))
-        answered = row | ({"completion": row["output"]} if row.get("output") is not None else {})
+        answered = {name: value for name, value in row.items() if name != "text" or name not in self._names}
+        answered |= {"completion": row["output"]} if row.get("output") is not None else {}
         if self.as_chat is False:
             before = [fields.text("system", row.get("system") or ""), *(turn["content"] for turn in _history(row))]
             return answered | {"prompt": "".join(f"{part}\n\n" for part in (*before, request) if part)}

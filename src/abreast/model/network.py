@@ -92,7 +92,8 @@ class Network(ABC):
         read = None if scored else np.zeros(0, np.int64)
         result = self._call(self._flat_inputs(tokens[start:], np.arange(start, len(tokens)), view, read))
         if scored:
-            prefix.outputs = prefix.lend(torch.cat([after.outputs, result[0]]) if after else result[0])  # type: ignore[list-item]
+            earlier: list[Any] = [after.outputs] if after else []
+            prefix.outputs = prefix.lend(torch.cat([*earlier, result[0]]))
         return prefix
 
     def _shortcuts(self, learn: bool, decode: bool) -> dict[torch.nn.Module, blocks.Forward]:

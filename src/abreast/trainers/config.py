@@ -177,12 +177,12 @@ class Config(TrainingArguments):
         # Without this, accelerate would let every rank on a CPU believe that it is alone.
         on_cpu = switched_on(os.environ.get("ACCELERATE_USE_CPU"))
         self.use_cpu: bool = self.use_cpu or on_cpu or not torch.accelerator.is_available()
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if self.bf16 is None and launched not in ("no", "bf16", "fp16"):
+            raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, fp16 or none.")
+        self.fp16: bool = self.fp16 or (launched == "fp16" and not self.bf16)
         if self.bf16 is None:
-            launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-            if launched not in ("no", "bf16", "fp16"):
-                raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, fp16 or none.")
             native = not self.use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-            self.fp16: bool = self.fp16 or launched == "fp16"
             self.bf16 = not self.fp16 and (launched == "bf16" or native)
         if self.bf16 and self.fp16:
             raise InputError("bf16 and fp16 exclude each other. Choose one.")

@@ -55,7 +55,7 @@ def gather(job: Job) -> dict[str, Any]:
 
 def _preview(found: inputs.Inputs) -> Preview:
     """The weights are loaded only to sample with."""
-    job, launcher = found.job, launch.choose(found.job)
+    job, launcher = found.job, launch.choose(found.job, to_run=False)
     processes, kind = launcher.processes if launcher else 1, job.method.trainer
     settings = {name: value for name, value in found.settings.items() if name not in _LEFT_OUT}
     settings |= {"report_to": "none", "log_level": "warning"}

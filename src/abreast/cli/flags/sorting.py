@@ -10,8 +10,8 @@ from abreast.cli.flags.words import Given
 from abreast.cli.methods import METHODS, Method
 from abreast.errors import InputError, suggest
 
-# Their annotations say text, and they also take true or false.
-_ALSO_SWITCHES = ("resume_from_checkpoint", "scale_rewards")
+# Their annotations say text, and they take more.
+_ALSO: dict[str, Any] = {"resume_from_checkpoint": bool, "scale_rewards": bool, "fsdp": bool | list[str]}
 _REPEATABLE = ("reward", "columns")
 # A config keeps these for a script to read, so the command would ignore them.
 FOR_SCRIPTS = {
@@ -38,7 +38,7 @@ def groups_of(method: Method) -> list[type]:
 def hints(group: type) -> dict[str, Any]:
     found = typing.get_type_hints(group)
     names = [field.name for field in dataclasses.fields(group) if field.init]
-    return {name: found[name] | bool if name in _ALSO_SWITCHES else found[name] for name in names}
+    return {name: found[name] | _ALSO[name] if name in _ALSO else found[name] for name in names}
 
 
 def sort(given: list[Given], method: Method, *more: type) -> Sorted:

@@ -34,7 +34,8 @@ def find(head: list[tuple[int, str]], expected: frozenset[str]) -> Header | None
     for place, header in enumerate(found):
         titled = header.filled == 1 and any(_is_rich(later) for later in found[place + 1 : place + 2])
         if header.known and not titled:
-            return header._replace(spaced=header.spaced and _goes_on_spaced(head[header.line :], header.separator))
+            top = next((earlier for earlier in found[:place] if _heads(earlier, header)), header)
+            return top._replace(spaced=_is_spaced(top, head[top.line :]))
     return next((header for header in found if header.filled > 1), found[0] if found else None)
 
 
@@ -60,10 +61,18 @@ def _is_rich(header: Header) -> bool:
     return header.known > 1 or (header.known == 1 and header.filled > 1 and not header.spaced)
 
 
-def _goes_on_spaced(below: list[tuple[int, str]], separator: str) -> bool:
-    """Someone may have typed the header above rows that a program wrote."""
-    unquoted = re.sub(r'"[^"]*"?', " ", "".join(line for _, line in below)[:_LONGEST])
-    return not re.search(f"[{separator}][^{separator} \n]", unquoted)
+def _heads(earlier: Header, line: Header) -> bool:
+    """Whether a line with one known word is only a row, under a header of names that are not known."""
+    alike = (earlier.separator, earlier.filled) == (line.separator, line.filled) and earlier.filled > 1
+    return line.known == 1 and alike and not earlier.spaced and not re.search(r"\d{4}|^#", "".join(earlier.cells))
+
+
+def _is_spaced(header: Header, below: list[tuple[int, str]]) -> bool:
+    """The rows decide, since someone may have typed the header above those that a program wrote, or the reverse."""
+    bare, separator = re.sub(r'"[^"]*"?', '"', "".join(line for _, line in below)[:_LONGEST]), header.separator
+    if re.search(f'[{separator}][^{separator} "\n]', bare):
+        return False
+    return header.spaced or (f'{separator} "' in bare and f'{separator}"' not in bare)
 
 
 def _read(number: int, line: str, known: set[str]) -> Header:
