@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 # Control characters, those that reorder or hide text, and halves of a character.
@@ -40,7 +41,9 @@ def transcript(content: Any) -> str:
     if not isinstance(content, dict):
         return str(content)
     if "role" not in content:
-        return str(content["text"]) if "text" in content else json.dumps(content, ensure_ascii=False, default=str)
+        with suppress(TypeError):  # JSON takes few kinds of keys
+            return str(content["text"]) if "text" in content else json.dumps(content, ensure_ascii=False, default=str)
+        return str(content)
     parts = (transcript(content[name]) for name in ("reasoning_content", "content", "tool_calls") if content.get(name))
     return f"{content['role']}: " + "\n".join(parts)
 

@@ -192,7 +192,7 @@ def test_a_fixed_point_sum_is_exact_or_no_number(values, expected):
     for value in values:
         weight.grad = torch.tensor(value)
         total.end_unit()
-    total.reduce(everywhere=False)
+    total.reduce()
     assert weight.grad.item() == pytest.approx(expected, abs=2**-44, nan_ok=True)
 
 

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from abreast import InputError
 from abreast.rollout import sampler
@@ -67,3 +68,27 @@ def test_an_error_does_not_wait_for_other_functions_and_cancels_them():
     with pytest.raises(InputError, match="log_metric"):
         runs.grpo(arguments={"reward_funcs": [slow, broken]}).train()
     assert cancelled.wait(20)
+
+
+def test_an_async_function_may_run_the_model_that_trains():
+    def outcome(awaited):
+        def plain(completion_ids):
+            with torch.no_grad():
+                return [trainer.model(torch.tensor([ids])).logits[0, -1, 7].item() for ids in completion_ids]
+
+        async def later(completion_ids):
+            return plain(completion_ids)
+
+        later.__name__ = "plain"
+        trainer = runs.grpo(None, None, {"reward_funcs": later if awaited else plain}, max_rows_in_flight=4)
+        return runs.outcome(trainer)
+
+    runs.assert_same(outcome(False), outcome(True))
+
+
+def test_log_extra_takes_any_value():
+    def reward(completions, log_extra):
+        log_extra("odd", [{(1, 2): 3}] * len(completions))
+        return runs.varied_reward(completions)
+
+    assert runs.grpo(None, None, {"reward_funcs": reward}, max_steps=1).train().global_step == 1

@@ -74,3 +74,12 @@ def test_equal_rewards_give_exactly_no_advantage():
         advantages.leave_one_out(rewards[..., 0], normalize=True),
     ):
         assert (got != 0).tolist() == [[False] * 3, [True] * 3]
+
+
+def test_a_step_with_no_advantage_leaves_an_unused_weight_alone():
+    model = tiny.model()
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    level = {"reward_funcs": lambda completions: [0] * len(completions)}
+    got = runs.outcome(runs.grpo(None, model, level, max_steps=1, optim="adamw_torch", weight_decay=0.5))
+    assert got.end["unused"].tolist() == [1, 1, 1]
+    assert not torch.equal(got.start["lm_head.weight"], got.end["lm_head.weight"])

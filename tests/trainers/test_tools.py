@@ -65,7 +65,9 @@ def test_no_token_is_computed_twice_between_turns():
         return [0] * 4
 
     trainer = agents.grpo([ADD], agents.chats(1), "gemma2", {"tools": [add], "reward_funcs": record}, max_steps=1)
-    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: computed.append(0 if torch.is_grad_enabled() else ids[0].numel())
+    )
     trainer.train()
     prompt = trainer.processing_class.apply_chat_template(
         agents.chats(1)[0]["prompt"], tools=[add], add_generation_prompt=True
@@ -255,3 +257,18 @@ def test_a_column_that_reset_lacks_is_named():
 def test_a_run_without_data_resumes():
     expected = runs.outcome(without_data(save_strategy="steps", save_steps=1))
     runs.assert_same(expected, runs.outcome(without_data(), resume_from_checkpoint="out/checkpoint-1"))
+
+
+def test_a_rows_template_options_also_shape_the_turns_after_a_tool(monkeypatch):
+    seen = []
+
+    def record(completion_ids):
+        seen.extend(completion_ids)
+        return [0] * 8
+
+    marked = agents.TEMPLATE + "{% if add_generation_prompt and marked %}<|bos|><|assistant|>{% endif %}"
+    monkeypatch.setattr(agents, "TEMPLATE", marked)
+    rows = [{**row, "chat_template_kwargs": {"marked": True}} for row in agents.chats(2)]
+    arguments = {"tools": [add], "reward_funcs": record}
+    agents.grpo([ADD], rows, "llama", arguments, max_steps=1).train()
+    assert [ids.count(tiny.BOS) for ids in seen] == [ids.count(tiny.USER) for ids in seen] != [0] * 8

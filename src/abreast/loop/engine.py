@@ -95,8 +95,7 @@ class Engine(Generic[N]):
         with phase("learn"):
             ranks = together("merge statistics", local, interruptible=False)
         with phase("reduce"):
-            # A step whose rows are all settled has a gradient too, of zeros.
-            total.reduce(everywhere=bool(step.settled and not units))
+            total.reduce()
         return _totals(step, _in_order(ranks), 1)
 
     def _gradient_sum(self, units: int) -> GradientSum:

@@ -44,14 +44,11 @@ class GradientSum(ABC):
         """Called after each unit's backward passes."""
 
     @abstractmethod
-    def reduce(self, *, everywhere: bool) -> None:
-        """Leave the whole sum in `grad`, which is None for a weight that no rank reached, so optimizers pass it by.
+    def reduce(self) -> None:
+        """Leave the whole sum in `grad`. A weight that no rank reached keeps None, so optimizers pass it by."""
 
-        With `everywhere`, all weights count as reached.
-        """
-
-    def _on_any_rank(self, reached: Iterable[bool], everywhere: bool) -> list[bool]:
-        return any_rank([everywhere or mine for mine in reached], label="share the weights reached")
+    def _on_any_rank(self, reached: Iterable[bool]) -> list[bool]:
+        return any_rank(list(reached), label="share the weights reached")
 
     def _unscale(self, gradients: list[torch.Tensor]) -> None:
         if gradients and self._scale != 1:
@@ -94,9 +91,9 @@ class FloatSum(GradientSum):
                 hooks.enter_context(node.register_hook(functools.partial(arrive, weight)))
             return super().backward(tensors, gradients, last)
 
-    def reduce(self, *, everywhere: bool) -> None:
+    def reduce(self) -> None:
         self._sums.finish()
-        reached = self._on_any_rank((w.grad is not None and w not in self._blank for w in self._weights), everywhere)
+        reached = self._on_any_rank(weight.grad is not None and weight not in self._blank for weight in self._weights)
         for weight, anywhere in zip(self._weights, reached, strict=True):
             weight.grad = gradient_of(weight) if anywhere else None
         self._unscale([weight.grad for weight in self._weights if weight.grad is not None])
@@ -146,8 +143,8 @@ class FixedPointSum(GradientSum):
                 into += part.mul_(2.0**FRACTION_BITS / self._scale).round_().long()
             weight.grad = None
 
-    def reduce(self, *, everywhere: bool) -> None:
-        reached = self._on_any_rank((number in self._sums for number in range(len(self._weights))), everywhere)
+    def reduce(self) -> None:
+        reached = self._on_any_rank(number in self._sums for number in range(len(self._weights)))
         numbers = [number for number, anywhere in enumerate(reached) if anywhere]
         totals = [self._overflows, *map(self._sum, numbers)]
         sum_in_place(totals, label="reduce gradients", bucket_bytes=self._bucket_bytes)

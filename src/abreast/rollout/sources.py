@@ -1,7 +1,9 @@
 """Where completions come from."""
 
 import copy
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -41,7 +43,24 @@ class Sampled:
         def finish(number: int, group: list[Draft]) -> None:
             deliver(number, [Completion.sampled(draft, self.writer.sampling) for draft in group])
 
-        one_turn(self.writer, policy, requests, finish)
+        with _reserved(policy.model):
+            one_turn(self.writer, policy, requests, finish)
+
+
+@contextmanager
+def _reserved(model: Any) -> Iterator[None]:
+    """An async reward may run the model too. It then waits until the sampler has handed the model back."""
+    owner, free = threading.get_ident(), threading.Event()
+
+    def wait(*_: Any) -> None:
+        if threading.get_ident() != owner:
+            free.wait()
+
+    with ExitStack() as stack:
+        stack.callback(free.set)
+        for module in {model, model.get_base_model() if loading.has_adapter(model) else model}:
+            stack.enter_context(module.register_forward_pre_hook(wait))
+        yield
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,8 @@ class _ScatteredSum(GradientSum):
         outputs, self._outputs = self._outputs, []
         super().backward([*tensors, *(0 * output.sum() for output in outputs)], gradients, last)
 
-    def reduce(self, *, everywhere: bool) -> None:
-        reached = self._on_any_rank((name in self._reached for name in self._names.values()), everywhere)
+    def reduce(self) -> None:
+        reached = self._on_any_rank(name in self._reached for name in self._names.values())
         for weight, anywhere in zip(self._weights, reached, strict=True):
             weight.grad = weight.grad if anywhere else None
         self._unscale([shards.local(weight.grad) for weight in self._weights if weight.grad is not None])

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from abreast.data import plan
-from abreast.data.sequence import Row, count_targets, count_tokens
+from abreast.data.sequence import Row, count_tokens
 from abreast.loop.engine import Engine, N
 from abreast.loop.passes import Passes
 from abreast.loop.step import Step
@@ -31,13 +31,12 @@ class LockstepEngine(Engine[N]):
 
     def _run(self, passes: Passes, hands: list[list[int]]) -> None:
         rounds = max(sum(len(passes.units[unit].batches) for unit in hand) for hand in hands)
-        scored = [number for number, row in enumerate(passes.rows) if count_targets([row])]
-        rounds = rounds or int(bool(scored))  # where all rows are settled, there is still a gradient, of zeros
         for unit in hands[world.rank()]:
             with passes.around(unit):
                 for batch in passes.units[unit].batches:
                     passes.batch(unit, batch, None, last=not (rounds := rounds - 1))
         if rounds:
+            scored = (number for unit in passes.units for number in unit.rows)
             filler = min(scored, key=lambda number: count_tokens([passes.rows[number]]))
             for left in reversed(range(rounds)):
                 passes.batch(None, (filler,), None, last=not left)

@@ -54,7 +54,7 @@ class _PartitionedSum(GradientSum):
             loss = torch.stack([(weight * gradient).sum() for weight, gradient in pairs]).sum() / self._scale
         self._zero.backward(loss, self._scale, last=last)
 
-    def reduce(self, *, everywhere: bool) -> None:
+    def reduce(self) -> None:
         """The last backward pass has done it."""
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
+from abreast.data import fields
 from abreast.data.keys import key, seeded
 from abreast.data.prompts import Prompt
 from abreast.errors import InputError
@@ -64,7 +65,8 @@ class Agent:
             tokens = self.tasks.encode({**row, "prompt": opening}) if observation else tokens
         except InputError as error:
             raise InputError(f"With what reset returned for {prompt.record.where}, {error}") from None
-        return Episode(group, Draft(tokens, key(seed, sample)), Dialogue(opening), kit, environment)
+        options = {name: value for name, value in fields.template_options(row).items() if name != "tools"}
+        return Episode(group, Draft(tokens, key(seed, sample)), Dialogue(opening), kit, environment, options)
 
     def _reset(self, environment: Any, row: dict[str, Any]) -> str:
         name = f"{type(environment).__name__}.reset"

@@ -49,15 +49,19 @@ class Dialect:
         except (ValueError, TypeError, AttributeError, RecursionError):
             return {"role": "assistant", "content": self._plain(self._decode(turn))}
 
-    def results(self, messages: Messages) -> list[int]:
+    def results(self, messages: Messages, **options: Any) -> list[int]:
         """The tokens between the end of a turn that called these tools, and the start of the next.
 
         They are cut from a made-up conversation. The real one is never rendered again, since a template may write
-        a turn otherwise than the model did.
+        a turn otherwise than the model did. `options` are the row's, for the template.
         """
         name = messages[0]["name"]
-        turn = self._render([_turn(name, ARGUMENTS), *({**one, "tool_call_id": _ID} for one in messages)], reply=True)
-        start = common_length(turn, self._render([_turn(name, _TRIAL), {**messages[0], "tool_call_id": _ID}]))
+        turn = self._render(
+            [_turn(name, ARGUMENTS), *({**one, "tool_call_id": _ID} for one in messages)], reply=True, **options
+        )
+        start = common_length(
+            turn, self._render([_turn(name, _TRIAL), {**messages[0], "tool_call_id": _ID}], **options)
+        )
         if ARGUMENTS["zq_first"] not in self._decode(turn):
             raise InputError("its chat template writes no tool calls. Set `tokenizer.chat_template` to one that does.")
         if self._stop(turn, start) == len(turn):
@@ -93,8 +97,8 @@ class Dialect:
             return {"role": "assistant", "reasoning_content": reasoning, "content": self._plain(said).lstrip(), **calls}
         return {"role": "assistant", "content": self._plain(thought + closed + said), **calls}
 
-    def _render(self, messages: Messages, *, reply: bool = False) -> list[int]:
-        return self._encoder.chat([*_ASKED, *messages], reply=reply, **self._options)
+    def _render(self, messages: Messages, *, reply: bool = False, **options: Any) -> list[int]:
+        return self._encoder.chat([*_ASKED, *messages], reply=reply, **(self._options | options))
 
     def _stop(self, tokens: list[int], start: int) -> int:
         """The place of the first token from `start` on that ends a turn, or else the end."""

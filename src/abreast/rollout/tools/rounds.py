@@ -20,6 +20,7 @@ class Episode:
     dialogue: Dialogue
     kit: Kit
     environment: Any
+    template_options: dict[str, Any]
 
     def completion(self, sampling: Sampling) -> Completion:
         extra = {} if self.environment is None else {"environments": self.environment}
@@ -69,7 +70,7 @@ class Rounds:
         results, failed = zip(*map(self._caller.finish, calls), strict=True)
         episode.dialogue.calls += len(calls)
         episode.dialogue.failures += sum(failed)
-        tokens = self._dialect.results(list(results))
+        tokens = self._dialect.results(list(results), **episode.template_options)
         if len(episode.draft.tokens) + len(tokens) >= episode.draft.room(self._sampling):
             self._finish(episode)
             return False

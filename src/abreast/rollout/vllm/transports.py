@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from abreast.rollout import background
@@ -34,7 +35,7 @@ class Folder:
             with tempfile.TemporaryDirectory(prefix="vllm-", dir=self._folder, ignore_cleanup_errors=True) as path:
                 _write(weights(), Path(path))
                 self._reload(path)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise ServerError(f"The weights for vLLM cannot be written: {error}. Set vllm_weights_dir.") from None
 
     def _reload(self, path: str) -> None:

@@ -65,7 +65,10 @@ class CompletionLog(Annotator):
             {
                 **row,
                 **{name: shortened(row[name], _LONGEST) for name in ("prompt", "completion")},
-                "extra": {column: shortened(value, _LONGEST) for column, value in row["extra"].items()},
+                "extra": {
+                    column: value if isinstance(value, int | float | None) else shortened(value, _LONGEST)
+                    for column, value in row["extra"].items()
+                },
             }
             for row in self._sample
         ]

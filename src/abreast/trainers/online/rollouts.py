@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from abreast.rollout.completion import Completion
 from abreast.rollout.reward_call import Columns
 from abreast.rollout.rewards import Hearing, Judges, Verdict
 from abreast.rollout.sampling import Sampling
-from abreast.rollout.sources import Source
+from abreast.rollout.sources import Custom, Source
 from abreast.trainers.online import figures
 
 _ARGUMENTS = ("prompts", "completions", "trainer_state", "log_metric", "log_extra")
@@ -68,9 +69,7 @@ class Collector:
     def collect(self, prompts: list[Prompt], keys: list[int], generations: int, trainer_state: Any) -> Rollouts:
         """Every rank gets all of it. `keys` has one for each prompt."""
         columns, mine = self._columns(prompts), self._cohorts(len(prompts), generations)
-        with timing.phase("generate"), self.engine.whole() as policy:
-            if self.publish:
-                self.publish(policy, trainer_state.global_step)
+        with timing.phase("generate"), self._policy(trainer_state.global_step) as policy:
             ranks = together(
                 "share rollouts and rewards",
                 lambda: [self._cohort(policy, prompts[c], keys[c], generations, columns, trainer_state) for c in mine],
@@ -84,6 +83,15 @@ class Collector:
         shown = [_as_shown(*pair) for pair in zip(prompts, completions[::generations], strict=True)]
         return Rollouts(
             shown, completions, replies, rewards.unflatten(0, (-1, generations)), _extra(verdicts), statistics
+        )
+
+    def _policy(self, step: int) -> AbstractContextManager[Policy]:
+        """A sharded policy is whole only for as long as it must be."""
+        if self.publish:
+            with self.engine.whole() as policy:
+                self.publish(policy, step)
+        return (
+            nullcontext(self.engine.policy) if self.publish or isinstance(self.source, Custom) else self.engine.whole()
         )
 
     def _columns(self, prompts: list[Prompt]) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from abreast.loop.engine import Engine
 from abreast.loop.step import Step
 from abreast.model.policy import Policy, Scores
-from abreast.ranks.statistics import Mean, Statistics, combine
+from abreast.ranks.statistics import Statistics, combine
 from abreast.trainers.online.samples import Sample, rows_of
 
 
@@ -17,6 +17,8 @@ def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engin
     """For a step whose every term is a multiple of the advantage. `entropies` are the sampler's, while on-policy."""
     scored = [number for number, sample in enumerate(samples) if len(sample.sequence.targets)]
     idle = [number for number in scored if not samples[number].advantage]
+    if idle == scored:  # the optimizer still steps, and a pass shows which weights it has a gradient for
+        idle = sorted(sorted(idle, key=lambda number: len(samples[number].sequence))[1:])
     # Dropout is keyed by the plan, which would change, and the routers' loss counts every token.
     if not idle or engine.policy.dropout or engine.policy.routed:
         return step
@@ -29,8 +31,7 @@ def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engin
         parts = [read(tuple(range(len(idle))), known)]
     else:
         parts = engine.survey("survey the rows without an advantage", rows_of([samples[n] for n in idle]), read)
-    loss: Statistics = {"loss": Mean(0.0)} if idle == scored else {}
-    return dataclasses.replace(step, settled=frozenset(idle), statistics=combine([loss, *parts, step.statistics]))
+    return dataclasses.replace(step, settled=frozenset(idle), statistics=combine([*parts, step.statistics]))
 
 
 def _on_policy(samples: list[Sample], entropies: list[np.ndarray]) -> Scores:

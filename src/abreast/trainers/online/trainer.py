@@ -83,6 +83,8 @@ class OnlineTrainer(AnchoredTrainer):
 
     def _source(self, sampling: Sampling) -> Source:
         if custom := self.rollout_func:
+            if self.args.vllm_structured_outputs_regex:
+                raise InputError("vllm_structured_outputs_regex is refused with rollout_func, which does the sampling.")
             endings = {*sampling.stop_tokens, self.processing_class.pad_token_id}
             return Custom(lambda prompts: custom(prompts, self), endings, guard.watch)
         return Sampled(self._writer(sampling))

@@ -41,6 +41,7 @@ class PPOTrainer(OnlineTrainer):
     """
 
     _config, _kind = PPOConfig, PPO
+    _server_is_current = False
 
     def __init__(
         self,
@@ -124,7 +125,8 @@ class PPOTrainer(OnlineTrainer):
         results = []
         rows = batch_size or self.args.max_rows_in_flight
         own = self._home.alone(self._engine().policy)
-        responders = [Responder(own, self._sampling, rows, return_prompt, self._serving, self._served.note)]
+        serving = self._serving if self._server_is_current else None
+        responders = [Responder(own, self._sampling, rows, return_prompt, serving, self._served.note)]
         if generate_ref_response:
             responders.append(Responder(self._home.alone(self._reference.policy), self._sampling, rows, return_prompt))
         for responder in responders:
@@ -211,6 +213,7 @@ class PPOTrainer(OnlineTrainer):
 
     def _begin(self, checkpoint: Any) -> Any:
         self._drop_unfinished_step()
+        self._server_is_current = False  # train() sends weights only when it needs samples itself
         return super()._begin(checkpoint)
 
     def _update_server(self) -> None:
@@ -218,6 +221,7 @@ class PPOTrainer(OnlineTrainer):
         if self.args.on_server:
             policy = self._home.alone(self._engine().policy)
             self._connect(policy).update(policy, self.state.global_step)
+            self._server_is_current = True
 
     def _drop_unfinished_step(self) -> None:
         """After a step that raised, the next must not take up its samples."""
