@@ -271,4 +271,4 @@ def test_a_rows_template_options_also_shape_the_turns_after_a_tool(monkeypatch):
     rows = [{**row, "chat_template_kwargs": {"marked": True}} for row in agents.chats(2)]
     arguments = {"tools": [add], "reward_funcs": record}
     agents.grpo([ADD], rows, "llama", arguments, max_steps=1).train()
-    assert [ids.count(tiny.BOS) for ids in seen] == [ids.count(tiny.USER) for ids in seen] != [0] * 8
+    assert [2 * ids.count(tiny.BOS) for ids in seen] == [ids.count(tiny.ASSISTANT) for ids in seen] != [0] * 8
