@@ -23,7 +23,7 @@ class Refusal(Exception):
 class Server(ThreadingHTTPServer):
     """`before(path, body)` runs ahead of each request. `skew` scales the logits, as another engine's rounding might."""
 
-    daemon_threads, request_queue_size = True, 128
+    daemon_threads, request_queue_size = False, 128  # so that closing waits for the requests under way
 
     def __init__(self, model=None, mode="raw_logprobs", skew=1.0, before=lambda path, body: None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -31,9 +31,11 @@ class Server(ThreadingHTTPServer):
         self.mode, self.skew, self.before, self.loads = mode, skew, before, True
         self.version, self.paused, self.requests = "default", False, []
         self.url, self._lock = f"http://127.0.0.1:{self.server_port}", threading.Lock()
+        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 

@@ -1,6 +1,5 @@
 import json
 import socket
-import threading
 from pathlib import Path
 
 import peft
@@ -160,7 +159,8 @@ def test_a_fault_of_the_server_is_one_error_on_all_ranks():
 
 def slow(server, path, body):
     if body and body.get("stream"):
-        threading.Event().wait(5)
+        server.closing.wait()
+        raise ConnectionError
 
 
 def restarted(server, path, body):

@@ -4,14 +4,13 @@ A batch is a function of its epoch and number, so a run's place in the data is t
 """
 
 import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from abreast import guard
+from abreast import guard, threads
 from abreast.data.keys import key
 from abreast.data.order import shuffled
 from abreast.data.source import Record, Stream, Table, canonical, fingerprint, open_source
@@ -152,8 +151,7 @@ class _Lazy(Feed):
             except BaseException as error:
                 future.set_exception(error)
 
-        # A daemon, so that a stream that never answers cannot keep the process alive.
-        threading.Thread(target=work, name="abreast-data", daemon=True).start()
+        threads.spawn("data", work)
         return (order, epoch, number), future
 
     def _read(self, order: Order, epoch: int, number: int) -> list[Record]:

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from abreast import threads
+
 T = TypeVar("T")
 
 # Names what this thread is about to run or wait for, so that a fault report can.
@@ -33,7 +35,7 @@ def start(awaitable: Awaitable[T]) -> Future[T]:
 
 
 class Pool:
-    """Runs jobs in the order given, `most` at a time. Unlike an executor's, its threads never hold up an exit."""
+    """Runs jobs in the order given, `most` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
 
     def __init__(self, most: int) -> None:
         self._spare, self._lock = most, threading.Lock()
@@ -45,7 +47,7 @@ class Pool:
             self._jobs.append((job, future))
             if self._spare:
                 self._spare -= 1
-                threading.Thread(target=self._work, name="abreast-pool", daemon=True).start()
+                threads.spawn("pool", self._work)
         return future
 
     def close(self) -> None:
