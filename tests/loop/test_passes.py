@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from abreast.data import stems
 from abreast.loop import passes
+from abreast.model import products
 from abreast.model.network import Network
 from abreast.ranks import overlap
 from tests import runs, tiny
@@ -86,9 +87,10 @@ def test_a_trunk_is_the_start_of_every_stem_beneath_it(words, least_saved):
     assert sorted(leaves(stems.nest(texts, least_saved), [])) == list(texts)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_buckets_are_sent_during_the_last_backward_pass_and_are_whole(tied):
+@pytest.mark.parametrize(("tied", "least"), [(False, 1), (True, 1), (True, products.LEAST_ELEMENTS)])
+def test_buckets_are_sent_during_the_last_backward_pass_and_are_whole(tied, least):
     def work():
+        products.LEAST_ELEMENTS = least  # from which layers add to their gradients in place
         start, during = overlap.Sums.start, []
         overlap.Sums.start = lambda *given: (during.append(torch._C._current_graph_task_id() >= 0), start(*given))
         model = tiny.model(tie_word_embeddings=tied)

@@ -168,6 +168,14 @@ def test_products_are_torchs_whatever_the_strides(rows):
         )
 
 
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_gradients_add_up_by_either_kernel_in_place_or_not(wide, sharded, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(products, "WIDE_VECTORS", wide)
+    assert_like_plain(dataclasses.replace(probe.serve(tiny.model()), sharded=sharded))
+
+
 def test_the_head_makes_no_second_gradient_of_a_tied_weight():
     policy = probe.serve(tiny.model(tie_word_embeddings=True))
     with policy.running(learn=True):
@@ -180,11 +188,12 @@ def test_the_head_makes_no_second_gradient_of_a_tied_weight():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_hook_on_the_embeddings_gradient_still_decides_it(tied):
+def test_a_hook_on_a_weights_gradient_still_decides_it(tied, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
     policy = probe.serve(tiny.model(tie_word_embeddings=tied))
-    weights = {policy.head.linear.weight, policy.model.get_input_embeddings().weight}
+    weights = [weight for weight in policy.model.parameters() if weight.ndim == 2]
     for weight in weights:
-        weight.register_hook(lambda gradient: gradient * (torch.arange(len(gradient)) >= 200)[:, None])
+        weight.register_hook(lambda gradient: gradient * (torch.arange(len(gradient)) % 2)[:, None])
     with policy.running(learn=True):
         policy.score(forest()).log_probs.sum().backward()
-    assert [(weight.grad[:200].any(), weight.grad[200:].any()) for weight in weights] == [(False, True)] * len(weights)
+    assert [(weight.grad[::2].any(), weight.grad[1::2].any()) for weight in weights] == [(False, True)] * len(weights)

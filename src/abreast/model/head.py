@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from abreast.model.embedding import gradient_of, unwatched
-from abreast.model.products import product
+from abreast.model.products import add_outer, product
 
 # Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps it busy.
 TILE = {"cpu": 2**20, "other": 2**24}
@@ -144,7 +144,7 @@ class _Score(torch.autograd.Function):
             else:
                 for_hidden += product(by_logits, head.linear.weight[words].to(head.dtype).T)
             if for_weight is not None:
-                for_weight[words] += product(by_logits.T, hidden.T)
+                add_outer(for_weight[words], by_logits, hidden)
             if for_bias is not None:
                 for_bias[words] = by_logits.sum(0, dtype=torch.float32)
         return for_hidden, None if ctx.in_place else for_weight, for_bias, *[None] * 5

@@ -100,7 +100,7 @@ class Network(ABC):
         """Faster forwards for the model's modules, with the same results."""
         shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.lean else {}
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            shortcuts |= products.faster(self.model)
+            shortcuts |= products.faster(self.model, in_place=not self.sharded)
         if decode and (self.dtype != torch.float32 or not self.sharded):
             shortcuts |= products.for_decoding(self.model)
         return shortcuts | (embedding.in_place(self.model) if learn and not self.sharded else {})

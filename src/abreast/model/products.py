@@ -1,4 +1,4 @@
-"""Matrix products. In float32 on a CPU torch calls MKL, which takes twice as long as oneDNN on AMD's processors.
+"""Matrix products. In float32 on a CPU torch calls MKL, which on AMD's processors takes up to twice as long as oneDNN.
 
 The choice never rests on a timing, so that every rank rounds alike.
 """
@@ -11,11 +11,14 @@ import torch
 from torch import nn
 
 from abreast.model import blocks
+from abreast.model.embedding import gradient_of, unwatched
 
 # oneDNN compiles a kernel for each new shape, which a smaller matrix never repays.
 LEAST_ELEMENTS = 2**15
 _DECODED_ROWS = 16  # the batch that weights are packed for. They serve any other too.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# For a weight's gradient oneDNN needs a transposed copy and a second pass, which only wide vectors repay.
+WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(matrix: torch.Tensor) -> bool:
@@ -30,6 +33,16 @@ def product(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None 
     return _onednn(rows, matrix, bias)
 
 
+def add_outer(total: torch.Tensor, by_output: torch.Tensor, rows: torch.Tensor) -> None:
+    """`total += by_output.T @ rows`: the gradient of the matrix in a `product`."""
+    if WIDE_VECTORS and suits_onednn(total) and rows.dtype == total.dtype and len(rows):
+        total += _onednn(by_output.T, rows.T, None)
+    elif rows.dtype == total.dtype:
+        total.addmm_(by_output.T, rows)
+    else:
+        total += by_output.T @ rows
+
+
 def _onednn(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     # Any other strides would fall to a reference kernel, a hundred times slower.
     dense = matrix if matrix.T.is_contiguous() else matrix.contiguous()
@@ -37,35 +50,37 @@ def _onednn(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None)
 
 
 class _Linear(torch.autograd.Function):
+    """With `in_place`, the backward pass adds to the weight's `grad` by itself."""
+
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def forward(
+        ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, in_place: bool
+    ) -> torch.Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.owner = weight if in_place and weight.is_leaf and unwatched(weight) else None
         return product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor | None, ...]:
         (rows, weight), (by_output,), needed = ctx.saved_tensors, upstream, ctx.needs_input_grad
-        return (
-            product(by_output, weight.T) if needed[0] else None,
-            _outer(by_output, rows) if needed[1] else None,
-            by_output.sum(0) if needed[2] else None,
-        )
+        by_weight = torch.zeros_like(weight) if needed[1] and ctx.owner is None else None
+        if needed[1]:
+            add_outer(gradient_of(ctx.owner) if by_weight is None else by_weight, by_output, rows)
+        by_rows = product(by_output, weight.T) if needed[0] else None
+        return by_rows, by_weight, by_output.sum(0) if needed[2] else None, None
 
 
-def _outer(by_output: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return _onednn(by_output.T, rows.T, None) if len(rows) else by_output.T @ rows
-
-
-def _linear(layer: nn.Linear, own: blocks.Forward, inputs: torch.Tensor) -> torch.Tensor:
+def _linear(layer: nn.Linear, own: blocks.Forward, in_place: bool, inputs: torch.Tensor) -> torch.Tensor:
     if inputs.dtype != torch.float32 or not suits_onednn(layer.weight) or torch.is_autocast_enabled("cpu"):
         return own(inputs)
-    multiply: Callable[..., torch.Tensor] = _Linear.apply if torch.is_grad_enabled() else product
-    return multiply(inputs.flatten(0, -2), layer.weight, layer.bias).unflatten(0, inputs.shape[:-1])
+    operands = inputs.flatten(0, -2), layer.weight, layer.bias
+    outputs = _Linear.apply(*operands, in_place) if torch.is_grad_enabled() else product(*operands)
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
-def faster(model: nn.Module) -> dict[nn.Module, blocks.Forward]:
+def faster(model: nn.Module, *, in_place: bool) -> dict[nn.Module, blocks.Forward]:
     """A new forward for each linear layer that oneDNN may serve."""
-    return {layer: functools.partial(_linear, layer, layer.forward) for layer in _plain_layers(model)}
+    return {layer: functools.partial(_linear, layer, layer.forward, in_place) for layer in _plain_layers(model)}
 
 
 def prepared(layers: Sequence[Any], dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
