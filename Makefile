@@ -9,8 +9,9 @@ BIN = $(VENV)/bin
 quickstart: $(VENV)/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/quickstart.py
 
+# Two at a time, since many tests wait: for a deadline, or for another rank.
 test: $(VENV)/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: $(VENV)/installed
 	$(BIN)/ruff check .
