@@ -1,7 +1,9 @@
 """A trainer on FSDP2. Only rank 0 ever holds the whole model to load or save it, and in host memory."""
 
+import ctypes
 import dataclasses
 import os
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +28,8 @@ from abreast.trainers import setup
 from abreast.trainers.engines.replicas import N, Replicas, fields_of, require_elementwise
 from abreast.trainers.sharding import fsdp
 
+_M_MMAP_THRESHOLD = -3  # glibc's name for the size from which a block is mapped by itself
+
 
 class Fsdp(Replicas):
     _model: Any = None
@@ -44,6 +48,8 @@ class Fsdp(Replicas):
         return moved(on_first("probe the model", lambda: moved(probe(model, self._args.compute_dtype), None)), model)
 
     def settle(self, policy: N, reference: Reference | None, optimizer: Any) -> N:
+        if setup.device_of(self._args).type == "cpu":
+            _give_freed_memory_back()
         model = self._model = policy.model
         self._for_generating, self._for_resting = Shell(model), Shell(model)
         self._wanted: list[tuple[Any, Path]] = []
@@ -117,6 +123,12 @@ class Fsdp(Replicas):
         with guard.watch("sharding the model"):
             shards.shard(model, blocks.of(model), setup.device_of(self._args), reshard=fsdp.reshards(self._args))
         model.register_forward_pre_hook(_refuse_outside_the_trainer, prepend=True)
+
+
+def _give_freed_memory_back() -> None:
+    """Gathered blocks come and go between shards that stay. glibc would keep the holes, and so all that is saved."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_MMAP_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _refuse_outside_the_trainer(model: Any, _: Any) -> None:
