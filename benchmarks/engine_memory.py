@@ -27,7 +27,7 @@ def measure(engine):
 
 
 def main():
-    speed.ALLOCATOR.clear()  # memory that is freed must show as free
+    speed.ALLOCATOR.clear()  # the allocator as users have it
     print("| Engine | Peak MiB: rank 0 | rank 1 | Seconds a step | Mean loss |\n|---|---|---|---|---|")
     for engine in ENGINES:
         peaks, seconds, loss = speed.run_module("benchmarks.engine_memory", engine, processes=2).values()

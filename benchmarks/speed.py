@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks import limit
 
-# Larger micro-batches take TRL past 14 GiB on the first three, and so does its continuous batching.
+# At these sizes TRL already takes up to 9 GiB. With its continuous batching it passes 13.
 CANDIDATES = {
     "grpo-long-prompt": [{"micro_batch": 2}, {"micro_batch": 1}],
     "grpo-long-completion": [{"micro_batch": 2}, {"micro_batch": 1}],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import signal
 from pathlib import Path
 
@@ -41,6 +42,22 @@ def test_under_fsdp_one_rank_reads_the_model_and_each_keeps_half(tmp_path):
 
     whole = tiny.model().num_parameters()
     assert on_ranks(2, work) == [(whole, whole / 2), (0, whole / 2)]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_under_fsdp_on_a_cpu_freed_memory_goes_back_to_the_system():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def work():
+        torch.ones(2**22)  # from now on, glibc would take smaller blocks from its heap
+        runs.grpo(fsdp=True)
+        pieces = [torch.ones(2**21) for _ in range(20)]
+        before = resident()
+        del pieces[::2]
+        return (before - resident()) / pieces[0].nbytes
+
+    assert min(on_ranks(2, work)) > 8
 
 
 def test_under_fsdp_one_rank_alone_can_save_at_any_time_but_not_run_the_model():
