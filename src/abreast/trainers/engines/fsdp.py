@@ -126,7 +126,7 @@ class Fsdp(Replicas):
 
 
 def _give_freed_memory_back() -> None:
-    """Gathered blocks come and go between shards that stay. glibc would keep the holes, and so all that is saved."""
+    """Gathered blocks come and go between shards that stay. glibc would keep the holes, undoing the saving."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_MMAP_") for name in os.environ):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
