@@ -4,8 +4,12 @@ import atexit
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _PATIENCE = 2.0  # seconds, after which a thread counts as stuck
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -14,6 +18,40 @@ def spawn(name: str, work: Callable[[], None]) -> None:
     thread = threading.Thread(target=work, name=f"abreast-{name}", daemon=True)
     thread.start()
     _started.add(thread)
+
+
+class Pool:
+    """Runs jobs in the order given, `most` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
+
+    def __init__(self, most: int) -> None:
+        self._spare, self._lock = most, threading.Lock()
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.append((job, future))
+            if self._spare:
+                self._spare -= 1
+                spawn("pool", self._work)
+        return future
+
+    def close(self) -> None:
+        """Drop the jobs that have not started."""
+        with self._lock:
+            self._jobs.clear()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._spare += 1
+                    return
+                job, future = self._jobs.popleft()
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
 
 
 @atexit.register

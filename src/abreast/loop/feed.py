@@ -118,6 +118,7 @@ class _Lazy(Feed):
         self.fingerprint = f"{len(source)} rows, {mark}" if isinstance(source, Table) else f"a stream, {mark}"
         self._rows_per_item = len(sample) / len(recipe.finish(sample, encoded, source.name)) if recipe.regroups else 1
         self._ahead: tuple[tuple[Order, int, int], Future[_Share]] | None = None
+        self._reader = threads.Pool(1)  # one read at a time
         self._cursor: tuple[tuple[Order, int, int], Iterator[Record]] | None = None
 
     def sizes(self, order: Order) -> tuple[int, int] | None:
@@ -127,7 +128,7 @@ class _Lazy(Feed):
         order = self._raw(order)
         ahead, self._ahead = self._ahead, None
         if ahead is None or ahead[0] != (order, epoch, number):
-            ahead = self._start(order, epoch, number, after=ahead and ahead[1])
+            ahead = self._start(order, epoch, number)
         encoded, mark = _share(self._source.name, ahead[1].result)
         records = ahead[1].result().records
         if not order.accepts(len(records)):
@@ -138,21 +139,9 @@ class _Lazy(Feed):
     def _raw(self, order: Order) -> Order:
         return Order(max(1, round(order.size * self._rows_per_item)), order.seed, order.drop_last)
 
-    def _start(
-        self, order: Order, epoch: int, number: int, after: "Future[_Share] | None" = None
-    ) -> tuple[tuple[Order, int, int], "Future[_Share]"]:
-        future: Future[_Share] = Future()
-
-        def work() -> None:
-            if after:
-                after.exception()  # one reader at a time
-            try:
-                future.set_result(_encode(self._source.name, self._recipe, self._read(order, epoch, number)))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threads.spawn("data", work)
-        return (order, epoch, number), future
+    def _start(self, order: Order, epoch: int, number: int) -> tuple[tuple[Order, int, int], "Future[_Share]"]:
+        place = order, epoch, number
+        return place, self._reader.submit(lambda: _encode(self._source.name, self._recipe, self._read(*place)))
 
     def _read(self, order: Order, epoch: int, number: int) -> list[Record]:
         if isinstance(self._source, Table):

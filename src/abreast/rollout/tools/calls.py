@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from abreast import threads
 from abreast.data.fields import Messages
 from abreast.errors import InputError
 from abreast.rollout import background
@@ -32,7 +33,7 @@ class Caller:
     """
 
     def __init__(self, most: int, watch: background.Watch) -> None:
-        self._pool, self._watch = background.Pool(most) if most > 1 else None, watch
+        self._pool, self._watch = threads.Pool(most) if most > 1 else None, watch
 
     def close(self) -> None:
         if self._pool:

@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from abreast import threads
 from abreast.data.keys import key
 from abreast.model.policy import Policy
-from abreast.rollout import background
 from abreast.rollout.sampling import Draft, Sampling
 from abreast.rollout.vllm.client import Client
 from abreast.rollout.writer import Ended, Write
@@ -38,7 +38,7 @@ class Remote:
                 f"holds {self.sampling.context:,} tokens, and a prompt has {full[0]:,}. Raise its --max-model-len."
             )
         try:
-            with closing(background.Pool(self.most_rows)) as pool:
+            with closing(threads.Pool(self.most_rows)) as pool:
                 yield functools.partial(self._write, pool)
         finally:
             self.client.hang_up()
@@ -51,7 +51,7 @@ class Remote:
                 "run is using it. Give the run a server of its own, and resume."
             )
 
-    def _write(self, pool: background.Pool, groups: list[list[Draft]], ended: Ended) -> None:
+    def _write(self, pool: threads.Pool, groups: list[list[Draft]], ended: Ended) -> None:
         """Threads only read the replies. Drafts change on this one."""
         events: queue.SimpleQueue[tuple[Draft, Any]] = queue.SimpleQueue()
         running = {draft: None for group in groups for draft in group}

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from abreast.rollout import background
+from abreast import threads
 from abreast.rollout.vllm.client import Client, ServerError
 from abreast.rollout.vllm.export import Named
 
@@ -80,7 +80,7 @@ class Nccl:
         self._source.weights = weights
         try:
             # NCCL waits for good, so it gets a thread that can be left behind.
-            background.Pool(1).submit(self._send).result(self._client.timeout)
+            threads.Pool(1).submit(self._send).result(self._client.timeout)
         except Exception as error:
             raise self._client.error(
                 f"did not take the weights over NCCL: {error!r}. Restart it on GPUs that the trainer does not use, "
