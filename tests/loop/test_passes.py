@@ -87,7 +87,8 @@ def test_a_trunk_is_the_start_of_every_stem_beneath_it(words, least_saved):
     assert sorted(leaves(stems.nest(texts, least_saved), [])) == list(texts)
 
 
-@pytest.mark.parametrize(("tied", "least"), [(False, 1), (True, 1), (True, products.LEAST_ELEMENTS)])
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("least", [1, products.LEAST_ELEMENTS])
 def test_buckets_are_sent_during_the_last_backward_pass_and_are_whole(tied, least):
     def work():
         products.LEAST_ELEMENTS = least  # from which layers add to their gradients in place
