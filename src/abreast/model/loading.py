@@ -1,22 +1,29 @@
 """Models and tokenizers, from names or objects, made ready to train."""
 
 import functools
+import json
 import os
-from typing import Any
+import warnings
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
+from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from abreast.errors import InputError
 from abreast.log import logger
 
+Task = Literal["CausalLM", "SequenceClassification"]
+
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "autocast_adapter_dtype")
 _ONE_DEVICE = "A process uses one device: remove device_map, and start a process for each."
 
 
-def load_model(model: Any, options: dict[str, Any], kind: str = "CausalLM") -> Any:
+def load_model(model: Any, options: dict[str, Any], task: Task = "CausalLM") -> Any:
     """Load a model, or an adapter with its base, by name or path: in float32 unless `options` say otherwise."""
     if not isinstance(model, str | os.PathLike):
         if given := sorted(
@@ -27,28 +34,89 @@ def load_model(model: Any, options: dict[str, Any], kind: str = "CausalLM") -> A
                 "and this one is loaded already. Pass the model's name, or remove them."
             )
         return model
-    options = {name: value for name, value in options.items() if value is not None}
+    name, options = os.fspath(model), {key: value for key, value in options.items() if value is not None}
     options["dtype"] = options.pop("torch_dtype", options.get("dtype", "float32"))
     if isinstance(options.get("device_map"), str) and options["device_map"] in ("auto", "balanced", "sequential"):
         raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
-    if find_file(model, "adapter_config.json", options):
-        import peft
+    if find_file(name, "adapter_config.json", options):
+        return _load_adapter(name, options, task)
+    return auto_class(name, options, task).from_pretrained(name, **options)
 
-        return getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(
-            os.fspath(model), **{"is_trainable": True, **options}
-        )
-    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(os.fspath(model), **options)
+
+def auto_class(name: str, options: dict[str, Any], task: Task) -> Any:
+    """The `AutoModelFor...` that loads all of a checkpoint.
+
+    `AutoModelForCausalLM` does not know most multimodal checkpoints, and of the others it keeps only the text decoder.
+    """
+    file = find_file(name, "config.json", options)
+    config = json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
+    family, own_code = config.get("model_type"), config.get("auto_map", {}) if options.get("trust_remote_code") else {}
+    for kind in (task, "ImageTextToText") if task == "CausalLM" else (task,):
+        if f"AutoModelFor{kind}" in own_code:
+            return getattr(transformers, f"AutoModelFor{kind}")
+    multimodal = family in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
+    if task == "SequenceClassification":
+        if multimodal and family not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            raise InputError(
+                f"{name} cannot be a reward model: transformers has no sequence classifier for {family}. "
+                "Use a text-only checkpoint of that family."
+            )
+        return transformers.AutoModelForSequenceClassification
+    text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) in (config.get("architectures") or ())
+    return transformers.AutoModelForMultimodalLM if multimodal and not text_only else transformers.AutoModelForCausalLM
+
+
+def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
+    import peft
+
+    where = _hub_options(options)
+    config, wrapper = peft.PeftConfig.from_pretrained(name, **where), getattr(peft, f"PeftModelFor{task}")
+    if config.task_type and peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING[config.task_type] is not wrapper:
+        raise InputError(f"{name} is a {config.task_type} adapter, and a {task} model is needed. Merge it first.")
+    base_name = config.base_model_name_or_path
+    for_base = {key: value for key, value in options.items() if key not in (*_ADAPTER_OPTIONS, "subfolder")}
+    for_base["revision"] = config.revision
+    auto = auto_class(base_name, for_base, task)
+    if auto is transformers.AutoModelForMultimodalLM and _adapts_text_only_class(name, where, base_name, for_base):
+        logger.warning(f"{name} adapts only the text-only class of {base_name}. Load it with AutoModelForCausalLM.")
+        auto = transformers.AutoModelForCausalLM
+    base = auto.from_pretrained(base_name, **for_base)
+    if find_file(name, "tokenizer_config.json", options):
+        tokens = len(load_tokenizer(None, name, base, options))
+        if tokens > vocabulary(base):
+            base.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter's file has the new rows
+    own = {key: options[key] for key in (*_ADAPTER_OPTIONS, "ignore_mismatched_sizes") if key in options}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return wrapper.from_pretrained(base, name, **{"is_trainable": True, **where, **own})
+        except UserWarning as missing:
+            raise InputError(f"{name} does not fit {type(base).__name__}. {missing!s:.200}") from None
+
+
+def _adapts_text_only_class(name: str, where: dict[str, Any], base_name: str, for_base: dict[str, Any]) -> bool:
+    """An adapter names its weights by the class that it was trained on, and has no effect on the other."""
+    import peft
+
+    family = transformers.PreTrainedConfig.get_config_dict(base_name, **_hub_options(for_base))[0]["model_type"]
+    text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
+    if text_only in (None, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[family]):
+        return False
+    return any(key.startswith("base_model.model.model.layers.") for key in peft.load_peft_weights(name, "cpu", **where))
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _HUB_OPTIONS if key in options}
 
 
 def find_file(source: Any, name: str, options: dict[str, Any]) -> str | None:
     """A file of a saved model, on disk or on the hub."""
-    where = {key: options[key] for key in _HUB_OPTIONS if key in options}
     return cached_file(
         os.fspath(source),
         name,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
-        **where,
+        **_hub_options(options),
     )
 
 

@@ -58,7 +58,7 @@ def without_running(kind: Any, *, hollow: bool) -> Any:
 
 def _hollow(name: str, options: dict[str, Any], *, scores: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options, **{"num_labels": 1} if scores else {})
-    kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    kind = loading.auto_class(name, options, "SequenceClassification" if scores else "CausalLM")
     dtype = config.dtype if options.get("dtype") else torch.float32
     with torch.device("meta"):
         return kind.from_config(config, dtype=dtype, trust_remote_code=options["trust_remote_code"])
