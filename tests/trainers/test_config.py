@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import peft
 import pytest
@@ -24,6 +25,15 @@ from tests import runs, tiny
         (SFTConfig, {"dataset_kwargs": {"add_special_tokens": False}}, "add_special_tokens"),
         (SFTConfig, {"gradient_checkpointing": True, "activation_checkpointing": False}, "name one setting"),
         (SFTConfig, {"gradient_checkpointing_kwargs": {"selective": True}}, "selective"),
+        (SFTConfig, {"learning_rate": float("1e400")}, "learning_rate=inf is refused. Use a finite number"),
+        (SFTConfig, {"save_steps": math.inf}, "save_steps=inf"),
+        (SFTConfig, {"num_train_epochs": math.inf}, "num_train_epochs=inf"),
+        (SFTConfig, {"max_grad_norm": math.nan}, "max_grad_norm=nan"),
+        (SFTConfig, {"max_length": 10**400}, "max_length=1000"),
+        (SFTConfig, {"lr_scheduler_kwargs": {"min_lr": math.inf}}, "lr_scheduler_kwargs="),
+        (SFTConfig, {"lr_scheduler_kwargs": '{"min_lr": 1e400}'}, "lr_scheduler_kwargs="),
+        (GRPOConfig, {"reward_weights": [1, -math.inf]}, r"reward_weights=\[1, -inf\]"),
+        (GRPOConfig, {"generation_kwargs": {"temperature": math.inf}}, "generation_kwargs="),
         (GRPOConfig, {"num_generations": 1}, "num_generations=1"),
         (GRPOConfig, {"temperature": 0}, "temperature=0"),
         (GRPOConfig, {"generation_kwargs": {"num_beams": 2}}, "num_beams"),
@@ -35,6 +45,38 @@ from tests import runs, tiny
 def test_what_does_not_work_is_refused_by_name(kind, options, named):
     with pytest.raises(InputError, match=named):
         kind(**options)
+
+
+def test_a_bound_may_be_infinite():
+    unclipped = runs.outcome(runs.grpo(max_steps=1, num_train_epochs=math.inf, max_grad_norm=math.inf, delta=math.inf))
+    runs.assert_same(runs.outcome(runs.grpo(max_steps=1, max_grad_norm=0)), unclipped)
+
+
+@pytest.mark.parametrize(
+    ("native", "options", "said"),
+    [
+        (True, {}, "bf16."),
+        (False, {}, "fp16 with loss scaling, since this GPU has no bf16. For float32, set fp16=False."),
+        (False, {"fp16": False}, "float32."),
+        (False, {"bf16": False}, "float32."),
+        (False, {"bf16": True}, "bf16."),
+        (True, {"fp16": True}, "fp16 with loss scaling. For float32, set fp16=False."),
+    ],
+)
+def test_the_default_precision_follows_the_gpu(monkeypatch, native, options, said):
+    monkeypatch.setattr(SFTConfig, "_on_cuda", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    assert SFTConfig(**options).describe_precision() == f"Precision: {said}"
+
+
+def test_a_float32_checkpoint_resumes_on_a_gpu_without_bf16_once_fp16_is_off(monkeypatch):
+    options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    runs.sft(**options).train()
+    monkeypatch.setattr(SFTConfig, "_on_cuda", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(InputError, match="fp16 was False and is now True"):
+        runs.sft(**options).train("out/checkpoint-1")
+    assert runs.sft(fp16=False, **options).train("out/checkpoint-1").global_step == 2
 
 
 def test_a_field_that_a_later_transformers_adds_is_refused_once_set(monkeypatch):

@@ -49,6 +49,7 @@ class Config(TrainingArguments):
     )
     logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
     bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")
+    fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")
     activation_checkpointing: bool | None = option(None, "Save memory by computing twice. On by default.", Use.FREE)
     gradient_checkpointing: bool | None = option(None, "Another name for activation_checkpointing.", Use.FREE)
     activation_checkpointing_kwargs: dict[str, Any] | str | None = option(None, "Takes every_n_layers.", Use.FREE)
@@ -64,6 +65,7 @@ class Config(TrainingArguments):
     def __post_init__(self) -> None:
         self._settle_aliases()
         options.refuse_unsupported(self)
+        options.refuse_non_finite(self)
         fsdp.settle(self)
         deepspeed.settle(self)
         self._settle_device()
@@ -80,6 +82,7 @@ class Config(TrainingArguments):
     def validate(self) -> None:
         """Trainers call this again, since a script may set fields after it has made the config."""
         options.refuse_unsupported(self)
+        options.refuse_non_finite(self)
         sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps")
         for name in (*sizes, "per_device_train_batch_size", "per_device_eval_batch_size"):
             options.within(self, name, 1, whole=True)
@@ -145,6 +148,13 @@ class Config(TrainingArguments):
         """The run's first log line."""
         return f"{self._global_batch(sizes, 'row')} {self._pinned_by(global_batch_size=sizes.step)}"
 
+    def describe_precision(self) -> str:
+        """For the log, since the default depends on the device."""
+        if not self.fp16:
+            return f"Precision: {'bf16' if self.bf16 else 'float32'}."
+        reason = ", since this GPU has no bf16" if self._on_cuda() and not _has_bf16() else ""
+        return f"Precision: fp16 with loss scaling{reason}. For float32, set fp16=False."
+
     def limit(self, *, evaluation: bool = False) -> Limit:
         if self.max_tokens_per_micro_batch:
             return Limit(math.inf, self.max_tokens_per_micro_batch)
@@ -180,12 +190,23 @@ class Config(TrainingArguments):
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if self.bf16 is None and launched not in ("no", "bf16", "fp16"):
             raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, fp16 or none.")
-        self.fp16: bool = self.fp16 or (launched == "fp16" and not self.bf16)
+        if launched == "fp16" and not self.bf16:
+            self.fp16 = True
         if self.bf16 is None:
-            native = not self.use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-            self.bf16 = not self.fp16 and (launched == "bf16" or native)
+            self.bf16 = not self.fp16 and (launched == "bf16" or (self._on_cuda() and _has_bf16()))
+            if self.fp16 is None:
+                self.fp16 = self._on_cuda() and not self.bf16
+        self.fp16 = bool(self.fp16)
         if self.bf16 and self.fp16:
             raise InputError("bf16 and fp16 exclude each other. Choose one.")
+
+    def _on_cuda(self) -> bool:
+        return not self.use_cpu and torch.cuda.is_available()
+
+
+def _has_bf16() -> bool:
+    """In hardware. An older GPU emulates it, more slowly than it computes in float32."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @contextmanager

@@ -6,7 +6,10 @@ A field of `TrainingArguments` that is listed nowhere, as one that a later relea
 import dataclasses
 import enum
 import json
+import math
 import numbers
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainingArguments
@@ -43,7 +46,7 @@ _READ_LATE = """
     weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm full_determinism
     dataloader_drop_last train_sampling_strategy
 """
-_SHAPES = f"{_READ_LATE} tf32 fp16 seed data_seed"
+_SHAPES = f"{_READ_LATE} tf32 seed data_seed"
 # The batch sizes are here because it is their product, the global batch, that shapes the run.
 _FREE = """
     output_dir per_device_train_batch_size gradient_accumulation_steps per_device_eval_batch_size torch_compile
@@ -79,6 +82,14 @@ _REFUSED = {
     "no Accelerator is made": "accelerator_config",
     "it is not built": "neftune_noise_alpha debug skip_memory_metrics",
 }
+# Bounds and thresholds, where infinity means that there is none. Every other number must be finite.
+_UNBOUNDED = """
+    max_grad_norm eval_delay epsilon epsilon_high delta off_policy_mask_threshold entropy_target entropy_coef_min
+    entropy_coef_max reward_clip_range vllm_importance_sampling_clip_max vllm_importance_sampling_cap cliprange
+    cliprange_value ratio_threshold score_clip target target_kl horizon
+"""
+# Dicts whose numbers are settings of the run. Others, such as model_init_kwargs, are passed on unread.
+_NESTED_SETTINGS = ("lr_scheduler_kwargs", "generation_kwargs")
 _UNKNOWN = (Use.REFUSED, "it is not built")
 INHERITED = {
     **dict.fromkeys(_SHAPES.split(), (Use.SHAPES, "")),
@@ -108,6 +119,20 @@ def refuse_unsupported(config: Any) -> None:
         raise InputError(" ".join(lines))
 
 
+def refuse_non_finite(config: Any) -> None:
+    """No setting may be NaN, and only a bound may be infinite."""
+    unbounded = _UNBOUNDED.split() + ["num_train_epochs"] * (config.max_steps > 0)  # which max_steps overrides
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name, None)
+        ours = isinstance(field.metadata.get("help"), _Help) or field.name in INHERITED
+        if not ours or (isinstance(value, dict) and field.name not in _NESTED_SETTINGS):
+            continue
+        for number in _numbers(value):
+            if not abs(number) <= (math.inf if field.name in unbounded else sys.float_info.max):
+                needed = "a number" if field.name in unbounded else "a finite number"
+                raise InputError(f"{field.name}={value!r:.80} is refused. Use {needed}.")
+
+
 def shaping(config: Any) -> dict[str, Any]:
     """The settings that shape the run, as JSON holds them."""
     names = (field.name for field in dataclasses.fields(config) if use_of(field)[0] is Use.SHAPES)
@@ -129,15 +154,23 @@ def one_of(config: Any, name: str, *choices: Any) -> None:
 
 
 def within(
-    config: Any, name: str, least: float, most: float = float("inf"), *, whole: bool = False, optional: bool = False
+    config: Any, name: str, least: float, most: float = math.inf, *, whole: bool = False, optional: bool = False
 ) -> None:
     """Check a number's range. None passes where it is the default, or the field is `optional`."""
     value = getattr(config, name)
     if value is None and (optional or config.__dataclass_fields__[name].default is None):
         return
     if not isinstance(value, numbers.Integral if whole else numbers.Real) or not least <= float(value) <= most:
-        bounds = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InputError(f"{name}={value!r} is refused. Use a {'whole ' * whole}number {bounds}.")
+
+
+def _numbers(value: Any) -> Iterator[Any]:
+    if isinstance(value, numbers.Real):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers(item)
 
 
 def _plain(value: Any) -> Any:
