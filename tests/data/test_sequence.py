@@ -13,7 +13,9 @@ ids = st.integers(0, 5) | st.sampled_from([2**16 - 1, 2**16, 2**31 - 1])
 def test_a_sequence_reaches_another_rank_as_it_was(entries, relabelled):
     tokens, trained, labels = np.array(entries, np.int32).reshape(-1, 3).T
     sent = Sequence.of(tokens, trained, labels if relabelled else None)
-    for name, array in vars(pickle.loads(pickle.dumps(sent))).items():
+    got = pickle.loads(pickle.dumps(sent))
+    for name in ("tokens", "places", "targets"):
+        array = getattr(got, name)
         assert (array.tolist(), array.dtype, array.flags.writeable) == (getattr(sent, name).tolist(), np.int32, True)
 
 

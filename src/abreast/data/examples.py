@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from abreast.data import fields
-from abreast.data.sequence import Row, Sequence, common_length
+from abreast.data.sequence import Row, Sequence, common_length, trained_from
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 
 IGNORED_LABEL = -100
+
+Masked = tuple[np.ndarray, np.ndarray]  # token ids, and which of them are trained
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,18 @@ class Examples:
     assistant_only: bool = False
     formatter: Callable[[dict[str, Any]], str] | None = None
 
-    def encode(self, row: dict[str, Any]) -> Row:
+    def encode(self, row: dict[str, Any], length: int | None = None, *, keep_end: bool = False) -> Row:
+        """`length` and `keep_end` say how the row will be truncated, so that a very long one is not held whole."""
         held = fields.present(row)
         if "input_ids" in held:
             if self.formatter:
                 raise InputError("it has 'input_ids' already, so `formatting_func` cannot apply. Remove one of them.")
             return self._tokens(held)
-        sequence = self._form(row, held)
-        fields.check_vocabulary("text", sequence.tokens, self.vocabulary)
-        return (sequence,)
+        ids, trained = self._form(row, held)
+        fields.check_vocabulary("text", ids, self.vocabulary)
+        return (Sequence.bounded(ids, trained, length, keep_end=keep_end),)
 
-    def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Sequence:
+    def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Masked:
         if self.formatter:
             return self._text(fields.text("formatting_func(row)", self.formatter(row)))
         # A text column wins if it was asked for by name, and over the `conversations` that it is often made from.
@@ -47,37 +50,37 @@ class Examples:
             name = "messages" if has_text or "messages" in held else "conversations"
             if name in held:
                 self._need_no_completion()
-                return self._chat(fields.messages(name, held[name]), [], fields.template_options(held))
+                return self._chat(fields.messages(name, held[name]), np.zeros(0), fields.template_options(held))
         if has_text:
             return self._text(fields.text(self.text_field, held[self.text_field]))
         raise fields.wrong_columns(row, f"{self.text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'")
 
-    def _text(self, text: str) -> Sequence:
+    def _text(self, text: str) -> Masked:
         self._need_no_completion()
         self._need_no_assistant()
-        ids = self.encoder.text(text, close=True)
-        return Sequence.of(ids, np.ones(len(ids), bool))
+        ids = self.encoder.plain(text, close=True)
+        return ids, np.ones(len(ids), bool)
 
-    def _pair(self, held: Mapping[str, Any]) -> Sequence:
+    def _pair(self, held: Mapping[str, Any]) -> Masked:
         prompt = fields.text_or_messages("prompt", held["prompt"])
         if isinstance(prompt, str):
             self._need_no_assistant()
-            ids = self.encoder.text(prompt + fields.text("completion", held["completion"]), close=True)
-            return Sequence.of(ids, self._after(self.encoder.text(prompt), ids))
+            ids = self.encoder.plain(prompt + fields.text("completion", held["completion"]), close=True)
+            return ids, self._after(self.encoder.plain(prompt), ids)
         options = fields.template_options(held)
         conversation = prompt + fields.messages("completion", held["completion"])
         return self._chat(conversation, self.encoder.chat(prompt, reply=True, **options), options)
 
-    def _chat(self, messages: fields.Messages, prompt: list[int], options: dict[str, Any]) -> Sequence:
+    def _chat(self, messages: fields.Messages, prompt: np.ndarray, options: dict[str, Any]) -> Masked:
         ids = self.encoder.chat(messages, **options)
         trained = self._after(prompt, ids)
         if self.assistant_only:
             trained &= self.encoder.assistant_mask(messages, **options)
-        return Sequence.of(ids, trained)
+        return ids, trained
 
-    def _after(self, prompt: list[int], ids: list[int]) -> np.ndarray:
+    def _after(self, prompt: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """A token that straddles the boundary differs from the prompt's own, and so is trained."""
-        return np.arange(len(ids)) >= (0 if self.completion_only is False else common_length(prompt, ids))
+        return trained_from(0 if self.completion_only is False else common_length(prompt, ids), len(ids))
 
     def _tokens(self, held: Mapping[str, Any]) -> Row:
         ids = fields.integers("input_ids", held["input_ids"])

@@ -25,21 +25,25 @@ class Fitted:
     def regroups(self) -> bool:
         return self.packing is not None
 
+    @property
+    def _splits(self) -> bool:
+        return self.packing in ("bfd_split", "wrapped")
+
     def encode(self, row: dict[str, Any]) -> Row:
-        return self.examples.encode(row)
+        return self.examples.encode(row, None if self._splits else self.max_length, keep_end=self.keep_end)
 
     def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:
         """Truncate, filter and pack. A `name` says that these are all the data set's rows."""
         rows = [tuple(map(self._truncate, row)) for row in encoded]
-        targets = [(count_targets([old]), count_targets([new])) for old, new in zip(encoded, rows, strict=True)]
+        before = [sum(sequence.full_targets for sequence in row) for row in encoded]
+        targets = [(old, count_targets([row])) for old, row in zip(before, rows, strict=True)]
         account(name, records, targets, f"truncation to {self.max_length} tokens")
         # A row that came with nothing to learn keeps its place: only what truncation emptied is dropped.
-        rows = [new for old, new in zip(encoded, rows, strict=True) if count_targets([new]) or not count_targets([old])]
+        rows = [row for row, (old, new) in zip(rows, targets, strict=True) if new or not old]
         return self._pack(rows, self.max_length) if self.packing and self.max_length else rows
 
     def _truncate(self, sequence: Sequence) -> Sequence:
-        splits = self.packing in ("bfd_split", "wrapped")
-        return sequence if splits else sequence.truncated(self.max_length, keep_end=self.keep_end)
+        return sequence if self._splits else sequence.truncated(self.max_length, keep_end=self.keep_end)
 
     def _pack(self, rows: list[Row], length: int) -> list[Row]:
         if self.shuffle_seed is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from abreast.data import fields
 from abreast.data.account import account
 from abreast.data.order import shuffled
-from abreast.data.sequence import Row, Sequence, common_length
+from abreast.data.sequence import Row, Sequence, common_length, trained_from
 from abreast.data.source import Record
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -34,15 +34,15 @@ class _Reader:
     vocabulary: int
     max_length: int | None
 
-    def _ids(self, content: Any, held: Mapping[str, Any], *, reply: bool = False) -> list[int]:
+    def _ids(self, content: Any, held: Mapping[str, Any], *, reply: bool = False) -> np.ndarray:
         if isinstance(content, str):
-            ids = self.encoder.text(content, close=not reply)
+            ids = self.encoder.plain(content, close=not reply)
         else:
             ids = self.encoder.chat(content, reply=reply, **fields.template_options(held))
-        fields.check_vocabulary("text", np.array(ids), self.vocabulary)
+        fields.check_vocabulary("text", ids, self.vocabulary)
         return ids
 
-    def _answers(self, held: Mapping[str, Any], *names: str) -> Row:
+    def _answers(self, held: Mapping[str, Any], *names: str, keep_end: bool = False) -> Row:
         """A sequence for each named answer, trained from the first token that is not the prompt's in all of them."""
         prompt, answers = _parts(held, names)
         if prompt is None:
@@ -53,7 +53,9 @@ class _Reader:
             raise InputError(
                 "its answers have no prompt before them, so their first tokens would be lost. Add a 'prompt'."
             )
-        return tuple(Sequence.of(ids, np.arange(len(ids)) >= start) for ids in wholes)
+        return tuple(
+            Sequence.bounded(ids, trained_from(start, len(ids)), self.max_length, keep_end=keep_end) for ids in wholes
+        )
 
     def _truncated(self, records: list[Record], encoded: list[Row], name: str, keep_end: bool = False) -> list[Row]:
         """An empty row where any of its sequences has nothing left to learn."""
@@ -74,7 +76,7 @@ class Pairs(_Reader):
         held = fields.present(row)
         if not held.keys() >= {"chosen", "rejected"}:
             raise fields.wrong_columns(row, _PAIRED)
-        return self._answers(held, "chosen", "rejected")
+        return self._answers(held, "chosen", "rejected", keep_end=self.keep_end)
 
     def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Item]:
         return [Item(row) for row in self._truncated(records, encoded, name, self.keep_end) if row]
@@ -144,20 +146,20 @@ class Ranked(_Reader):
         if not held.keys() >= {"chosen", "rejected"}:
             raise fields.wrong_columns(row, f"{_PAIRED}; or 'chosen_ids' and 'rejected_ids'")
         prompt, answers = _parts(held, ("chosen", "rejected"))
-        return [np.array(self._ids(answer if prompt is None else prompt + answer, held)) for answer in answers]
+        return [self._ids(answer if prompt is None else prompt + answer, held) for answer in answers]
 
     def _scored(self, ids: np.ndarray) -> Sequence:
         """transformers reads a decoder at its last token that is not the pad token, so train it there."""
         if not len(ids):
             raise InputError("one of its texts has no tokens. Fill it, or remove the row.")
-        real = np.flatnonzero(ids != self.pad)
-        return Sequence(
-            ids.astype(np.int32), (real[-1:] if len(real) else np.zeros(1)).astype(np.int32), np.zeros(1, np.int32)
-        )
+        text = Sequence.bounded(ids, np.zeros(len(ids), bool), self.max_length)
+        real = np.flatnonzero(text.tokens != self.pad)
+        place = (real[-1:] if len(real) else np.zeros(1)).astype(np.int32)
+        return Sequence(text.tokens, place, np.zeros(1, np.int32), text.clipped)
 
 
 def _learnable(row: Row) -> int:
-    counts = [len(sequence.targets) for sequence in row]
+    counts = [sequence.full_targets for sequence in row]
     return sum(counts) if all(counts) else 0
 
 

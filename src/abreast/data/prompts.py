@@ -37,19 +37,18 @@ class Prompts:
         if self.encoder is None:
             return np.zeros(0, np.int32)
         if isinstance(prompt, str):
-            ids = self.encoder.text(prompt)
+            ids = self.encoder.plain(prompt)
         else:
             ids = self.encoder.chat(prompt, reply=True, **{**self.template_options, **fields.template_options(held)})
-        if not ids:
+        if not len(ids):
             raise InputError("field 'prompt' is empty, so there is nothing to continue. Fill it, or remove the row.")
         if self.context is not None and len(ids) >= self.context:
             raise InputError(
                 f"field 'prompt' has {len(ids):,} tokens, which leaves no room in the model's {self.context:,} "
                 "positions. Shorten it, or remove the row."
             )
-        tokens = np.array(ids, np.int32)
-        fields.check_vocabulary("prompt", tokens, self.vocabulary)
-        return tokens
+        fields.check_vocabulary("prompt", ids, self.vocabulary)
+        return ids
 
     def finish(self, records: list[Record], encoded: list[np.ndarray], name: str) -> list[Prompt]:
         return [Prompt(record, tokens) for record, tokens in zip(records, encoded, strict=True)]

@@ -2,10 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+_NEVER_CLIPPED = 2**16  # tokens
+
+
+class Clipped(NamedTuple):
+    """How much of a very long text was let go as soon as it was tokenised."""
+
+    tokens: int = 0
+    targets: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +24,7 @@ class Sequence:
     tokens: np.ndarray
     places: np.ndarray
     targets: np.ndarray
+    clipped: Clipped = Clipped()  # noqa: RUF009
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike, labels: ArrayLike | None = None) -> Self:
@@ -22,6 +32,25 @@ class Sequence:
         ids = np.asarray(tokens, np.int32)
         places = np.flatnonzero(np.asarray(trained)[1:]).astype(np.int32)
         return cls(ids, places, (ids if labels is None else np.asarray(labels, np.int32))[places + 1])
+
+    @classmethod
+    def bounded(cls, tokens: np.ndarray, trained: np.ndarray, length: int | None, *, keep_end: bool = False) -> Self:
+        """As `of`, but without what lies far past the `length` that it will be truncated to."""
+        most = max(2 * length, _NEVER_CLIPPED) if length else len(tokens)  # KTO moves an answer to a shorter prompt
+        if len(tokens) <= most:
+            return cls.of(tokens, trained)
+        part = slice(-most, None) if keep_end else slice(most)
+        kept = cls.of(tokens[part].copy(), trained[part])
+        lost = Clipped(len(tokens) - most, int(np.count_nonzero(trained[1:])) - len(kept.targets))
+        return cls(kept.tokens, kept.places, kept.targets, lost)
+
+    @property
+    def full_length(self) -> int:
+        return len(self) + self.clipped.tokens
+
+    @property
+    def full_targets(self) -> int:
+        return len(self.targets) + self.clipped.targets
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -31,14 +60,14 @@ class Sequence:
         places, first = self.places, int(self.places[0]) if len(self.places) else 0
         whole = np.array_equal(places, np.arange(first, first + len(places)))
         plain = np.array_equal(self.targets, self.tokens[first + 1 : first + 1 + len(places)])
-        if not (whole and plain):
-            return _from_arrays, (*map(_packed, (self.tokens, places, self.targets)),)
+        if self.clipped.tokens or not (whole and plain):
+            return _from_arrays, (self.clipped, *map(_packed, (self.tokens, places, self.targets)))
         return _from_span, (_packed(self.tokens), first, len(places))
 
     def cut(self, start: int, stop: int) -> Self:
         """Tokens `start` to `stop`, with the targets that lie among them."""
         kept = (self.places >= start) & (self.places < stop - 1)
-        return type(self)(self.tokens[start:stop], self.places[kept] - start, self.targets[kept])
+        return type(self)(self.tokens[start:stop].copy(), self.places[kept] - start, self.targets[kept])
 
     def truncated(self, length: int | None, *, keep_end: bool = False) -> Self:
         if length is None or len(self) <= length:
@@ -59,8 +88,8 @@ def _unpacked(packed: _Packed) -> np.ndarray:
     return np.frombuffer(*packed).astype(np.int32)
 
 
-def _from_arrays(*arrays: _Packed) -> Sequence:
-    return Sequence(*map(_unpacked, arrays))
+def _from_arrays(clipped: Clipped, tokens: _Packed, places: _Packed, targets: _Packed) -> Sequence:
+    return Sequence(_unpacked(tokens), _unpacked(places), _unpacked(targets), clipped)
 
 
 def _from_span(packed: _Packed, first: int, count: int) -> Sequence:
@@ -85,6 +114,13 @@ def common_length(first: ArrayLike, *others: ArrayLike) -> int:
     start = np.asarray(first)
     for other in map(np.asarray, others):
         start = start[: len(other)]
-        differing = np.flatnonzero(start != other[: len(start)])
-        start = start[: differing[0]] if len(differing) else start
+        differs = start != other[: len(start)]
+        start = start[: differs.argmax()] if differs.any() else start
     return len(start)
+
+
+def trained_from(start: int, length: int) -> np.ndarray:
+    """A mask of `length` tokens that is true from `start` on."""
+    mask = np.ones(length, bool)
+    mask[:start] = False
+    return mask

@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 
 from abreast.data.fields import Messages
+from abreast.data.long_text import token_ids
 from abreast.data.sequence import common_length
 from abreast.errors import InputError
 
@@ -20,20 +21,26 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         # A copy, because a fast tokenizer cannot serve two threads, and rows are encoded in the background.
         self._tokenizer = copy.deepcopy(tokenizer)
-        bare, full = self._ids("a"), self._tokenizer("a")["input_ids"]
+        self._two_bos = [tokenizer.bos_token_id] * 2
+        bare, full = self._ids("a").tolist(), self._tokenizer("a")["input_ids"]
         start = full.index(bare[0]) if bare and bare[0] in full else 0
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._opening, self._closing = full[:start], eos or full[start + len(bare) :]
         self._added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def text(self, text: str, *, close: bool = False) -> list[int]:
+        return self.plain(text, close=close).tolist()
+
+    def plain(self, text: str, *, close: bool = False) -> np.ndarray:
         """Plain text, opened as the tokenizer opens it. With `close`, it ends in EOS, or in an encoder's separator."""
         ids = self._ids(text)
-        if ids[: len(self._opening)] != self._opening:
-            ids = self._opening + ids
-        return ids + self._closing if close and ids[-len(self._closing) :] != self._closing else ids
+        if ids[: len(self._opening)].tolist() != self._opening:
+            ids = np.insert(ids, 0, self._opening)
+        if close and self._closing and ids[-len(self._closing) :].tolist() != self._closing:
+            ids = np.insert(ids, len(ids), self._closing)
+        return ids
 
-    def chat(self, messages: Messages, *, reply: bool = False, **options: Any) -> list[int]:
+    def chat(self, messages: Messages, *, reply: bool = False, **options: Any) -> np.ndarray:
         """A conversation. With `reply`, it ends where the assistant is to speak."""
         return self._ids(self._render(messages, reply, options))
 
@@ -63,7 +70,7 @@ class Encoder:
         except InputError:
             return None
         ids = self._ids(closing[: self._through_special(closing, 0)])
-        return ids[-1] if ids else None
+        return int(ids[-1]) if len(ids) else None
 
     def _turn(self, messages: Messages, number: int, whole: str, options: dict[str, Any]) -> tuple[int, int]:
         """Where message `number` lies in the rendered conversation, without its header."""
@@ -96,8 +103,8 @@ class Encoder:
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
 
-    def _ids(self, text: str) -> list[int]:
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        while ids[:2] == [self._tokenizer.bos_token_id] * 2:
-            del ids[0]
+    def _ids(self, text: str) -> np.ndarray:
+        ids = token_ids(self._tokenizer, text)
+        while ids[:2].tolist() == self._two_bos:
+            ids = ids[1:]
         return ids

@@ -47,6 +47,6 @@ class RewardModel:
             ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]
             return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
         try:
-            return self._encoder.chat(fields.messages("prompt", prompt) + completion, **self._template_options)
+            return self._encoder.chat(fields.messages("prompt", prompt) + completion, **self._template_options).tolist()
         except InputError as error:
             raise InputError(f"The reward model {self.__name__} cannot read a completion: {error}") from None

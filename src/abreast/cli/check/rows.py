@@ -20,7 +20,7 @@ def shown(fitting: Fitting, tokenizer: Any, method: str) -> dict[str, Any]:
         "left_out": not fitting.kept,
         "lost_tokens": _lost(fitting),
         "sequences": [
-            {"name": name, "tokens": len(one), "spans": _spans(one, tokenizer, _trained(one, method))}
+            {"name": name, "tokens": one.full_length, "spans": _spans(one, tokenizer, _trained(one, method))}
             for name, one in zip(_names(fitting, method), sequences, strict=False)
         ],
     }
@@ -28,7 +28,7 @@ def shown(fitting: Fitting, tokenizer: Any, method: str) -> dict[str, Any]:
 
 def lengths(fittings: list[Fitting]) -> dict[str, Any]:
     """Of each row's longest sequence, before anything is cut."""
-    found = np.array([max(map(len, fitting.whole), default=0) for fitting in fittings])
+    found = np.array([max((one.full_length for one in fitting.whole), default=0) for fitting in fittings])
     least, width = int(found.min()), math.ceil((np.ptp(found) + 1) / _BINS)
     counts = np.bincount((found - least) // width).tolist()
     return {
@@ -42,13 +42,13 @@ def lengths(fittings: list[Fitting]) -> dict[str, Any]:
 
 def truncation(fittings: list[Fitting], max_length: int | None) -> dict[str, Any]:
     hit = [fitting for fitting in fittings if _lost(fitting)]
-    trained = count_targets(fitting.whole for fitting in fittings)
+    trained = sum(one.full_targets for fitting in fittings for one in fitting.whole)
     return {
         "max_length": max_length,
         "shortened_rows": sum(bool(fitting.kept) for fitting in hit),
         "left_out_rows": sum(not fitting.kept for fitting in hit),
         "first": hit[0].record.where if hit else None,
-        "tokens": count_tokens(fitting.whole for fitting in fittings),
+        "tokens": sum(one.full_length for fitting in fittings for one in fitting.whole),
         "lost_tokens": sum(map(_lost, hit)),
         "trained_tokens": trained,
         "lost_trained_tokens": trained - count_targets(fitting.kept for fitting in fittings),
@@ -60,7 +60,7 @@ def last_words(prompt: Any) -> str:
 
 
 def _lost(fitting: Fitting) -> int:
-    return count_tokens([fitting.whole]) - count_tokens([fitting.kept])
+    return sum(one.full_length for one in fitting.whole) - count_tokens([fitting.kept])
 
 
 def _names(fitting: Fitting, method: str) -> list[str]:
