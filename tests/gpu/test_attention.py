@@ -59,7 +59,11 @@ def without_key_gradients(query, key, *given, **options):
     return stand_in(query, key.detach() + 0 * key, *given, **options)
 
 
-@pytest.mark.parametrize("faulty", [aligned_at_the_start, without_key_gradients, lambda *_, **__: 1 / 0])
+def unsupported(*_, **__):
+    raise RuntimeError("This build has no such kernel.")
+
+
+@pytest.mark.parametrize("faulty", [aligned_at_the_start, without_key_gradients, unsupported])
 def test_a_kernel_that_is_wrong_is_found_out_once_and_left(faulty, kernel, caplog):
     policy = probe.serve(tiny.model())
     kernel(faulty)

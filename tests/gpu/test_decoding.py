@@ -8,7 +8,7 @@ import torch
 from abreast.model import probe, products
 from abreast.rollout import decoder, graphs
 from tests import tiny
-from tests.gpu.test_attention import cuda
+from tests.gpu.test_attention import cuda, unsupported
 from tests.rollout.test_sampler import SAMPLING, complete, one_at_a_time
 
 LONG = dataclasses.replace(SAMPLING, max_new_tokens=150, stop_tokens=frozenset(range(3)))
@@ -40,7 +40,7 @@ def test_coarse_shapes_change_no_token_and_most_steps_are_replayed(kind, monkeyp
     assert len(replays) > 0.8 * sum(map(len, tokens(expected))) / 7
 
 
-@pytest.mark.parametrize("replay", [lambda _, result: result.zero_(), lambda *_: 1 / 0])
+@pytest.mark.parametrize("replay", [lambda _, result: result.zero_(), unsupported])
 def test_a_graph_that_is_wrong_is_found_out_before_it_picks_a_token(replay, monkeypatch, caplog):
     policy = probe.serve(tiny.model())
     expected = complete(policy, LONG)

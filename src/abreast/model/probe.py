@@ -1,58 +1,43 @@
-"""Which fast paths serve a model. They are tried against its own forward pass, not looked up by name."""
+"""Which fast paths serve a model. They are tried against its own forward pass, not looked up by name.
+
+How many passes that takes depends on the model's code alone, never on its numbers, so ranks that share a sharded
+model stay in step.
+"""
 
 import dataclasses
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
-from abreast.data.sequence import Sequence
-from abreast.data.stems import LEAST_SHARED
 from abreast.log import logger
 from abreast.model import attention, llama
+from abreast.model.baseline import PREFIX, Baseline
 from abreast.model.head import Head
 from abreast.model.network import Network
 from abreast.model.policy import Policy
 from abreast.model.scorer import Scorer
+from abreast.model.trial import REFUSALS, raise_if_fault
 
 N = TypeVar("N", bound=Network)
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
 def serve(model: Any, dtype: torch.dtype = torch.float32, *, head_dtype: torch.dtype | None = None) -> Policy:
-    """The fastest policy that gives the model's own results. The log says where it falls back."""
+    """The fastest policy that gives the model's own results. A warning says where it falls back."""
     # Try it at the precision of its weights, so that rounding hides as little as it can.
     plain = Policy(model, dtype=narrowest(model))
     head = _measure_head(plain)
     if head is None:
-        logger.info("This model's output layer is not a plain linear one, so its logits are computed whole.")
-    fast = _flattened(dataclasses.replace(plain, head=head or Head(None)), plain, dtype)
+        logger.warning("This model's output layer is not a plain linear one, so its logits are computed whole.")
+    fast = _fastest(dataclasses.replace(plain, head=head or Head(None)), plain, dtype)
     return dataclasses.replace(fast, head=dataclasses.replace(fast.head, dtype=head_dtype or fast.dtype))
 
 
 def serve_scorer(model: Any, dtype: torch.dtype = torch.float32) -> Scorer:
     plain = Scorer(model, dtype=narrowest(model))
-    return _flattened(plain, plain, dtype, None if plain.token_head else "it is an encoder")
-
-
-def _flattened(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
-    obstacle = obstacle or _obstacle(network.model) or _disagreement(dataclasses.replace(network, flat=True), plain)
-    config = network.model.config.get_text_config()
-    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        logger.warning(
-            f"This model's rotary scaling switches for a whole micro-batch once a row passes {limit:,} tokens. "
-            "Keep rows within that, or results will depend on how they are batched."
-        )
-    if obstacle:
-        name = network.model.config.model_type
-        logger.info(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")
-    network = dataclasses.replace(network, flat=not obstacle)
-    if network.flat and llama.fits(network.model):
-        network = dataclasses.replace(network, lean=not _disagreement(dataclasses.replace(network, lean=True), plain))
-    return dataclasses.replace(network, dtype=network.dtype if dtype == torch.float32 else dtype)
+    return _fastest(plain, plain, dtype, None if plain.token_head else "it is an encoder")
 
 
 def narrowest(model: nn.Module) -> torch.dtype:
@@ -60,45 +45,74 @@ def narrowest(model: nn.Module) -> torch.dtype:
     return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), torch.float32)
 
 
+def _fastest(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
+    model, obstacle = network.model, obstacle or _obstacle(network.model)
+    fits, lean_obstacle = not obstacle and llama.fits(model), None
+    if not obstacle:
+        baseline, flat = Baseline.of(plain), dataclasses.replace(network, flat=True)
+        obstacle = _disagreement(flat, baseline)
+        lean_obstacle = _disagreement(dataclasses.replace(flat, lean=True), baseline) if fits else None
+    _warn_of_dynamic_rope(model)
+    name, own = model.config.model_type, model.config.get_text_config()._attn_implementation
+    if obstacle:
+        logger.warning(
+            f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}."
+        )
+    else:
+        logger.info(
+            f"This {name} model takes the fast path: packed tokens and shared prompts, "
+            f"with abreast's attention in place of attn_implementation={own!r}."
+        )
+        if lean_obstacle:
+            logger.warning(
+                f"This {name} model keeps its own blocks, which are slower. With fused ones, {lean_obstacle}."
+            )
+    return dataclasses.replace(
+        network,
+        flat=not obstacle,
+        lean=fits and not (obstacle or lean_obstacle),
+        dtype=network.dtype if dtype == torch.float32 else dtype,
+    )
+
+
+def _warn_of_dynamic_rope(model: Any) -> None:
+    config = model.config.get_text_config()
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        logger.warning(
+            f"This model's rotary scaling switches for a whole micro-batch once a row passes {limit:,} tokens. "
+            "Keep rows within that, or results will depend on how they are batched."
+        )
+
+
 def _obstacle(model: Any) -> str | None:
     """What rules flat tokens out, also where a short trial would not show it."""
     config = model.config.get_text_config()
     if unserved := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
         return f"it has {' and '.join(sorted(unserved))} layers"
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    # Text never reaches a vision or audio tower, so their convolutions do not count.
+    convolves = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+    if convolves or getattr(model, "_is_stateful", False):
         return "it carries a state from token to token"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
         return "its attention is chunked or sparse"
     return None
 
 
-def _disagreement(flat: Network, plain: Network) -> str | None:
-    """Score a small tree, with a shared prefix, flat and plainly."""
-    draw = np.random.default_rng(0)
-    vocabulary = flat.model.config.get_text_config().vocab_size
-    shared, start = draw.integers(vocabulary, size=LEAST_SHARED + 3), 2
-    texts = [np.concatenate([shared[:length], draw.integers(vocabulary, size=4)]) for length in (None, None, start)]
-    sequences = [Sequence.of(text, np.arange(len(text)) > start) for text in texts]
+def _disagreement(flat: Network, baseline: Baseline) -> str | None:
+    """Why the network's scores on flat tokens, after a shared prefix, are not the baseline's."""
     try:
         with flat.running(learn=False):
-            prefix = flat.prefix(sequences[0].tokens[:start])
+            prefix = flat.prefix(baseline.sequences[0].tokens[:PREFIX])
             if not prefix.layers:
                 return "it has attention code of its own"
-            got = flat.score(sequences, prefix)[0]
+            got = flat.score(baseline.sequences, prefix)[0]
     except attention.Unservable as error:
         return str(error)
-    except Exception as error:
-        return f"it fails on flat tokens with {error!r}"
-    with plain.running(learn=False), attention.using(flat.model, "eager"):
-        expected = plain.score(sequences)[0]
-    # Rounding moves a few tokens, as when it tips a router. A wrong layout moves most of them.
-    gap = (got - expected).abs().quantile(0.75).item()
-    # A model that gives NaN does so on either path.
-    return (
-        f"flat tokens move its log-probs by {gap:.1e}"
-        if gap > (1e-3 if flat.dtype == torch.float32 else 0.25)
-        else None
-    )
+    except REFUSALS as error:
+        raise_if_fault(error)
+        return f"packed tokens raise {error!r}"
+    return (objection := baseline.objection(got)) and f"packed tokens give {objection}"
 
 
 def _measure_head(plain: Policy) -> Head | None:
@@ -110,6 +124,8 @@ def _measure_head(plain: Policy) -> Head | None:
 
     def replace(linear: nn.Linear, _: Any, output: torch.Tensor) -> torch.Tensor:
         called.append(linear)
+        if linear.out_features < max(other.out_features for other in linears):
+            return output  # an adapter's inner layer, whose successor may not take float32
         return known[torch.arange(output.shape[-1], device=known.device) % len(known)].expand(output.shape).clone()
 
     # Eager attention, since the model may not be on its device yet.
@@ -117,10 +133,7 @@ def _measure_head(plain: Policy) -> Head | None:
         for linear in linears:
             hooks.enter_context(linear.register_forward_hook(replace))
         ids = torch.zeros((1, 2), dtype=torch.long, device=plain.device)
-        try:
-            logits = plain.model(input_ids=ids, attention_mask=ids + 1, use_cache=False).logits[0, -1].float()
-        except RuntimeError:  # an adapter's inner layer does not take these numbers
-            return None
+        logits = plain.model(input_ids=ids, attention_mask=ids + 1, use_cache=False).logits[0, -1].float()
     if len(called) != 1 or len(logits) != called[0].out_features or len(logits) < len(known):
         return None
     scale = (logits[0] / known[0]).item()

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from abreast.model.trial import Trial
+from abreast.model.trial import REFUSALS, Trial, raise_if_fault
 from abreast.rollout.cache import Shape
 
 Step = Callable[[Shape, torch.Tensor], torch.Tensor]
@@ -80,7 +80,8 @@ class Graphs:
         fixed = inputs.clone()
         try:
             replay, result = record(lambda: step(shape, fixed))
-        except Exception as error:
+        except REFUSALS as error:
+            raise_if_fault(error, unless="captur")  # the driver's word for work that a graph cannot hold
             self._trial.fail(f"recording raises {error!r}")
             return step(shape, inputs)
         self._recorded = fixed, replay, result

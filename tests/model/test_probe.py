@@ -1,0 +1,153 @@
+"""Which path a trainer takes, as its log says: the fast one at any precision, unless that one is wrong."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import runs, tiny
+from tests.gpu.models import with_large_biases
+
+
+class Quantised(nn.Module):
+    """As a 4-bit layer: its weight is no floating-point parameter, and it computes in a type of its own."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.scale = linear.weight.abs().max().item() / 127
+        self.register_buffer("codes", (linear.weight.detach() / self.scale).round().to(torch.int8))
+
+    def forward(self, inputs):
+        return nn.functional.linear(inputs.bfloat16(), (self.codes * self.scale).bfloat16()).to(inputs.dtype)
+
+
+def quantised(model):
+    for name, module in list(model.model.layers.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.model.layers.set_submodule(name, Quantised(module))
+    return model
+
+
+class Tf32(TorchDispatchMode):
+    """Products keep 10 bits of their inputs, with no flag that says so."""
+
+    def __torch_dispatch__(self, operator, _, arguments=(), options=None):
+        if operator in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            arguments = [operand.half().float() for operand in arguments]
+        return operator(*arguments, **(options or {}))
+
+
+PRECISIONS = {
+    "float32": (lambda model: model, contextlib.nullcontext),
+    "bfloat16": (lambda model: model.bfloat16(), contextlib.nullcontext),
+    "float16": (lambda model: model.half(), contextlib.nullcontext),
+    "quantised": (quantised, contextlib.nullcontext),
+    "tf32": (lambda model: model, Tf32),
+}
+
+
+def in_precision(precision, model):
+    """A trainer whose only trained weight is the last norm, so that the rest keep their type."""
+    convert, context = PRECISIONS[precision]
+    model = convert(model).requires_grad_(False)
+    model.model.norm.requires_grad_()
+    with context():
+        return runs.sft(model=model)
+
+
+def on_packed_tokens(model, act):
+    """`act(output)` takes the place of the last norm's output, in packed passes only."""
+    model.model.norm.register_forward_hook(
+        lambda _, __, output: act(output) if model.config._attn_implementation == "abreast" else None
+    )
+    return model
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_rounding_does_not_cost_the_fast_path(precision, caplog):
+    in_precision(precision, tiny.model(num_hidden_layers=6))
+    assert "takes the fast path" in caplog.text
+    assert not warnings(caplog)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_model_that_ignores_the_positions_it_is_given_is_found_out(precision, caplog):
+    model = tiny.model(initializer_range=0.12)
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda _, given, __: ((given[0], torch.arange(given[0].shape[1])[None]), {}), with_kwargs=True
+    )
+    in_precision(precision, model)
+    (warning,) = warnings(caplog)
+    assert "padded path" in warning and "scores that are off by" in warning
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_large_attention_biases_do_not_cost_the_fast_path(precision, caplog):
+    in_precision(precision, with_large_biases())
+    assert not warnings(caplog)
+
+
+def test_a_single_nan_that_the_plain_path_lacks_fails(caplog):
+    runs.sft(model=on_packed_tokens(tiny.model(), lambda out: out.index_fill(1, torch.tensor([1]), torch.nan)))
+    (warning,) = warnings(caplog)
+    assert "padded path" in warning and "not finite" in warning
+
+
+def test_a_model_that_gives_nan_on_either_path_stays_on_the_fast_one(caplog):
+    model = tiny.model()
+    model.model.norm.weight.data[0] = torch.nan
+    runs.sft(model=model)
+    assert "takes the fast path" in caplog.text
+
+
+def raising(error):
+    def act(_):
+        raise error
+
+    return act
+
+
+@pytest.mark.parametrize("error", [TypeError("an unexpected mask"), RuntimeError("shapes cannot be multiplied")])
+def test_a_model_that_refuses_packed_tokens_takes_the_padded_path_with_a_warning(error, caplog):
+    runs.sft(model=on_packed_tokens(tiny.model(), raising(error)), max_steps=1).train()
+    (warning,) = warnings(caplog)
+    assert "padded path" in warning and str(error) in warning
+
+
+FAULTS = [
+    torch.OutOfMemoryError("Tried to take 2 GiB"),
+    torch.AcceleratorError("an illegal memory access was encountered"),
+    torch.distributed.DistBackendError("the peer has gone"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    MemoryError(),
+]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_probe_is_raised(fault):
+    with pytest.raises(type(fault)) as raised:
+        runs.sft(model=on_packed_tokens(tiny.model(), raising(fault)))
+    assert raised.value is fault
+
+
+def test_running_out_of_host_memory_in_the_probe_is_raised():
+    with pytest.raises(RuntimeError, match="allocate"):
+        runs.sft(model=on_packed_tokens(tiny.model(), lambda _: torch.empty(2**60, dtype=torch.uint8)))
+
+
+def test_the_log_names_the_attention_that_is_replaced(caplog):
+    runs.sft()
+    assert "in place of attn_implementation='eager'" in caplog.text
+
+
+def test_convolutions_that_text_never_reaches_are_no_reason_to_pad(caplog):
+    model = tiny.model()
+    model.audio_tower = nn.Conv1d(2, 2, 3)
+    runs.sft(model=model)
+    assert "takes the fast path" in caplog.text
