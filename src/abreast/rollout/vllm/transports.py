@@ -1,5 +1,6 @@
 """Ways to get weights to the server."""
 
+import functools
 import socket
 import tempfile
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from abreast import threads
+from abreast.errors import InputError
 from abreast.rollout.vllm.client import Client, ServerError
 from abreast.rollout.vllm.export import Named
 
@@ -70,24 +72,31 @@ class Nccl:
 
     def __init__(self, client: Client, port: int, device: torch.device) -> None:
         self._client, self._port, self._device = client, port, device
-        self._source = _Source()
+        self._weights: Weights | None = None
         self._sender: Any = None
 
     def __str__(self) -> str:
         return f"over NCCL, on port {self._port}"
 
     def send(self, weights: Weights) -> None:
-        self._source.weights = weights
+        self._weights, through_a_folder = weights, "set vllm_weights_dir to send them through a folder."
         try:
             # NCCL waits for good, so it gets a thread that can be left behind.
-            threads.Pool(1).submit(self._send).result(self._client.timeout)
-        except Exception as error:
+            failure = threads.Pool(1).submit(self._send).exception(self._client.timeout)
+        except TimeoutError:
             raise self._client.error(
-                f"did not take the weights over NCCL: {error!r}. Restart it on GPUs that the trainer does not use, "
-                "or set vllm_weights_dir to send them through a folder."
+                f"did not take the weights over NCCL within {self._client.timeout:g} s. Restart it on GPUs that the "
+                f"trainer does not use, raise vllm_server_timeout, or {through_a_folder}"
             ) from None
         finally:
-            self._source.weights = None
+            self._weights = None
+        if isinstance(failure, InputError | torch.OutOfMemoryError):
+            raise failure
+        if failure:
+            raise self._client.error(
+                f"did not get the weights, since vLLM's NCCL sender raised {failure!r}. Install the server's version "
+                f"of vllm beside the trainer, or {through_a_folder}"
+            ) from failure
 
     def _send(self) -> None:
         from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
@@ -101,9 +110,14 @@ class Nccl:
             self._sender = WeightTransferTrainerFactory.trainer_init(
                 NCCLTrainerInitInfo(self._own_address(), self._port, members, rank=0),
                 client=HTTPVLLMWeightSyncClient(self._client.url, self._client.timeout),
-                source=self._source,
+                source=_weight_source(self._read),
             )
         self._sender.send_weights()
+
+    def _read(self) -> Named:
+        if self._weights is None:
+            raise TimeoutError("The trainer has stopped waiting for this update.")
+        return self._weights()
 
     def _own_address(self) -> str:
         """The one from which this host reaches the server."""
@@ -112,15 +126,29 @@ class Nccl:
             return connection.getsockname()[0]
 
 
-class _Source:
-    """What vLLM's sender reads."""
+def _weight_source(read: Weights) -> Any:
+    """The weights as vLLM's sender takes them. Their names, types and shapes are the same in every update."""
+    from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
-    weights: Any = None
+    declared = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in read()]
 
-    def __iter__(self) -> Named:
-        return self.weights()
+    if hasattr(WeightSource, "iter_full"):  # from vLLM 0.33 on
 
-    def metadata(self) -> list[Any]:
-        from vllm.distributed.weight_transfer.base import ParamMeta
+        class Source(WeightSource):
+            @functools.cached_property
+            def metadata(self) -> list[ParamMeta]:
+                return declared
 
-        return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self]
+            def iter_full(self) -> Named:
+                return read()
+
+        return Source()
+
+    class EarlierSource(WeightSource):
+        def metadata(self) -> list[ParamMeta]:
+            return declared
+
+        def __iter__(self) -> Named:
+            return read()
+
+    return EarlierSource()
