@@ -1,11 +1,13 @@
 """Data parallelism: each rank holds the whole model, and computes the units that the plan deals it."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from abreast.data import plan
@@ -62,7 +64,8 @@ class Engine(Generic[N]):
             return {unit: found[unit] for unit in hands[world.rank()]}
 
         with phase("survey"):
-            return _in_order(together(label, local, interruptible=self._interruptible))
+            digest = _digest(rows, units, hands)
+            return _in_order(together(label, local, interruptible=self._interruptible, plan=digest))
 
     def evaluate(self, step: Step) -> Statistics:
         def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
@@ -93,7 +96,7 @@ class Engine(Generic[N]):
             return {unit: [combine(figures[unit])] for unit in hands[world.rank()]}
 
         with phase("learn"):
-            ranks = together("merge statistics", local, interruptible=False)
+            ranks = together("merge statistics", local, interruptible=False, plan=_digest(step.rows, units, hands))
         with phase("reduce"):
             total.reduce()
         return _totals(step, _in_order(ranks), 1)
@@ -127,6 +130,15 @@ class Engine(Generic[N]):
 
 class _Share(Sum):
     """Part of a figure of the whole step."""
+
+
+def _digest(rows: list[Row], units: list[plan.Unit], hands: list[list[int]]) -> int:
+    """Of the rows' tokens, and of which rank computes which."""
+    digest = zlib.crc32(repr(([unit.batches for unit in units], hands)).encode())
+    for row in rows:
+        for sequence in row:
+            digest = zlib.crc32(sequence.tokens.astype(np.int32, copy=False).tobytes(), digest)
+    return digest
 
 
 def _figures(loss: Loss) -> Statistics:

@@ -87,7 +87,7 @@ def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
             base.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter's file has the new rows
     own = {key: options[key] for key in (*_ADAPTER_OPTIONS, "ignore_mismatched_sizes") if key in options}
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")
+        warnings.filterwarnings("error", ".*Found missing adapter keys")
         try:
             return wrapper.from_pretrained(base, name, **{"is_trainable": True, **where, **own})
         except UserWarning as missing:

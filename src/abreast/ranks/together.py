@@ -13,10 +13,11 @@ from abreast.ranks.collectives import gather_objects
 T = TypeVar("T")
 
 
-def together(label: str, work: Callable[[], T], *, interruptible: bool = True) -> list[T]:
+def together(label: str, work: Callable[[], T], *, interruptible: bool = True, plan: int = 0) -> list[T]:
     """Run `work` on each rank, and return every rank's result.
 
     A rank that meets bad input or a stop signal still comes to the exchange, and then all ranks raise the same error.
+    `plan` is a digest of how the ranks divided the work, which each found out for itself. It must be the same on all.
     """
     outcome: Any
     try:
@@ -24,11 +25,16 @@ def together(label: str, work: Callable[[], T], *, interruptible: bool = True) -
             outcome = work()
     except (InputError, interrupts.Interrupted) as error:
         outcome = error
-    outcomes = gather_objects(outcome, label=label)
+    plans, outcomes = zip(*gather_objects((plan, outcome), label=label), strict=True)
     for other in outcomes:
         if isinstance(other, BaseException):
             raise other
-    return outcomes
+    if differing := [rank for rank, theirs in enumerate(plans) if theirs != plans[0]]:
+        raise InputError(
+            f"Rank {differing[0]} divided the step's rows differently from rank 0, so some would be trained twice and "
+            "others never. Make any change to the config, the model or the rows on every rank alike."
+        )
+    return list(outcomes)
 
 
 def on_first(label: str, work: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """What methods that hold the policy near a reference have in common."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from abreast.model.policy import Policy
 from abreast.model.reference import Reference
 from abreast.ranks import shards
 from abreast.ranks.statistics import Statistics
-from abreast.trainers import experts, options
+from abreast.trainers import experts, options, setup
 from abreast.trainers.config import Config
 from abreast.trainers.options import option
 from abreast.trainers.trainer import Trainer
@@ -87,9 +88,8 @@ class AnchoredTrainer(Trainer):
         if self._given_reference is None:
             return None
         given = self._given_reference
-        model = loading.load_model(
-            given, (self._load_options if isinstance(given, str) else {}) | self._home.load_options(given)
-        )
+        by_name = self._load_options if isinstance(given, str | os.PathLike) else {}
+        model = loading.load_model(given, by_name | self._home.load_options(given))
         if model is policy.model:
             raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
         if loading.vocabulary(model) != loading.vocabulary(policy.model):
@@ -101,7 +101,7 @@ class AnchoredTrainer(Trainer):
         if self.args.sync_ref_model and not trained <= theirs.keys():
             raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
         self._given_reference = None
-        return self._home.serve(model, self._serve)
+        return setup.agree_on_path(self._home.serve(model, self._serve))
 
     def _facts(self) -> dict[str, Any]:
         if self._reference is None or self.args.sync_ref_model:

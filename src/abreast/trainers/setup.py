@@ -16,12 +16,13 @@ from abreast.log import logger
 from abreast.model import blocks, loading
 from abreast.model.network import Network
 from abreast.ranks import world
-from abreast.ranks.collectives import copy_from_first
+from abreast.ranks.collectives import copy_from_first, gather_objects
 from abreast.ranks.together import require_same
 from abreast.trainers import experts
 from abreast.trainers.config import Config
 
 N = TypeVar("N", bound=Network)
+_FAST_PATHS = {"flat": "packed tokens", "lean": "fused blocks", "head": "the tiled head"}
 
 
 def config_for(kind: type[Config], args: Any, model: Any) -> Any:
@@ -46,6 +47,7 @@ def start_logging(args: Config) -> None:
     if world.rank() or args.disable_tqdm:
         transformers.logging.disable_progress_bar()
     logger.info(args.describe(args.sizes()))
+    logger.info(args.describe_precision())
     for name, reason in args.unneeded().items():
         logger.info(f"{name} has no effect: {reason}.")
     if args.mapping("activation_checkpointing_kwargs").get("use_reentrant"):
@@ -87,12 +89,28 @@ def make_network(model: Any, args: Config, serve: Callable[[Any], N]) -> N:
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
     return dataclasses.replace(
-        serve(model),
+        agree_on_path(serve(model)),
         dropout=dropout,
         routed=bool(experts.coefficient(model, args.router_aux_loss_coef)),
         recompute_every=args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1) if recompute else 0,
         compiler=compiler if args.torch_compile else None,
     )
+
+
+def agree_on_path(network: N) -> N:
+    """The fastest way to run the model that passed the probe on every rank's hardware. The plan depends on it."""
+    head = getattr(network, "head", None)
+    passed = {"flat": network.flat, "lean": network.lean, "head": bool(head and head.linear)}
+    ranks = gather_objects(passed, label="agree on the model's path")
+    for rank, theirs in enumerate(ranks):
+        if lost := [_FAST_PATHS[name] for name in passed if passed[name] and not theirs[name]]:
+            logger.warning(f"Rank {rank} cannot use {' or '.join(lost)}, so no rank does. See that rank's device.")
+            passed = {name: passed[name] and theirs[name] for name in passed}
+    network = dataclasses.replace(network, flat=passed["flat"], lean=passed["lean"])
+    if head and not passed["head"]:
+        whole_logits: dict[str, Any] = {"head": dataclasses.replace(head, linear=None, scale=1.0, softcap=None)}
+        return dataclasses.replace(network, **whole_logits)
+    return network
 
 
 @contextmanager
