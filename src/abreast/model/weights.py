@@ -1,13 +1,20 @@
 """A model's weights on disk, in the files that `from_pretrained` and peft read."""
 
+import itertools
+import json
+import re
+import shutil
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from abreast import folders
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model.loading import has_adapter
@@ -17,36 +24,98 @@ TRAINED = "trained.safetensors"
 # Random at each start, and without effect on what the model computes then.
 _IDLE = ("lora_A", "lora_embedding_B", "original_module", "v_head")
 
+# The names under which transformers, peft and abreast save a model. No other file is ever touched.
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+_WHOLE = re.compile(r"(model(-\d{5}-of-\d{5})?\.safetensors|pytorch_model(-\d{5}-of-\d{5})?\.bin)(\.index\.json)?")
+_BESIDE = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "generation_config.json", VALUE_HEAD)
+_TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
 
-def save(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False) -> None:
-    """With `restorable`, every trained weight is stored by the name it has in memory, which `restore` needs."""
+
+def save(model: Any, tokenizer: Any, folder: Path, advance: Callable[[], None] = lambda: None) -> None:
+    """Make the folder hold this model, or its adapter, in place of any other."""
+
+    def fill(staging: Path) -> None:
+        if has_adapter(model) and (folder / "README.md").is_file():
+            shutil.copyfile(folder / "README.md", staging / "README.md")  # peft adds to the one that it finds
+        write(model, tokenizer, staging)
+
+    publish(folder, fill, advance)
+
+
+def publish(folder: Path, fill: Callable[[Path], None], advance: Callable[[], None] = lambda: None) -> None:
+    """Replace the folder's model with the one that `fill` writes into an empty folder. See `folders.publish`."""
+    shelves = (folder / f"earlier-model-{number}" for number in itertools.count(1))
+    kept: list[Path] = []
+
+    def replaces(new: Path) -> folders.Replaced:
+        stale = _stale(folder, new)
+        # Weights that are merely cut into other shards are overwritten. Any other loss might be regretted.
+        overwritten = _WHOLE.fullmatch if (new / _CONFIG).exists() else lambda _: None
+        if not all(map(overwritten, stale)):
+            kept.append(next(shelf for shelf in shelves if not shelf.exists()))
+        return folders.Replaced(stale, *kept)
+
+    staging, markers = folder / ".unfinished-save", (_CONFIG, _ADAPTER_CONFIG)
+    folders.publish(folder, fill, staging=staging, markers=markers, replaces=replaces, advance=advance)
+    if kept:
+        logger.warning(f"{folder} held a model with other files than this one's. It is now in {kept[0]}.")
+
+
+def write(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False) -> None:
+    """Fill an empty folder. With `restorable`, trained weights are stored by their names in memory, for `restore`."""
+    trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    if name := first_not_finite(trained.items()):
+        raise InputError(
+            f"The model is not saved, because its weight {name} is not finite. "
+            "Lower learning_rate, and train again from the start or from an earlier checkpoint."
+        )
     _mend_generation_config(model)
     tensors = model.state_dict()
     # A file of its own, so that the rest loads as a plain model or adapter.
     value_head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("v_head.")}
     options = {} if has_adapter(model) else {"save_original_format": not restorable, "state_dict": tensors}
     model.save_pretrained(folder, **options)
+    if has_adapter(model) and model.can_generate():
+        model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
     if value_head:
         save_file(value_head, folder / VALUE_HEAD)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     if has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False):
-        trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-        outside = [name for name in trained if not {*model.peft_config, "v_head"} & set(name.split("."))]
+        outside = [] if restorable else _outside_the_adapter(model, trained, folder)
         if restorable or outside:
             save_file(trained, folder / TRAINED)
-        if outside and not restorable:
+        if outside:
             logger.warning(
                 f"{outside[0]} is trained but is not part of the adapter, so peft will not load it. "
-                f"It is saved in {folder / TRAINED}. To have it in the adapter, list it in modules_to_save."
+                f"It is saved beside the adapter, in {TRAINED}. To have it in the adapter, list it in modules_to_save."
             )
 
 
+def first_not_finite(tensors: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+    """The name of the first tensor that holds NaN or infinity."""
+    return next((name for name, tensor in tensors if not tensor.is_meta and not tensor.isfinite().all()), None)
+
+
 @torch.no_grad()
-def restore(model: Any, folder: Path, fit: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
-    """Copy saved weights into the model's own tensors, which the optimizer holds. `fit` cuts out a rank's part."""
+def restore(
+    model: Any, folder: Path, files: Collection[str], fit: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> None:
+    """Copy saved weights into the model's own tensors, which the optimizer holds.
+
+    `files` are the names in the folder that may be read. `fit` cuts out a rank's part of a weight.
+    """
     tensors, filled = model.state_dict(keep_vars=True), set()
-    for file in [*folder.glob(TRAINED)] or [*folder.glob("model*.safetensors"), *folder.glob(VALUE_HEAD)]:
+    whole = [folder / name for name in files if _SHARD.fullmatch(name) or name == VALUE_HEAD]
+    for file in [folder / TRAINED] if TRAINED in files else whole:
         for name, tensor in load_file(file).items():
             if name not in tensors or tensors[name].shape != tensor.shape:
                 raise InputError(
@@ -67,6 +136,42 @@ def fingerprint(weights: Iterable[tuple[str, torch.Tensor]]) -> str:
             flat = weight.detach().flatten()
             checksum = zlib.crc32(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes(), checksum)
     return f"{checksum:08x}"
+
+
+def _stale(folder: Path, new: Path) -> list[str]:
+    """The files of an earlier model in `folder` that would be loaded with, or instead of, the one in `new`."""
+    if not (new / _CONFIG).exists() and not any(new.rglob(_ADAPTER_CONFIG)):
+        return []  # transformers writes a model on rank 0 only
+    names = [*_BESIDE]
+    if not (folder / "manifest.json").exists():  # a checkpoint needs it to resume
+        names.append(TRAINED)
+    bases = (_setting(config, "base_model_name_or_path") for config in new.rglob(_ADAPTER_CONFIG))
+    # An adapter that is saved into its own base's folder is nothing without that base.
+    if not any(base and Path(base).resolve() == folder.resolve() for base in bases):
+        names += [path.name for path in folder.iterdir() if _WHOLE.fullmatch(path.name)]
+        names += [_CONFIG] if _setting(folder / _CONFIG, "model_type") else []
+    if (new / "tokenizer_config.json").exists():
+        names += [path.relative_to(folder).as_posix() for pattern in _TOKENIZER for path in folder.glob(pattern)]
+    return [name for name in names if (folder / name).is_file() and not (new / name).exists()]
+
+
+def _setting(file: Path, name: str) -> Any:
+    """None unless the file is a JSON object that has it."""
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads(file.read_bytes()).get(name)
+    return None
+
+
+def _outside_the_adapter(model: Any, trained: Iterable[str], folder: Path) -> list[str]:
+    """Trained weights that the saved adapter lacks. Its file may hold some of the base's too, such as biases."""
+    saved: set[str] = set()
+    for file in folder.rglob("adapter_model.safetensors"):
+        with safe_open(file, "pt") as stored:
+            saved.update(stored.keys())
+    own = {*model.peft_config, "v_head"}
+    return [
+        name for name in trained if not own & set(name.split(".")) and not {name, f"base_model.model.{name}"} & saved
+    ]
 
 
 def _mend_generation_config(model: Any) -> None:

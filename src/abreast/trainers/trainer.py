@@ -149,7 +149,7 @@ class Trainer(Interface, ABC):
         self._home.rest()
         if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             on_first("verify the best checkpoint", lambda: folder.verify(Path(best)))
-            weights.restore(self._network, Path(best), shards.like)
+            weights.restore(self._network, Path(best), folder.listed(Path(best)), shards.like)
             self._home.rest()
 
         figures, seconds = report(loop.progress.overall), time.perf_counter() - started

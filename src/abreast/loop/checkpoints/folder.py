@@ -1,16 +1,13 @@
 """Checkpoint folders. One that has the name `checkpoint-N` is whole: it is filled under another, then renamed."""
 
 import json
-import os
 import re
 import shutil
 import zlib
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from safetensors import SafetensorError
-
-from abreast import guard
+from abreast import folders, guard
 from abreast.errors import InputError
 from abreast.log import count, logger
 
@@ -18,6 +15,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _UNFINISHED = ".unfinished-checkpoint"
 _SHELF = "earlier-run"
+_REMEDY = "Restore the file, or resume from an earlier checkpoint."
+RUN_FILES = frozenset({"identity.json", "run.json", "run.safetensors"})  # what save_only_model leaves out
 
 
 def path_for(output_dir: Path, step: int) -> Path:
@@ -30,48 +29,48 @@ def found(output_dir: Path) -> dict[int, Path]:
 
 
 def write(path: Path, fill: Callable[[Path], None]) -> None:
-    staging = path.with_name(_UNFINISHED)
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        staging.mkdir(parents=True)
+    """Make a checkpoint of what `fill` writes into an empty folder."""
+
+    def fill_and_list(staging: Path) -> None:
         fill(staging)
-        files = sorted(file for file in staging.rglob("*") if file.is_file())
-        listing = {file.relative_to(staging).as_posix(): _describe(file) for file in files}
+        listing = {name: _describe(staging / name) for name in folders.files_in(staging)}
         (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": listing}, indent=1))
-        for written in (*staging.rglob("*"), staging):
-            _sync(written)
-        staging.rename(path)
-        _sync(path.parent)
-    except (OSError, SafetensorError) as error:
+
+    staging = path.with_name(_UNFINISHED)
+    folders.publish(path, fill_and_list, staging=staging, markers=(MANIFEST,), advance=guard.advance)
+
+
+def listed(path: Path) -> dict[str, object]:
+    """The checkpoint's files, with the size and checksum of each. Whatever else lies in its folder is never read."""
+    if not (path / MANIFEST).is_file():
         raise InputError(
-            f"{path} could not be written: {error}. Earlier checkpoints are intact. Make room, and resume."
-        ) from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            f"{path / MANIFEST} is missing, so this is not a whole abreast checkpoint. {_REMEDY} "
+            "To start a new run from another trainer's weights, pass its folder as the model."
+        )
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except (ValueError, RecursionError):
+        manifest = None
+    match manifest:
+        case {"format": int(version)} if version > FORMAT:
+            raise InputError(f"{path} has format {version!s:.20}, and this abreast reads {FORMAT}. Upgrade it.")
+        case {"format": int(version), "files": dict(files)} if version > 0 and _is_listing(files):
+            return files
+    raise InputError(f"{path / MANIFEST} is damaged. {_REMEDY}")
 
 
 def verify(path: Path) -> None:
     """Refuse a checkpoint that is not as it was written."""
-    remedy = "Restore the file, or resume from an earlier checkpoint."
-    if not path.is_dir():
-        raise InputError(f"resume_from_checkpoint: there is no folder {path}.")
-    if not (path / MANIFEST).exists():
-        raise InputError(
-            f"{path / MANIFEST} is missing, so this is not a whole abreast checkpoint. {remedy} "
-            "To start a new run from another trainer's weights, pass its folder as the model."
-        )
     try:
-        manifest = json.loads((path / MANIFEST).read_text())
-        if manifest["format"] > FORMAT:
-            raise InputError(f"{path} has format {manifest['format']}, and this abreast reads {FORMAT}. Upgrade it.")
-        listing = dict(manifest["files"])
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise InputError(f"{path / MANIFEST} is damaged. {remedy}") from None
-    for name, description in listing.items():
-        if not (path / name).is_file():
-            raise InputError(f"{path / name} is missing. {remedy}")
-        if _describe(path / name) != description:
-            raise InputError(f"{path / name} is damaged: it is not as it was written. {remedy}")
+        if not path.is_dir():
+            raise InputError(f"resume_from_checkpoint: there is no folder {path}.")
+        for name, description in listed(path).items():
+            if not (path / name).is_file():
+                raise InputError(f"{path / name} is missing. {_REMEDY}")
+            if _describe(path / name) != description:
+                raise InputError(f"{path / name} is damaged: it is not as it was written. {_REMEDY}")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}. {_REMEDY}") from None
 
 
 def prune(output_dir: Path, limit: int | None, best: str | None) -> None:
@@ -111,6 +110,15 @@ def _numbered(output_dir: Path, stem: str) -> dict[int, Path]:
     return dict(sorted((int(name[1]), output_dir / name[0]) for name in names if name))
 
 
+def _is_listing(files: dict[str, object]) -> bool:
+    """Whether these can be a checkpoint's files: all within its folder, and none that is needed left out."""
+    inside = all(
+        name.isprintable() and len(name) < 256 and not {"/", "//", ".."} & set(PurePosixPath(name).parts)
+        for name in files
+    )
+    return inside and "trainer_state.json" in files and len(RUN_FILES & files.keys()) in (0, len(RUN_FILES))
+
+
 def _describe(file: Path) -> dict[str, int]:
     checksum = 0
     with file.open("rb") as stream:
@@ -118,12 +126,3 @@ def _describe(file: Path) -> dict[str, int]:
             checksum = zlib.crc32(block, checksum)
             guard.advance()
     return {"bytes": file.stat().st_size, "crc32": checksum}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    guard.advance()

@@ -31,7 +31,7 @@ def locate(output_dir: Path, wanted: bool | str | os.PathLike[str] | None) -> Pa
         else:
             return None
         folder.verify(path)
-        if not (path / "run.json").exists():
+        if "run.json" not in folder.listed(path):
             raise InputError(f"{path} was saved with save_only_model=True, so the run cannot go on from it.")
         return path
 
@@ -75,7 +75,7 @@ class Keeper:
             state.best_model_checkpoint = str(path)
 
         # The step is saved already where an epoch ends on it, or where the run has only just resumed.
-        if on_first("save a checkpoint", path.exists):
+        if on_first("save a checkpoint", (path / folder.MANIFEST).exists):
             return path
         run = None if self._args.save_only_model else _state(loop)
         with loop.learner.engine.saveable() as model:
@@ -88,7 +88,7 @@ class Keeper:
         return path
 
     def _fill(self, path: Path, model: Any, state: Any, run: dict[str, Any] | None) -> None:
-        weights.save(model, self._tokenizer, path, restorable=True)
+        weights.write(model, self._tokenizer, path, restorable=True)
         (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
         if run:
             (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
@@ -112,7 +112,7 @@ def _state(loop: Loop) -> dict[str, Any]:
 def restore(loop: Loop, path: Path) -> None:
     """Put the loop where the checkpoint's run stood."""
     run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
-    weights.restore(loop.learner.engine.policy.model, path, shards.like)
+    weights.restore(loop.learner.engine.policy.model, path, folder.listed(path), shards.like)
     loop.learner.updater.restore(run["optimizer"])
     loop.learner.method.restore(run["method"])
     if scale := loop.learner.engine.loss_scale:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from abreast import guard
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.optimizer import Updater
@@ -74,7 +75,7 @@ class Replicas:
     def save(self, model: Any, tokenizer: Any, folder: Path) -> None:
         """No rank waits for another, so a script may call it on all ranks or on rank 0."""
         if world.rank() == 0:
-            weights.save(model, tokenizer, folder)
+            weights.save(model, tokenizer, folder, guard.advance)
 
 
 def fields_of(engine: Engine[Any]) -> dict[str, Any]:

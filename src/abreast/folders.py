@@ -1,0 +1,211 @@
+"""Writing to a folder safely: a lock that ends with its process, and files that appear only when all are written."""
+
+import errno
+import fcntl
+import filecmp
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError
+
+from abreast.errors import InputError
+
+_SMALL = 2**26  # bytes of a file that is worth comparing with the one it replaces
+_descriptors: set[int] = set()  # of the locks that this process holds
+
+
+class Lock:
+    """An exclusive lock on a file, which the system releases if the process dies.
+
+    Raises `BlockingIOError` if another has it, unless told to `wait`. `enforced` is false where the file system has no
+    locks.
+    """
+
+    def __init__(self, path: Path, *, wait: bool = False) -> None:
+        self.path, self.enforced = path.absolute(), True
+        while True:
+            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            _descriptors.add(self.descriptor)
+            self._process = os.getpid()
+            try:
+                fcntl.flock(self.descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                self._close()
+                raise
+            except OSError:
+                self.enforced = False
+            if self.is_on(path) or not self.enforced:
+                return
+            self._close()  # its last holder removed the file meanwhile
+
+    def is_on(self, path: Path) -> bool:
+        with suppress(OSError):
+            return self._process == os.getpid() and os.path.samestat(os.fstat(self.descriptor), path.stat())
+        return False
+
+    def release(self) -> None:
+        if self._process == os.getpid():
+            if self.is_on(self.path):
+                with suppress(OSError):
+                    self.path.unlink()
+            self._close()
+
+    def _close(self) -> None:
+        _descriptors.discard(self.descriptor)
+        with suppress(OSError):
+            os.close(self.descriptor)
+
+
+def _close_in_child() -> None:
+    """A forked child shares its parent's locks, and could outlive it."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Replaced(NamedTuple):
+    """What becomes of a folder's earlier contents, besides the files that are overwritten.
+
+    `stale` files go too. With `keep_in`, all that goes is moved to that new folder instead of deleted.
+    """
+
+    stale: Iterable[str] = ()
+    keep_in: Path | None = None
+
+
+def publish(
+    target: Path,
+    fill: Callable[[Path], None],
+    *,
+    staging: Path,
+    markers: tuple[str, ...],
+    replaces: Callable[[Path], Replaced] = lambda _: Replaced(),
+    advance: Callable[[], None] = lambda: None,
+) -> None:
+    """Let `fill` write into an empty folder, flush that to disk, and only then move it to `target`.
+
+    If anything fails, `target` is as it was. SIGTERM and Ctrl-C take effect afterwards.
+
+    Args:
+        staging: A scratch folder on the target's file system.
+        markers: The files by which a reader knows a whole folder. Where `target` exists, files are moved one by one,
+            and it has no marker while it holds a mixture.
+        replaces: Given the filled folder, says what else must leave `target`.
+        advance: Called as the work goes on.
+    """
+    new, old = staging / "new", staging / "old"
+    try:
+        staging.parent.mkdir(parents=True, exist_ok=True)
+        with _signals_deferred(), _scratch(staging):
+            new.mkdir()
+            fill(new)
+            for path in (*new.rglob("*"), new):
+                _sync(path)
+                advance()
+            if target.exists():
+                _merge(new, target, old, markers, replaces(new))
+            else:
+                new.rename(target)
+                _sync(target.parent)
+    except Exception as error:
+        # tokenizers reports the system's errors as a bare `Exception`.
+        if not (isinstance(error, OSError | SafetensorError) or "(os error " in str(error)):
+            raise
+        raise InputError(
+            f"{target} could not be written: {error}. What was saved before is intact. "
+            "Make room, or choose another folder."
+        ) from None
+
+
+def files_in(folder: Path) -> list[str]:
+    """The files at any depth, by their paths within the folder."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _merge(new: Path, target: Path, old: Path, markers: tuple[str, ...], replaced: Replaced) -> None:
+    names, stale = files_in(new), set(replaced.stale)
+    if taken := [name for name in names if (target / name).is_dir()]:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target / taken[0]))
+    changed = [name for name in names if not _same(new / name, target / name)]
+    if len(changed) == 1 and not stale and (target / changed[0]).exists():
+        (new / changed[0]).replace(target / changed[0])  # as a rule the weights, and then the folder is always whole
+    else:
+        leaving = stale | {name for name in names if os.path.lexists(target / name)}
+        moves = [(target / name, old / name) for name in sorted(leaving, key=lambda name: name not in markers)]
+        moves += [(new / name, target / name) for name in sorted(names, key=lambda name: name in markers)]
+        _move_all([*moves, (old, replaced.keep_in)] if replaced.keep_in else moves)
+    _sync(target)
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make all the moves, or none."""
+    done = []
+    try:
+        for source, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(destination)
+            done.append((source, destination))
+    except OSError:
+        for source, destination in reversed(done):
+            destination.rename(source)
+        raise
+
+
+def _same(new: Path, old: Path) -> bool:
+    return new.stat().st_size <= _SMALL and old.is_file() and filecmp.cmp(new, old, shallow=False)
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[None]:
+    """An empty folder, for one process at a time: a script may save the same model on every rank."""
+    lock = Lock(folder.with_name(f"{folder.name}.lock"), wait=True)
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so a second Ctrl-C ends the process at once
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        for number, handler in before.items():
+            # Ctrl-C has its default action only when it is the second.
+            if handler != signal.SIG_IGN and (number, handler) != (signal.SIGINT, signal.SIG_DFL):
+                signal.signal(number, note)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
