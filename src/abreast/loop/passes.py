@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from abreast import guard
 from abreast.data import stems
@@ -14,6 +15,7 @@ from abreast.data.plan import Unit
 from abreast.data.sequence import Row
 from abreast.model.network import Network
 from abreast.model.tree import Prefix
+from abreast.ranks.statistics import Statistic
 
 # What a pass costs beyond its tokens, in tokens. Units get a trunk only where it saves more.
 PASS_COST = {"cpu": 96, "other": 2048}
@@ -78,6 +80,20 @@ class Passes:
 
     def _stem(self, unit: Unit) -> np.ndarray:
         return stems.stem((self.rows[number] for number in unit.rows), scored=self.network.lends_outputs)
+
+
+def on_host(results: Any) -> Any:
+    """Nested results with arrays for tensors, and statistics in plain numbers.
+
+    This waits for the device, so call it after the last micro-batch and not between two.
+    """
+
+    def read(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.cpu().numpy()
+        return leaf.on_host() if isinstance(leaf, Statistic) else leaf
+
+    return tree_map(read, results)
 
 
 def _marking_last(items: list[Any], last: bool) -> Iterator[tuple[Any, bool]]:

@@ -35,6 +35,13 @@ class Step:
     objection: Callable[[Statistics], str | None] = lambda _: None
     # Rows whose gradient is known to be zero. Learning leaves them out, so `statistics` must speak for them.
     settled: frozenset[int] = frozenset()
+    # Where sampled tokens feed several steps, the first step has all their `tokens`. Each then gives its rows' here.
+    reused_tokens: int | None = None
+
+    @property
+    def processed_tokens(self) -> int:
+        """What counts towards `tokens_per_second`."""
+        return self.tokens if self.reused_tokens is None else self.reused_tokens
 
 
 class Method(ABC):

@@ -8,6 +8,7 @@ from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
 from abreast.model.policy import Scores
 from abreast.objectives.routing import balance
+from abreast.trainers.surveys import flat
 
 
 def coefficient(model: Any, wanted: float | None) -> float:
@@ -28,7 +29,7 @@ def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
 
     def read(_: tuple[int, ...], scores: Scores) -> tuple[Any, int]:
         assert scores.routing
-        return scores.routing.choices.cpu(), scores.routing.decisions
+        return scores.routing.choices.cpu().numpy(), scores.routing.decisions
 
     surveyed = engine.survey("survey the routers", step.rows, read)
     choices: Any = sum(counts for counts, _ in surveyed)
@@ -37,7 +38,7 @@ def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
     def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
         assert scores.routing
         shares, statistics = step.loss(numbers, scores)
-        share = balance(scores.routing.probabilities, choices.to(scores.log_probs.device), decisions)
+        share = balance(scores.routing.probabilities, flat([choices], scores), decisions)
         return Loss({**shares, "loss": shares["loss"] + weight * share, "aux_loss": share}, statistics)
 
     return dataclasses.replace(step, loss=loss)

@@ -43,7 +43,7 @@ class StepLoss:
             )
             losses, statistics["kl"] = losses + args.beta * kl, Mean.of(kl)
 
-        loss = (losses * self.weights[list(numbers)].to(losses.device)[tokens.owner]).sum() / self.denominator
+        loss = (losses * flat([self.weights[list(numbers)].numpy()], scores)[tokens.owner]).sum() / self.denominator
         if self.entropy_weight is None:
             return Loss({"loss": loss}, statistics)
         entropy = (scores.entropy * chosen).sum() / self.chosen_count

@@ -11,6 +11,7 @@ import torch
 
 from abreast.data.keys import key
 from abreast.data.prompts import Prompt
+from abreast.data.sequence import count_tokens
 from abreast.log import count, logger
 from abreast.loop.step import Step
 from abreast.objectives import advantages
@@ -84,7 +85,8 @@ class GroupMethod(OnlineMethod):
             step, self.carried["samples"] = self._first_step(batch, evaluation=False)
             return step
         parts = self._parts(self.carried["samples"])
-        return self._lean_step(parts[part % len(parts)], self.carried["samples"], [], evaluation=False)
+        step = self._lean_step(parts[part % len(parts)], self.carried["samples"], [], evaluation=False)
+        return _reusing(step)
 
     def evaluation(self, batch: list[Prompt]) -> Step:
         return self._first_step(batch, evaluation=True)[0]
@@ -118,7 +120,7 @@ class GroupMethod(OnlineMethod):
         statistics["frac_reward_zero_std"] = Mean.of((spread < 1e-8).double())
         step = self._lean_step(parts[0], samples, entropies[: len(parts[0])], evaluation=evaluation)
         step = dataclasses.replace(step, tokens=rollouts.tokens, statistics=statistics | step.statistics)
-        return step, samples if reused else []
+        return (_reusing(step), samples) if reused else (step, [])
 
     def _lean_step(
         self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray], *, evaluation: bool
@@ -138,3 +140,7 @@ class GroupMethod(OnlineMethod):
 
     def _parts(self, samples: list[Sample]) -> list[list[Sample]]:
         return [samples[start : start + self.step_size] for start in range(0, len(samples), self.step_size)]
+
+
+def _reusing(step: Step) -> Step:
+    return dataclasses.replace(step, reused_tokens=count_tokens(step.rows))
