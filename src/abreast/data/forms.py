@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.data import cells, fields
 from abreast.data.columns import Columns, listed
-from abreast.data.located import Located
+from abreast.data.located import BadRowError, Located
 from abreast.errors import InputError
 
 _ANSWERS = ("completion", "chosen", "rejected")
@@ -38,7 +38,7 @@ class Forms:
                 raise self._wrong_columns(row)
             return Located(given.place, self._as_chat(row) if self.as_chat else row)
         except InputError as error:
-            raise InputError(f"{given.place}: {error}") from None
+            raise BadRowError(f"{given.place}: {error}") from None
 
     @functools.cached_property
     def _names(self) -> frozenset[str]:

@@ -10,19 +10,25 @@ import numpy as np
 import torch
 
 from abreast.data.keys import key
-from abreast.data.located import Located
+from abreast.data.located import BadRowError, Located
 from abreast.data.order import shuffled
 from abreast.errors import InputError
 
 SHUFFLE_WINDOW = 1000
+_CONVERSATIONS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_PREFERENCES = ("input", "preferred_output", "non_preferred_output")
 
 
 class Record(NamedTuple):
-    """A row as the user gave it, and its number from 0. `place` is its file and line, where those are known."""
+    """A row as the user gave it, and its number from 0. `place` is its file and line, where those are known.
+
+    A row that could not be read has no fields, and its `fault` names it and says why.
+    """
 
     number: int
     fields: dict[str, Any]
     place: str = ""
+    fault: str = ""
 
     @property
     def where(self) -> str:
@@ -46,8 +52,9 @@ class Table:
     def take(self, numbers: Iterable[int]) -> list[Record]:
         numbers = list(numbers)
         in_bulk = numbers and hasattr(self._rows, "__getitems__")
-        rows = self._rows.__getitems__(numbers) if in_bulk else [self._rows[number] for number in numbers]
-        return [_record(self.name, number, row, self._blank) for number, row in zip(numbers, rows, strict=True)]
+        rows = self._rows.__getitems__(numbers) if in_bulk else _each(map(self._rows.__getitem__, numbers))
+        numbered = zip(numbers, _without_arrow_nulls(self._rows, rows), strict=True)
+        return [_record(self.name, number, row, self._blank) for number, row in numbered]
 
 
 class Stream:
@@ -72,7 +79,8 @@ class Stream:
         if records is None or epoch:
             if hasattr(self._rows, "set_epoch"):
                 self._rows.set_epoch(epoch)
-            records = (_record(self.name, number, row, {}) for number, row in enumerate(self._rows))
+            rows = _without_arrow_nulls(self._rows, _each(iter(self._rows)))
+            records = (_record(self.name, number, row, {}) for number, row in enumerate(rows))
         if seed is None:
             yield from records
             return
@@ -107,9 +115,45 @@ def _indexable(data: Any) -> bool:
     return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams
 
 
+def _each(rows: Iterator[Any]) -> Iterator[Any]:
+    """The rows, with its error in place of one that cannot be read."""
+    while True:
+        try:
+            yield next(rows)
+        except BadRowError as error:
+            yield error
+        except StopIteration:
+            return
+
+
+def _without_arrow_nulls(data: Any, rows: Iterable[Any]) -> Iterator[Any]:
+    """Arrow gives each dict the keys of all others in its column. In tools and calls, a template would print them."""
+    if not hasattr(data, "features"):
+        return iter(rows)
+    features, names = data.features or {}, ("tools", *_CONVERSATIONS, *_PREFERENCES)
+    return (
+        {**row, **{name: _bare(_listed(row[name]), features.get(name), name) for name in names if name in row}}
+        for row in rows
+    )
+
+
+def _bare(value: Any, feature: Any, name: str, inside: bool = False) -> Any:
+    """Nulls go from what is `inside` tools or arguments. A column of JSON has only the user's own, and keeps them."""
+    inside = inside or name in ("tools", "arguments")
+    if isinstance(value, list):
+        return [_bare(item, getattr(feature, "feature", None), name, inside) for item in value]
+    if not isinstance(value, dict) or not isinstance(feature, dict | None):
+        return value
+    kept = ((key, held) for key, held in value.items() if held is not None or not inside)
+    return {key: _bare(held, (feature or {}).get(key), key, inside) for key, held in kept}
+
+
 def _record(name: str, number: int, row: Any, blank: dict[str, None]) -> Record:
+    if isinstance(row, BadRowError):
+        return Record(number, {}, fault=str(row))
     if not isinstance(row, Mapping):
-        raise InputError(f"{name}, row {number} is a {type(row).__name__}. Each row must be a dict of columns.")
+        fault = f"{name}, row {number} is a {type(row).__name__}. Each row must be a dict of columns."
+        return Record(number, {}, fault=fault)
     fields = {**blank, **{column: _listed(value) for column, value in row.items()}}
     return Record(number, fields, row.place if isinstance(row, Located) else "")
 

@@ -47,6 +47,7 @@ class Config(TrainingArguments):
     max_tokens_per_micro_batch: int | None = option(
         None, "Bound a micro-batch by its tokens, in place of per_device_train_batch_size's rows.", Use.FREE
     )
+    skip_bad_rows: bool = option(False, "Leave out rows that would be an error, and list them in the log.", Use.FREE)
     logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
     bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")
     fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")
