@@ -84,6 +84,19 @@ def test_a_yaml_file_of_trl_is_read_and_the_command_line_overrides_it():
     assert (os.environ["ABREAST_TEST"], job.notes) == ("1", ["lora_r has no effect: use_peft is off."])
 
 
+def test_variables_are_set_as_they_are_written_and_aliases_work():
+    Path("run.yaml").write_text(
+        "lr_scheduler_kwargs: &a {A: 2026-13-45, B: 1.2.3e4}\nenv: {<<: *a, C: 007, D: off, E: 1.10, F: ''}\n"
+    )
+    assert read(f"{SFT} --config run.yaml").config["lr_scheduler_kwargs"] == {"A": "2026-13-45", "B": "1.2.3e4"}
+    assert [os.environ[name] for name in "ABCDEF"] == ["2026-13-45", "1.2.3e4", "007", "off", "1.10", ""]
+
+
+def aliases(form):
+    levels = (f"  a{n}: &a{n} {form.format(', '.join([f'*a{n - 1}'] * 10))}\n" for n in range(1, 12))
+    return f"env:\n  a0: &a0 {{x: y}}\n{''.join(levels)}"
+
+
 @pytest.mark.parametrize(
     ("content", "said"),
     [
@@ -96,7 +109,21 @@ def test_a_yaml_file_of_trl_is_read_and_the_command_line_overrides_it():
         ("seed: 1\n  a: b", "run.yaml, line 2: it is not YAML"),
         ("seed: !!python/name:os.system []", "run.yaml, line 1: it is not YAML"),
         ("- seed", "run.yaml holds no settings"),
+        (aliases("[{}]"), "run.yaml, line 8: with its aliases written out, it has over 1,048,576 characters"),
+        (aliases("{{<<: [{}]}}"), "with its aliases written out"),
+        ("env: &a [*a]", "has an alias inside its own anchor"),
+        ("[a]: 1", "line 1: a key is a list or a mapping"),
+        ("seed: 2026-13-45", "seed needs a whole number, not '2026-13-45'"),
+        ("lr_scheduler_kwargs: {a: !!bool maybe}", "line 1: lr_scheduler_kwargs holds a value that YAML cannot read"),
+        (f"lr_scheduler_kwargs: {{a: {'9' * 5000}}}", "holds a value that YAML cannot read"),
+        (r'output_dir: "a\0b"', "line 1: a setting cannot hold the character"),
+        ('env: {"A=B": x}', "line 1: env cannot set 'A=B'"),
+        ("env: {A: [1]}", "env cannot set 'A' to a list"),
+        ("env: {A: }", "env cannot set 'A' to nothing"),
+        (r"""env: '{"A": "\u0000"}'""", "env cannot set 'A': embedded null byte"),
+        (f"env: {{A: {'x' * 2**17}}}", "no process can be started"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, said, capsys):
     Path("run.yaml").write_text(content)

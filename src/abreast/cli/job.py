@@ -12,6 +12,8 @@ from abreast.cli.methods import Method
 from abreast.errors import InputError
 from abreast.log import logger
 
+_LONGEST_VARIABLE = 2**17  # Linux's limit
+
 
 @dataclass(frozen=True)
 class Job:
@@ -46,8 +48,7 @@ def read(method: Method, given_words: list[str], *more: type) -> Job:
     # Before anything is imported that reads the environment.
     for flag in given:
         if flag.name == "env":
-            variables = values.read(flag, dict | None) or {}
-            os.environ.update({str(name): str(value) for name, value in variables.items()})
+            _set_environment(flag)
     settings, launcher = sorting.sort(given, method, *more)
     own: tuple[type, ...] = (groups.Model, groups.Data, groups.Rewards, groups.Launch, groups.Check)
     notes = [note for group in own for note in _idle(group, settings.get(group, {}))]
@@ -70,6 +71,22 @@ def speak(aloud: bool) -> None:
         import transformers
 
         transformers.logging.disable_progress_bar()
+
+
+def _set_environment(flag: words.Given) -> None:
+    for name, value in (values.read(flag, dict | None) or {}).items():
+        refused = f"{flag.origin} cannot set {name!r:.60}"
+        if not name or "=" in name:
+            raise InputError(f"{refused}: a variable's name is not empty, and has no = in it.")
+        if not isinstance(value, str | int | float):
+            found = "nothing" if value is None else f"a {type(value).__name__}"
+            raise InputError(f'{refused} to {found}. Give text or a number, or "" for an empty value.')
+        try:
+            if len(os.fsencode(f"{name}={value}")) >= _LONGEST_VARIABLE:
+                raise ValueError(f"no process can be started with one of {_LONGEST_VARIABLE:,} bytes or more")
+            os.environ[name] = str(value)
+        except ValueError as error:
+            raise InputError(f"{refused}: {error}.") from None
 
 
 def _use_one_thread() -> None:

@@ -9,7 +9,11 @@ import yaml
 from abreast.data.files import decoding
 from abreast.errors import InputError
 
-_LONGEST_FILE = 2**20
+_LONGEST_FILE = 2**20  # characters, also with its aliases written out
+_TAG = "tag:yaml.org,2002:"
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
+# Mappings of text to text, in which YAML would make 7 of `007`, and False of `no`.
+_TEXT_TO_TEXT = ("env", "columns")
 _OTHER_NAMES = {
     "reward_funcs": "reward",
     "nproc_per_node": "processes",
@@ -57,10 +61,11 @@ def _name(spelled: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, which YAML 1.1 does not."""
+    """Reads `1e-5` as a number, which YAML 1.1 does not, and a date as text, since no setting takes one."""
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789")
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d*\.)?\d+[eE][-+]?\d+$"), "-+.0123456789")
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def from_yaml(path: Path) -> list[Given]:
@@ -68,13 +73,16 @@ def from_yaml(path: Path) -> list[Given]:
         loader = _Loader(_text(path))
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
             raise InputError(f"{path} holds no settings. Write one on each line, as in `learning_rate: 2e-5`.")
+        _check(path, root, {})
         _refuse_repeats(path, root)
         loader.flatten_mapping(root)
         return [_entry(loader, path, key, node) for key, node in root.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: it is not YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply, or has an alias inside its own anchor.") from None
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not YAML: {error}") from None
 
 
@@ -87,6 +95,26 @@ def _text(path: Path) -> str:
     return "".join(lines)
 
 
+def _check(path: Path, node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+    """Refuse what no setting can hold, before anything is built from it. Return the size with aliases written out."""
+    if node in sizes:
+        return sizes[node]
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if isinstance(node, yaml.ScalarNode):
+        if odd := _NO_TEXT.search(node.value):
+            raise InputError(f"{place}: a setting cannot hold the character {odd[0]!r}. Remove it.")
+        return max(1, len(node.value))
+    parts = node.value
+    if isinstance(node, yaml.MappingNode):
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise InputError(f"{place}: a key is a list or a mapping, where a name is needed. Put it in quotes.")
+        parts = [part for pair in node.value for part in pair]
+    sizes[node] = 1 + sum(_check(path, part, sizes) for part in parts)
+    if sizes[node] > _LONGEST_FILE:
+        raise InputError(f"{place}: with its aliases written out, it has over {_LONGEST_FILE:,} characters. Use fewer.")
+    return sizes[node]
+
+
 def _refuse_repeats(path: Path, root: yaml.MappingNode) -> None:
     lines: dict[str, int] = {}
     for key, _ in root.value:
@@ -96,7 +124,19 @@ def _refuse_repeats(path: Path, root: yaml.MappingNode) -> None:
 
 
 def _entry(loader: _Loader, path: Path, key: yaml.Node, node: yaml.Node) -> Given:
+    name, origin = _name(key.value), f"{path}, line {key.start_mark.line + 1}: {key.value:.60}"
+    try:
+        if name in _TEXT_TO_TEXT and isinstance(node, yaml.MappingNode):
+            loader.flatten_mapping(node)
+            value = {inner.value: _value(loader, held) for inner, held in node.value}
+        else:
+            value = _value(loader, node)
+    except (ValueError, LookupError, ArithmeticError):  # PyYAML lets these out, as for `!!int x`
+        raise InputError(f"{origin} holds a value that YAML cannot read as its type. Put it in quotes.") from None
+    return Given(name, [value], origin, in_file=True)
+
+
+def _value(loader: _Loader, node: yaml.Node) -> Any:
     """A single value stays a word, to be read by its field's type: to YAML, `eval_strategy: no` is False."""
-    is_word = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
-    value = node.value if is_word else loader.construct_object(node, deep=True)
-    return Given(_name(str(key.value)), [value], f"{path}, line {key.start_mark.line + 1}: {key.value}", in_file=True)
+    is_word = isinstance(node, yaml.ScalarNode) and node.tag != f"{_TAG}null"
+    return node.value if is_word else loader.construct_object(node, deep=True)
