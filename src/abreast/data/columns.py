@@ -2,8 +2,9 @@
 
 import functools
 import re
+import shlex
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,16 @@ STANDARD = frozenset(
     chosen_ids rejected_ids chosen_input_ids rejected_input_ids
     """.split()  # noqa: SIM905
 )
+
+# Words in the name of a column that speak for its being the standard one. Only a hint rests on them.
+_CLUES = {
+    "prompt": "prompt question q query instruction input request problem task customer user human client source src",
+    "completion": "completion answer a reply response output solution target tgt agent assistant bot summary",
+    "chosen": "chosen preferred accepted good better best winner positive correct",
+    "rejected": "rejected non dispreferred bad worse worst loser negative wrong incorrect",
+    "label": "label good ok approved correct desirable thumbs vote liked helpful",
+}
+_NO_CONTENT = {"id", "uuid", "key", "no", "nr", "number", "index", "idx", "date", "time", "timestamp", "name", "url"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,6 +67,43 @@ def find(name: str, row: Mapping[str, Any], asker: str) -> str:
         hint = suggest(repr(name), map(repr, row))
         raise InputError(f"{asker} needs the column {name!r}, but the columns are {listed(row)}.{hint}")
     return min(spellings, key=lambda column: (row[column] is None, column != name))
+
+
+def words_of(name: str) -> list[str]:
+    """`ticket` and `id`, for `Ticket ID`, `ticket_id` or `ticketId`."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def propose(row: Mapping[str, Any], missing: list[str], *, taken: Collection[str] = ()) -> str:
+    """A value for `--columns` that gives the row its `missing` columns, fit to paste into a shell.
+
+    Columns whose names are clues go first, and then the longest texts, in their order. `COLUMN` stands for none.
+    """
+    spare = {
+        name: value
+        for name, value in row.items()
+        if name not in taken and name.isprintable() and len(name) <= 60 and "," not in name and value is not None
+        if not _NO_CONTENT.intersection(words_of(name)[-1:])
+    }
+    texts = {name: len(str(value)) for name, value in spare.items() if _is_text(value)}
+    clues = {
+        (new, old): sum(word in _CLUES.get(new, "").split() for word in words_of(old))
+        for new in missing
+        for old in spare
+    }
+    found: dict[str, str] = {}
+    for new, old in sorted(filter(clues.get, clues), key=lambda pair: (-clues[pair], -texts.get(pair[1], 0))):
+        if new not in found and old not in found.values():
+            found[new] = old
+    open_names = [new for new in missing if new not in found and new != "label"]
+    longest = sorted((old for old in texts if old not in found.values()), key=lambda old: -texts[old])
+    found |= zip(open_names, (old for old in texts if old in longest[: len(open_names)]), strict=False)
+    return shlex.quote(",".join(f"{new}={found.get(new, 'COLUMN')}" for new in missing))
+
+
+def _is_text(value: Any) -> bool:
+    """Whether it holds words or messages. A number or a date in a table's cell is no prompt."""
+    return isinstance(value, list | dict) or (isinstance(value, str) and any(map(str.isalpha, value)))
 
 
 def listed(row: Mapping[str, Any], most: int = 12) -> str:
