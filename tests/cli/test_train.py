@@ -22,6 +22,9 @@ def broken(completions, **columns):
 
 def infinite(completions, number, **_):
     return [float("inf") if n == 2 else 0.0 for n in number]
+
+def quits(completions):
+    exec("raise SystemExit")
 """
 
 
@@ -84,6 +87,8 @@ def test_rewards_of_each_kind_are_scored_without_training():
         ("mien.py:later", "there is no file mien.py. Did you mean mine.py?"),
         ("mine.py:latr", "mine.py has no function latr. Did you mean later?"),
         ("bad.py:f", "raised ZeroDivisionError at bad.py, line 2"),
+        ("exits.py:f", "importing it called exit(0) at exits.py, line 1"),
+        ("mine.py:quits", "The reward function quits called exit() at mine.py, line 15"),
         ("mine.py:broken", "The reward function broken raised KeyError at mine.py, line 9: 'nothing'"),
         ("mine.py:infinite", "Row 2 is a.jsonl, line 3."),
     ],
@@ -91,6 +96,7 @@ def test_rewards_of_each_kind_are_scored_without_training():
 def test_a_mistake_in_a_reward_gets_one_line(reward, said, capsys):
     jsonl("a.jsonl", tiny.prompts(3))
     Path("mine.py").write_text(REWARDS)
+    Path("exits.py").write_text("import sys; sys.exit(0)")
     Path("bad.py").write_text("\n1 / 0\n")
     assert said in refusal(capsys, f"grpo --dataset_name a.jsonl --max_completion_length 2 --reward {reward}")
 

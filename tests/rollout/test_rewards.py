@@ -31,6 +31,7 @@ def test_numbers_of_any_kind_are_rewards(result):
     [
         ([1.0, math.nan], "returned nan for a completion of row 40"),
         ([math.inf, 0], "returned inf for a completion of row 17"),
+        ([0, 2**2000], "returned a number of 2,001 bits for a completion of row 40"),
         ([1, "2"], "returned '2' for a completion of row 40"),
         ([[1, 2], 0], r"returned \[1, 2\] for a completion of row 17"),
         ([1.0], "returned 1 rewards for the 2 completions of row 17, 40"),

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from abreast import rewards
+from abreast import rewards, user_code
 from abreast.cli.mistakes import summary
 from abreast.errors import InputError, suggest
 
@@ -35,7 +35,7 @@ def load(spec: str) -> Any:
         raise InputError(f"--reward {spec} names no function. Write NAME, file.py:function or module.function.")
     home, name, call = form.groups()
     with _located(f"--reward {spec}"):
-        module = rewards if home in _READY else _module(home)
+        module = rewards if home in _READY else user_code.call("importing it", _module, home)
         function = _member(module, name, home or "abreast.rewards")
         if module is rewards and name.startswith("get_"):
             call = call or _USUAL_ARGUMENTS.get(name, "()")
@@ -93,7 +93,7 @@ def _made(factory: Any, name: str, call: str) -> Any:
     except (SyntaxError, ValueError, TypeError, AttributeError):
         taken = ", ".join(parameters(factory))
         raise InputError(f"write '{name}({taken})', with numbers or quoted text for its arguments.") from None
-    if not callable(made := factory(*positional, **named)):
+    if not callable(made := user_code.call(name, factory, *positional, **named)):
         raise InputError(f"it gives a {type(made).__name__}, where a function is needed.")
     return made
 
@@ -127,7 +127,7 @@ def _watched(function: Any) -> Any:
 
 @contextmanager
 def _located(what: str, file: str = "") -> Iterator[None]:
-    """Name the error, and the line of the user's own code that led to it."""
+    """Name the error, and the line of the user's own code that led to it. Any error still ends the run."""
     try:
         yield
     except InputError as error:

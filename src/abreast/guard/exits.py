@@ -9,15 +9,18 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from . import frames
+from . import frames, output
 from .records import Ending
 
 
 class Exits:
-    """Calls `leave` with the ending. That returns if the process may end in its own way."""
+    """Calls `leave` with the ending. That returns if the process may end in its own way.
 
-    def __init__(self, leave: Callable[[Ending], None]) -> None:
-        self._leave = leave
+    `watches` gives the labels of the watched code that is running.
+    """
+
+    def __init__(self, leave: Callable[[Ending], None], watches: Callable[[], list[str]]) -> None:
+        self._leave, self._watches = leave, watches
         self._asked: Ending | None = None  # by `sys.exit`: `atexit` handlers are not told the status
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
         self._sys_exit, sys.exit = sys.exit, self._on_sys_exit
@@ -28,6 +31,11 @@ class Exits:
         self._asked = None
         if multiprocessing.parent_process():  # its children skip `sys.excepthook`, and often `atexit`
             multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-100)
+
+    def forget_if_caught(self) -> None:
+        """A `sys.exit` that was caught says nothing of how the process ends."""
+        if not isinstance(sys.exception(), SystemExit):
+            self._asked = None
 
     def at_destroy(self) -> Ending:
         """`destroy_process_group` is often in a `finally`, and then the exception on its way out is the news."""
@@ -52,7 +60,11 @@ class Exits:
 
     def _on_os_exit(self, status: int) -> NoReturn:
         if status == 0:  # any other is a crash, and must not be held up
-            self._leave(Ending("exited", line=frames.user_line()[0]))
+            line = frames.user_line()[0]
+            self._leave(Ending("exited", line=line))
+            if watches := self._watches():
+                output.say(f"abreast.guard: os._exit(0) at {line} cut {watches[-1]} short, so the status is 1.")
+                status = 1
         self._os_exit(status)
 
     def _at_exit(self) -> None:

@@ -1,6 +1,5 @@
 """The guard of one process, which outlives any process group."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,7 +14,7 @@ from .member import Member
 from .records import Ending
 from .sentry import Sentry
 from .settings import Settings
-from .signals import Breather, Termination
+from .signals import Breather, Termination, reset_after_fork
 from .watchdog import Watchdog
 
 
@@ -26,10 +25,10 @@ class Guard:
         self._sentry: Sentry | None = None
         self._kernels: Library | None = None
         self._inherited: list[Member | None] = []
-        self._exits = Exits(self._leave)
+        self._exits = Exits(self._leave, lambda: self.activity.watches)
         self._termination = Termination(self._terminate)
         self._breather = Breather(lambda: self.activity.clock)
-        os.register_at_fork(after_in_child=self._after_fork)
+        reset_after_fork(self._after_fork)
         groups.on_default_group(self._join, self._on_destroy)
         if (world := groups.default_group()) is not None:
             self._join(world)
@@ -55,6 +54,7 @@ class Guard:
         try:
             yield
         finally:
+            self._exits.forget_if_caught()
             activity.progress += 1
             activity.watches.pop()
             if not activity.watches:

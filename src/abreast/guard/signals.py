@@ -77,5 +77,23 @@ class Breather:
             time.sleep(0.3)
 
 
+def reset_after_fork(reset: Callable[[], None]) -> None:
+    """Call `reset` in each forked child, before SIGTERM or Ctrl-C can reach it.
+
+    A signal that came sooner would go to the parent's handler, and Python would then drop it.
+    """
+    held = threading.local()
+
+    def hold() -> None:
+        held.numbers = {signal.SIGINT, signal.SIGTERM} - signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        signal.pthread_sigmask(signal.SIG_BLOCK, held.numbers)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(held).pop("numbers", ()))
+
+    os.register_at_fork(after_in_child=reset)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
+
+
 def _is_free(number: int) -> bool:
     return signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread()

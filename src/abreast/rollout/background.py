@@ -6,8 +6,10 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
+
+from abreast import user_code
 
 T = TypeVar("T")
 
@@ -21,19 +23,21 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def start(awaitable: Awaitable[T]) -> Future[T]:
-    async def run() -> T:
-        try:
-            return await awaitable
-        except SystemExit as error:  # which would end the loop, and leave everything on it waiting
-            raise RuntimeError(f"An async function called exit({error.code!r}).") from error
-
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop())
+def start(who: str, awaitable: Awaitable[T]) -> Future[T]:
+    """Run what a user's async function has returned. `who` names the function, should it exit."""
+    return asyncio.run_coroutine_threadsafe(user_code.awaited(who, awaitable), _event_loop())
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole process: clients bind themselves to theirs, and a notebook's is busy."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="abreast-async", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            # A task that raises one of these stops the loop. The task keeps it too, for whoever awaits it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="abreast-async", daemon=True).start()
     return loop

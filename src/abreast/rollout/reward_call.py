@@ -1,17 +1,25 @@
-"""One call of a reward function: what it is given, and a check of what it returns."""
+"""One call of a reward function: what it is given, and a check of what it returns and logs."""
 
 import copy
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+import reprlib
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+import torch
+
+from abreast import user_code
 from abreast.errors import InputError
 from abreast.rollout import background
 
 Columns = dict[str, list[Any]]
+
+_LOGGED_NESTING = 32
 
 
 class RewardCall:
@@ -23,11 +31,15 @@ class RewardCall:
         self.name, self.rows = name, rows
         self.metrics: list[tuple[str, float]] = []
         self.extra: Columns = {}
-        # Copies, so that a function that edits its arguments changes nothing for the next, or for the data set.
-        own = {key: copy.deepcopy(columns[key]) for key in ("prompts", "completions", "completion_ids")}
+        who = f"The reward function {name}"
         tools = {"trainer_state": trainer_state, "log_metric": self._log_metric, "log_extra": self._log_extra}
-        self._result = function(**accepted(f"The reward function {name}", function, {**columns, **own, **tools}))
-        self.future: Future[Any] | None = background.start(self._result) if inspect.isawaitable(self._result) else None
+        taken = accepted(who, function, {**columns, **tools})
+        # Copies, so that a function that edits its arguments changes nothing for the next, or for the data set.
+        arguments = {key: value if key in tools else _copied(value) for key, value in taken.items()}
+        self._result = user_code.call(who, lambda: _exhausted(function(**arguments)))
+        self.future: Future[Any] | None = None
+        if inspect.isawaitable(self._result):
+            self.future = background.start(who, _exhausted_later(self._result))
 
     def rewards(self) -> list[float]:
         """With NaN for "no opinion"."""
@@ -38,13 +50,21 @@ class RewardCall:
         return rewards
 
     def _log_metric(self, name: str, value: float) -> None:
+        _require_name("log_metric", name)
+        if name.startswith("_"):
+            raise InputError(f"log_metric({name!r}, ...) is refused: names that start with _ are the log's own.")
         try:
             self.metrics.append((name, float(value)))
-        except (TypeError, ValueError):
-            raise InputError(f"log_metric({name!r}, ...) got {value!r}. Pass one number.") from None
+        except (TypeError, ValueError, OverflowError, RuntimeError):  # the last is torch's
+            raise InputError(f"log_metric({name!r}, ...) got {_brief(value)}. Pass one number.") from None
 
     def _log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.extra.setdefault(column, []).extend(values)
+        _require_name("log_extra", column)
+        if (listed := _listed(values)) is None:
+            raise InputError(
+                f"log_extra({column!r}, ...) got {_brief(values)}. Pass a list with a value for each completion."
+            )
+        self.extra.setdefault(column, []).extend(_loggable(column, value, _LOGGED_NESTING) for value in listed)
 
 
 def accepted(who: str, function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -61,19 +81,85 @@ def accepted(who: str, function: Callable[..., Any], arguments: dict[str, Any]) 
     return taken
 
 
+def _copied(value: Any) -> Any:
+    """A copy of containers and arrays, in which no two completions share one.
+
+    Other objects stay themselves: they may be environments, or hold a connection or a process.
+    """
+    if isinstance(value, str | int | float | None):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return copy.deepcopy(value) if isinstance(value, list | dict | set | bytearray | np.ndarray) else value
+
+
+def _exhausted(result: Any) -> Any:
+    """A generator runs the user's code only when it is read."""
+    return list(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
+
+
+async def _exhausted_later(result: Awaitable[Any]) -> Any:
+    return _exhausted(await result)
+
+
+def _listed(given: Any) -> list[Any] | None:
+    """None unless it holds values in an order."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    return None if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set) else list(values)
+
+
 def _checked(name: str, result: Any, rows: list[int]) -> list[float]:
     need = "Return a list with a number for each completion, or None where the function has no opinion."
     given = f"the {len(rows)} completions of row {', '.join(map(str, list(dict.fromkeys(rows))[:8]))}"
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set):
+    if (values := _listed(result)) is None:
         raise InputError(f"The reward function {name} returned a {type(result).__name__} for {given}. {need}")
-    values = list(values)
     if len(values) != len(rows):
         raise InputError(f"The reward function {name} returned {len(values)} rewards for {given}. {need}")
     rewards = []
     for row, value in zip(rows, values, strict=True):
         value = value.item() if hasattr(value, "shape") and math.prod(value.shape) == 1 else value
-        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-            raise InputError(f"The reward function {name} returned {value!r:.60} for a completion of row {row}. {need}")
+        if value is not None and not (isinstance(value, numbers.Real) and _fits_a_float(value)):
+            raise InputError(
+                f"The reward function {name} returned {_brief(value)} for a completion of row {row}. {need}"
+            )
         rewards.append(math.nan if value is None else float(value))
     return rewards
+
+
+def _require_name(function: str, name: Any) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        raise InputError(f"{function} got {_brief(name)} for a name. Pass printable text first, and then the value.")
+
+
+def _loggable(column: str, value: Any, levels: int) -> Any:
+    """A value that JSON holds, and so can go to the other ranks and into the log. Any other object gives its text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping | list | tuple) and not levels:
+        raise InputError(
+            f"log_extra({column!r}, ...) got a value that holds itself, or has over {_LOGGED_NESTING} levels."
+        )
+    if isinstance(value, Mapping):
+        return {_text(key): _loggable(column, item, levels - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_loggable(column, item, levels - 1) for item in value]
+    if isinstance(value, int) and not _fits_a_float(value):
+        return _brief(value)
+    return value if value is None or type(value) in (bool, int, float) else _text(value)
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _fits_a_float(number: Any) -> bool:
+    return bool(abs(number) <= sys.float_info.max)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, int) and not _fits_a_float(value):  # Python refuses to print thousands of digits
+        return f"a number of {value.bit_length():,} bits"
+    return " ".join(reprlib.repr(value).split())

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from abreast import user_code
 from abreast.data.keys import key
 from abreast.data.prompts import Prompt
 from abreast.model import loading
@@ -75,8 +76,9 @@ class Custom:
         self, policy: Policy, prompts: list[Prompt], keys: list[int], generations: int, deliver: Deliver
     ) -> None:
         records = [prompt.record for prompt in prompts for _ in range(generations)]
+        copies = [copy.deepcopy(record.fields["prompt"]) for record in records]
         with self.watch("rollout_func"):
-            output = self.function([copy.deepcopy(record.fields["prompt"]) for record in records])
+            output = user_code.call("rollout_func", self.function, copies)
         rows = [record.number for record in records]
         completions = from_rollout_func(output, rows, self.endings, loading.vocabulary(policy.model))
         for number in range(len(prompts)):

@@ -73,5 +73,5 @@ class Agent:
         columns = {key: value for key, value in row.items() if key != "environment" or not self.tasks.toolbox.routes}
         given = accepted(name, environment.reset, columns)
         with self.watch(name):
-            observation = call_now(environment.reset, copy.deepcopy(given))
+            observation = call_now(name, environment.reset, copy.deepcopy(given))
         return "" if observation is None else as_text(name, observation)

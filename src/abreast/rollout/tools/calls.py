@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abreast import threads
+from abreast import threads, user_code
 from abreast.data.fields import Messages
 from abreast.errors import InputError
 from abreast.rollout import background
@@ -71,9 +71,10 @@ def needs_main_thread(messages: Messages) -> str | None:
     return next((result["name"] for result in results if _WRONG_THREAD.search(result["content"])), None)
 
 
-def call_now(function: Tool, arguments: dict[str, Any]) -> Any:
-    value = function(**arguments)
-    return background.start(value).result() if inspect.isawaitable(value) else value
+def call_now(who: str, function: Tool, arguments: dict[str, Any]) -> Any:
+    """What a plain or async function returns."""
+    value = user_code.call(who, function, **arguments)
+    return background.start(who, value).result() if inspect.isawaitable(value) else value
 
 
 def _run(tools: dict[str, Tool], name: str, arguments: dict[str, Any], earlier: Callable[[], Any] | None) -> Outcome:
@@ -82,6 +83,8 @@ def _run(tools: dict[str, Tool], name: str, arguments: dict[str, Any], earlier: 
     if name not in tools:
         return Outcome({"error": f"Tool {name} not found."}, True)
     try:
-        return Outcome(call_now(tools[name], arguments), False)
-    except (Exception, SystemExit) as error:  # code that a model wrote may well call exit()
+        return Outcome(call_now(f"The tool {name}", tools[name], arguments), False)
+    except Exception as error:  # the model is shown it, and it is counted in tools/failure_frequency
+        if isinstance(exited := error.__cause__, SystemExit):  # code that a model wrote may well do so
+            return Outcome({"error": f"Tool {name} exited with status {exited.code or 0}."}, True)
         return Outcome({"error": str(error) or type(error).__name__}, True)

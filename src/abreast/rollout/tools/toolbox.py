@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
+from abreast import user_code
 from abreast.errors import InputError
 from abreast.rollout import background
 
@@ -19,7 +20,7 @@ class Kit:
     def __init__(self, tools: list[Tool], factory: Callable[[], Any] | None = None) -> None:
         self._tools = tools
         self._factory: Any = factory
-        self._idle = [factory()] if factory else []
+        self._idle = [self._make()] if factory else []
         sample = self._idle[0] if factory else None
         self.kind = type(sample)
         if factory and not callable(getattr(sample, "reset", None)):
@@ -34,13 +35,16 @@ class Kit:
 
     def borrow(self) -> Any:
         """An environment that no other completion is using."""
-        return self._idle.pop() if self._idle else self._factory()
+        return self._idle.pop() if self._idle else self._make()
 
     def give_back(self, environment: Any) -> None:
         self._idle.append(environment)
 
     def tools(self, environment: Any) -> dict[str, Tool]:
         return dict(zip(self._names, self._callables(environment), strict=True))
+
+    def _make(self) -> Any:
+        return user_code.call("environment_factory", self._factory)
 
     def _callables(self, environment: Any) -> list[Tool]:
         return [*self._tools, *(getattr(environment, name) for name in self._methods)]
