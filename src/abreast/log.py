@@ -17,7 +17,8 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
             kind = "warning: " if record.levelno >= logging.WARNING else ""
-            print(f"abreast: {kind}{record.getMessage()}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # it may be a file on a full disk, and a run is worth more than its log
+                print(f"abreast: {kind}{record.getMessage()}", file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("abreast")

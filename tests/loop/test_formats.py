@@ -31,4 +31,6 @@ def trainer(**config):
 def test_a_stored_checkpoint_goes_on_as_its_run_did(version):
     expected = json.loads((FORMATS / f"{version}/history.json").read_text())
     got = runs.outcome(trainer(), resume_from_checkpoint=FORMATS / f"{version}/checkpoint-3")
-    assert got.history == [pytest.approx(entry, rel=1e-3, abs=1e-6) for entry in expected]
+    # Later releases log more.
+    history = [{name: entry[name] for name in old} for entry, old in zip(got.history, expected, strict=True)]
+    assert history == [pytest.approx(entry, rel=1e-3, abs=1e-6) for entry in expected]

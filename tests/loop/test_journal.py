@@ -115,8 +115,8 @@ def test_an_evaluation_before_training_joins_its_own_runs_log_only():
 
 
 def test_a_log_that_cannot_be_written_is_reported_once_and_the_run_goes_on(caplog):
-    Path("out").write_text("a file")
-    assert runs.sft(max_steps=2).train().global_step == 2
+    block = runs.On(step_begin=lambda *_: Path("out/metrics.jsonl").mkdir(exist_ok=True))
+    assert runs.sft(arguments={"callbacks": [block]}, max_steps=2).train().global_step == 2
     assert caplog.text.count("metrics.jsonl could not be written") == 1
 
 

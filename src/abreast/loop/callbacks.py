@@ -6,6 +6,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from abreast import guard
+from abreast.log import logger
 from abreast.loop.stopwatch import Stopwatch
 from abreast.ranks.collectives import any_rank
 
@@ -35,8 +36,16 @@ class Callbacks:
         )
 
     def fire(self, event: str, **details: Any) -> None:
-        with guard.watch(f"callback {event}"):
-            self.control = getattr(self.handler, event)(self._args, self.state, self.control, **details)
+        try:
+            with guard.watch(f"callback {event}"):
+                self.control = getattr(self.handler, event)(self._args, self.state, self.control, **details)
+        except SystemExit:
+            # The script means it, so it stands. If other ranks go on, the guard ends them and names this one.
+            logger.warning(
+                f"A callback called exit() in {event}, after step {self.state.global_step}, so nothing more is saved. "
+                "To end training and go on with the script, set control.should_training_stop = True."
+            )
+            raise
 
     def agree(self) -> None:
         """A request that a callback made on any rank now stands on all."""

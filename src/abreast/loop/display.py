@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from rich.console import Console
@@ -57,7 +58,9 @@ class Display(TrainerCallback):
         if state.is_world_process_zero:
             shown = _headline(logs)
             rest = [name for name in logs if name not in shown and not any(detail in name for detail in _DETAILS)]
-            self._console.print(inert("  ".join([self._status(state, logs), *(_pair(name, logs) for name in rest)])))
+            line = "  ".join([self._status(state, logs), *(_pair(name, logs) for name in rest)])
+            with suppress(OSError):  # the output may be a file on a full disk
+                self._console.print(inert(line))
 
     def close(self) -> None:
         if self._bar:

@@ -27,14 +27,15 @@ class Journal(TrainerCallback):
         self._args = args
         self._early: list[str] | None = []  # the lines from before training
         self._owns = self._failed = False
+        self._file: os.stat_result | None = None  # as last written
 
     @property
     def _path(self) -> Path:
         return Path(self._args.output_dir, NAME)
 
     def write(self, entry: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-        line = _line({**entry, "_time": datetime.now(UTC).isoformat(timespec="seconds"), **notes})
         with self._writing():
+            line = _line({**entry, "_time": datetime.now(UTC).isoformat(timespec="seconds"), **notes})
             if self._early is not None:
                 self._early.append(line)
                 self._owns = self._owns or not self._path.exists()
@@ -44,7 +45,7 @@ class Journal(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.is_world_process_zero:
             return
-        early, self._early = self._early or [], None
+        early, self._early, self._file = self._early or [], None, None
         with self._writing():
             if early and self._owns:
                 self._path.unlink(missing_ok=True)
@@ -52,9 +53,9 @@ class Journal(TrainerCallback):
                 self._go_back(end)
             else:
                 self._make_way(_RECORDS[: 1 if state.global_step else None])
+            self._owns = True
             if not self._path.exists():
                 self._append([*map(_line, state.log_history)] if state.global_step else early)
-            self._owns = True
 
     def _own_part(self, state: Any) -> int | None:
         """A checkpoint from before the first entry shows whose the file is only by lying beside it."""
@@ -87,17 +88,38 @@ class Journal(TrainerCallback):
         return None
 
     def _append(self, lines: list[str]) -> None:
-        if lines:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a") as file:
-                file.writelines(lines)
+        """Write all of the lines or none, so that no later one is joined to a torn one."""
+        if not lines:
+            return
+        path = self._own_path()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        end = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a+b") as file:
+                self._file = os.fstat(file.fileno())
+                torn = end and os.pread(file.fileno(), 1, end - 1) != b"\n"
+                file.write("".join(["\n", *lines] if torn else lines).encode())
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, end)
+            raise
+
+    def _own_path(self) -> Path:
+        """A later run may have set the file aside while this trainer still logs, as a PPO loop of a script's does."""
+
+        def is_own(path: Path) -> bool:
+            return self._file is not None and path.exists() and os.path.samestat(self._file, path.stat())
+
+        if self._file is None or is_own(self._path):
+            return self._path
+        return next(filter(is_own, (shelf / NAME for shelf in folder.shelves(self._path.parent))), self._path)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         """A run is worth more than its log."""
         try:
             yield
-        except OSError as error:
+        except (OSError, ValueError, RecursionError) as error:
             if not self._failed:
                 logger.warning(f"{self._path} could not be written, and will lack entries: {error}.")
             self._failed = True

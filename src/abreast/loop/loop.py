@@ -8,10 +8,11 @@ from typing import Any
 from abreast import timing
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.loop import tokens
 from abreast.loop.callbacks import Callbacks
 from abreast.loop.feed import Batch, Feed, Order
 from abreast.loop.learner import Learner
-from abreast.loop.schedule import Schedule
+from abreast.loop.schedule import ENDLESS, Schedule
 from abreast.ranks.statistics import Statistics, Sum, combine, report
 
 
@@ -41,9 +42,13 @@ class Loop:
     evaluate: Callable[[], dict[str, float]]
     save: Callable[["Loop"], object]
     progress: Progress = field(default_factory=Progress)
+    # Digests of the "first" and the "last" batch, where the data set is not held whole.
+    tokens: dict[str, str] = field(default_factory=dict)
 
     def run(self) -> None:
+        stopped = self.callbacks.control.should_training_stop  # `on_train_begin` clears it
         self.callbacks.fire("on_train_begin")
+        self.callbacks.control.should_training_stop |= stopped
         if self.args.eval_on_start and not self.callbacks.state.global_step:
             self.evaluate()
         self.callbacks.agree()
@@ -54,10 +59,15 @@ class Loop:
             self._epoch()
             self.callbacks.fire("on_epoch_end")
             self._serve_requests()
+        self.learner.finish(cut_short=self.callbacks.state.global_step < self.schedule.steps < ENDLESS)
 
     def _epoch(self) -> None:
         progress = self.progress
         while batch := self._batch():
+            if batch.skipped:
+                self._note(batch)
+                progress.batch += 1
+                continue
             for part in range(progress.part, self.learner.method.steps_in(len(batch.items))):
                 if self._stopping() or self.callbacks.control.should_epoch_stop:
                     break
@@ -78,14 +88,23 @@ class Loop:
         with timing.phase("data"):
             return self.feed.batch(self.order, self.progress.epoch, self.progress.batch)
 
+    def _note(self, batch: Batch) -> None:
+        """Keep what a resume needs to know the batch again."""
+        self.progress.mark = batch.mark
+        if batch.mark:
+            self.tokens["last"] = tokens.digest(batch.items)
+            if (self.progress.epoch, self.progress.batch) == (0, 0):
+                self.tokens["first"] = self.tokens["last"]
+
     def _step(self, batch: Batch, part: int) -> None:
-        progress, tokens = self.progress, self.callbacks.state.num_input_tokens_seen
-        statistics, progress.latest, rows = self.learner.step(batch.items, part)
-        self.callbacks.stopwatch.count(self.callbacks.state.num_input_tokens_seen - tokens, statistics)
+        progress = self.progress
+        statistics, progress.latest, rows, processed = self.learner.step(batch.items, part)
+        self.callbacks.stopwatch.count(processed, statistics)
+        self._note(batch)
         progress.unlogged = combine([progress.unlogged, statistics])
         losses = {"train_loss": statistics["loss"]} if "loss" in statistics else {}
         progress.overall = combine([progress.overall, losses, {"rows": Sum(rows)}])
-        progress.mark, progress.part, progress.steps_in_epoch = batch.mark, part + 1, progress.steps_in_epoch + 1
+        progress.part, progress.steps_in_epoch = part + 1, progress.steps_in_epoch + 1
         if progress.part == self.learner.method.steps_in(len(batch.items)):
             progress.batch, progress.part = progress.batch + 1, 0
         self.callbacks.state.epoch = progress.epoch + progress.steps_in_epoch / (
@@ -111,8 +130,8 @@ class Loop:
         figures, self.progress.unlogged = report(self.progress.unlogged), {}
         if figures:
             loss = {"loss": figures["loss"]} if "loss" in figures else {}
-            tokens, times = self.callbacks.state.num_input_tokens_seen, self.callbacks.stopwatch.read()
-            self.log({**loss, **self.progress.latest, **figures, "num_tokens": tokens, **times})
+            seen, times = self.callbacks.state.num_input_tokens_seen, self.callbacks.stopwatch.read()
+            self.log({**loss, **self.progress.latest, **figures, "num_tokens": seen, **times})
 
     def _evaluate(self) -> None:
         metrics, state, name = self.evaluate(), self.callbacks.state, self.args.metric_for_best_model

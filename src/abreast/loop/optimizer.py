@@ -92,6 +92,22 @@ class Updater:
             "scheduler": self.scheduler.state_dict(),
         }
 
+    def require_same_kind(self, state: dict[str, Any]) -> None:
+        """Tell from a stored `state` alone whether another class of optimizer or scheduler wrote it."""
+        saved, own = state["groups"][0], self.optimizer.param_groups[0]
+        # Other libraries' optimizers may add settings as they run.
+        names = {*own, *saved} if type(self.optimizer).__module__.startswith("torch.optim") else set(own)
+        other = sorted(name for name in names - {"param_names"} if (name in own) != (name in saved))
+        # It is all that tells AdamW from Adam.
+        other += [name for name in ("decoupled_weight_decay",) if own.get(name) != saved.get(name)]
+        lacking = [name for name in self.scheduler.state_dict() if name[0] != "_" and name not in state["scheduler"]]
+        for part, differing in (("optimizer", other), ("scheduler", lacking)):
+            if differing:
+                raise InputError(
+                    f"The checkpoint's {part} is not this run's {type(getattr(self, part)).__name__}: they differ in "
+                    f"{differing[0]}. Use the same one, or start a new run by passing the checkpoint as the model."
+                )
+
     def restore(self, state: dict[str, Any]) -> None:
         numbers = {name: number for number, name in enumerate(self._names)}
         if [name for group in state["groups"] for name in group["params"]] != self._names:

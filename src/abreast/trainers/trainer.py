@@ -15,7 +15,7 @@ from abreast import guard, timing
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
-from abreast.loop.checkpoints import folder, run
+from abreast.loop.checkpoints import folder, output, restart, run
 from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
 from abreast.loop.loop import Loop
@@ -28,7 +28,7 @@ from abreast.model.reference import Reference
 from abreast.ranks import interrupts, shards
 from abreast.ranks.statistics import Statistics, Sum, combine, report
 from abreast.ranks.together import on_first, require_same, together
-from abreast.trainers import engines, options, resuming, setup
+from abreast.trainers import engines, identity, options, resuming, setup
 from abreast.trainers.accelerator import Accelerator
 from abreast.trainers.config import Config, Sizes
 from abreast.trainers.interface import Interface
@@ -84,6 +84,7 @@ class Trainer(Interface, ABC):
         if peft_config is not None or loading.has_adapter(self.model):
             self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
         self._place()
+        identity.require_same_on_all_ranks("compare the trainers", self._model_parts())
         self._callbacks.fire("on_init_end")
 
     @abstractmethod
@@ -132,7 +133,10 @@ class Trainer(Interface, ABC):
         self.args.validate()
         options.refuse_late_changes(self.args, self._settled)
         require_same("start training", _settings(self.args), "Give every rank the same config.")
-        loop, keeper = self._begin(run.locate(Path(self.args.output_dir), wanted))
+        with output.locked(Path(self.args.output_dir)):
+            return self._train(*self._begin(wanted))
+
+    def _train(self, loop: Loop, keeper: run.Keeper) -> TrainOutput:
         started, first_step = time.perf_counter(), self.state.global_step
         rows_before = loop.progress.overall.get("rows", Sum(0)).value
         with interrupts.listening(), self._home.training(), setup.deterministic_kernels(self.args.full_determinism):
@@ -186,17 +190,29 @@ class Trainer(Interface, ABC):
         """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
         self._home.save(self._network, self.processing_class, Path(output_dir or self.args.output_dir))
 
-    def _begin(self, checkpoint: Path | None) -> tuple[Loop, run.Keeper]:
-        args, data, engine = self.args, self._feed("train_dataset", self.train_dataset), self._engine()
+    def _model_parts(self) -> identity.Parts:
+        return identity.of_model(self._network, self.processing_class)
+
+    def _begin(self, wanted: bool | str | os.PathLike[str] | None) -> tuple[Loop, run.Keeper]:
+        """Make the loop, and put it where the `wanted` checkpoint stood."""
+        args, launch = self.args, restart.begin(Path(self.args.output_dir))
+        checkpoint = run.locate(Path(args.output_dir), wanted, launch)
+        data, engine = self._feed("train_dataset", self.train_dataset), self._engine()
         self._home.begin(engine.policy)
-        identity = resuming.identity(args, data, engine, {"method": self._config.__name__, **self._facts()})
-        sizes = (
-            resuming.continued_sizes(run.read_identity(checkpoint), identity, checkpoint)
-            if checkpoint
-            else args.sizes()
-        )
-        keeper = run.Keeper(args, self.processing_class, {**identity, "sizes": sizes._asdict()}, checkpoint)
-        self._sizes = sizes
+
+        optimizer = self._optimizer()
+        parts = self._model_parts() | identity.of_optimizer(optimizer, self._network)
+        given = self.lr_scheduler not in (None, self._own_scheduler)
+        parts["the scheduler"] = {"type": type(self.lr_scheduler).__name__ if given else "lr_scheduler_type's"}
+        now = resuming.describe(args, data, engine, {"method": self._config.__name__, **self._facts()}, parts)
+        identity.require_same_on_all_ranks("compare the runs", now["parts"], now["run"])
+        saved = run.read_identity(checkpoint) if checkpoint else {}
+        sizes = resuming.continued_sizes(saved, now, checkpoint) if checkpoint else args.sizes()
+        if checkpoint and now["tokens"] and saved.get("tokens") not in (None, now["tokens"]):
+            resuming.refuse_other_tokens(checkpoint, self.processing_class)
+        recorded = {**now, "sizes": sizes._asdict(), "launch": launch.record()}
+        keeper = run.Keeper(args, self.processing_class, recorded, checkpoint)
+        self._sizes, self.optimizer = sizes, optimizer
 
         order = feed.Order(sizes.items, args.order_seed if self._shuffles() else None, args.dataloader_drop_last)
         method = self._method(engine, sizes)
@@ -210,7 +226,10 @@ class Trainer(Interface, ABC):
         learner = Learner(args, method, engine, self._updater(length.steps), self._callbacks)
         loop = Loop(args, data, order, length, learner, self._callbacks, self.log, self.evaluate, keeper.save)
         if checkpoint:
-            run.restore(loop, checkpoint)
+            run.restore(loop, checkpoint, restarted=launch.restarted and launch.is_recorded_in(saved))
+            if not run.reads_the_same_tokens(loop, checkpoint):
+                resuming.refuse_other_tokens(checkpoint, self.processing_class)
+            logger.info(f"Resumed from {checkpoint}, after step {self.state.global_step}.")
         if args.save_strategy != "no":
             keeper.claim()
         return loop, keeper
@@ -223,6 +242,9 @@ class Trainer(Interface, ABC):
         batches = samples = 0
         with setup.deterministic_kernels(self.args.full_determinism):
             while batch := rows.batch(order, 0, batches):
+                if batch.skipped:
+                    batches += 1
+                    continue
                 step = method.evaluation(batch.items)
                 statistics = combine([statistics, engine.evaluate(step)])
                 batches, samples = batches + 1, samples + len(step.rows)
@@ -242,7 +264,8 @@ class Trainer(Interface, ABC):
         known = self._feeds.get(name)
         if known and known[0] is data:
             return known[1]
-        prepared = feed.prepare(name, data, self._recipe(evaluation=name != "train_dataset"))
+        recipe = self._recipe(evaluation=name != "train_dataset")
+        prepared = feed.prepare(name, data, recipe, skip=self.args.skip_bad_rows)
         # Data given to one call of `evaluate` must not push the trainer's own out.
         if any(data is own for own in (self.train_dataset, *_parts(self.eval_dataset).values())):
             self._feeds[name] = data, prepared
@@ -253,12 +276,16 @@ class Trainer(Interface, ABC):
             self._place()
         return self._home.engine(self._policy, evaluation=evaluation)
 
+    def _optimizer(self) -> Any:
+        return self.optimizer or make_optimizer(self._network, self.args, self._optimizer_kind)
+
     def _updater(self, steps: int) -> Updater:
         """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
-        if self.optimizer is None:
-            self.optimizer = make_optimizer(self._network, self.args, self._optimizer_kind)
+        self.optimizer = self._optimizer()
         if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
             self.lr_scheduler = self._own_scheduler = make_scheduler(self.optimizer, self.args, steps)
+        parts = identity.of_schedule(self.optimizer, self.lr_scheduler, self._network, steps)
+        identity.require_same_on_all_ranks("compare the optimizers", parts)
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
         return self._home.updater(self._network, self.optimizer, self.lr_scheduler)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from abreast.errors import InputError
-from abreast.log import logger
+from abreast.loop import tokens
 from abreast.loop.checkpoints import codec, folder
+from abreast.loop.checkpoints.restart import Launch
 from abreast.loop.loop import Loop, Progress
 from abreast.model import weights
 from abreast.ranks import shards, statistics
@@ -17,12 +18,14 @@ from abreast.ranks.together import on_first, together
 _COUNTERS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
 
 
-def locate(output_dir: Path, wanted: bool | str | os.PathLike[str] | None) -> Path | None:
-    """The checkpoint to resume from, verified. After torchrun has restarted the job, that is the newest."""
+def locate(output_dir: Path, wanted: bool | str | os.PathLike[str] | None, launch: Launch) -> Path | None:
+    """The checkpoint to resume from, verified. After torchrun has restarted the job, this call's own comes first."""
 
     def work() -> Path | None:
         newest = next(reversed(folder.found(output_dir).values()), None)
-        if newest and (wanted is True or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))):
+        if launch.restarted and (own := launch.newest(output_dir)):
+            path = own
+        elif newest and wanted is True:
             path = newest
         elif wanted is True:
             raise InputError(f"resume_from_checkpoint=True, but {output_dir} holds no checkpoint.")
@@ -105,14 +108,21 @@ def _state(loop: Loop) -> dict[str, Any]:
         "method": shards.gathered(loop.learner.method.state()),
         "callbacks": loop.callbacks.export(),
         "evaluation_due": loop.callbacks.control.should_evaluate,
+        "stop_due": loop.callbacks.control.should_training_stop,
+        "tokens": loop.tokens,
+        "health": vars(loop.learner.health),
         **({"loss_scale": vars(scale)} if scale else {}),
     }
 
 
-def restore(loop: Loop, path: Path) -> None:
-    """Put the loop where the checkpoint's run stood."""
+def restore(loop: Loop, path: Path, *, restarted: bool) -> None:
+    """Put the loop where the checkpoint's run stood. If it was `restarted`, a run that had stopped stays stopped."""
     run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
+    if "health" not in run:  # release 0.2.0 wrote it, and did not record the optimizer's class
+        loop.learner.updater.require_same_kind(run["optimizer"])
     weights.restore(loop.learner.engine.policy.model, path, folder.listed(path), shards.like)
+    vars(loop.learner.health).update(run.get("health", {"updates": saved["global_step"]}))
+    loop.tokens = run.get("tokens", {})
     loop.learner.updater.restore(run["optimizer"])
     loop.learner.method.restore(run["method"])
     if scale := loop.learner.engine.loss_scale:
@@ -126,19 +136,26 @@ def restore(loop: Loop, path: Path) -> None:
         beside = path.with_name(Path(best).name)  # the folder may have been moved
         state.best_model_checkpoint = str(beside) if beside.exists() else best
     loop.callbacks.control.should_evaluate = run["evaluation_due"]
+    loop.callbacks.control.should_training_stop = restarted and run.get("stop_due", False)
     if loop.args.restore_callback_states_from_checkpoint:
         loop.callbacks.restore(run["callbacks"])
-    _check_place(loop, path)
-    logger.info(f"Resumed from {path}, after step {state.global_step}.")
 
 
-def _check_place(loop: Loop, path: Path) -> None:
-    """A large data set is known only by a sample, so read again the batch that was used last."""
+def reads_the_same_tokens(loop: Loop, path: Path) -> bool:
+    """A large data set is known only by a sample, so read a batch of the restored run again. Other rows are an error.
+
+    It is the one that was used last, which a stream has to pass anyway; between epochs, the first.
+    """
     progress = loop.progress
     if progress.mark and progress.steps_in_epoch:
         batch = loop.feed.batch(loop.order, progress.epoch, progress.batch - (progress.part == 0))
         if batch is None or batch.mark != progress.mark:
             raise InputError(f"train_dataset has changed since {path} was saved: its last step read other rows.")
+        return loop.tokens.get("last") in (None, tokens.digest(batch.items))
+    if "first" in loop.tokens:
+        batch = loop.feed.batch(loop.order, 0, 0)
+        return batch is not None and loop.tokens["first"] == tokens.digest(batch.items)
+    return True
 
 
 def _plain(value: Any) -> Any:

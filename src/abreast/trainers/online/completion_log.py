@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from abreast.log import inert, shortened, transcript
+from abreast.log import inert, logger, shortened, transcript
 from abreast.loop.callbacks import Annotator
 from abreast.ranks import world
 from abreast.trainers.online.rollouts import Rollouts
@@ -25,7 +26,7 @@ Rows = list[dict[str, Any]]
 
 class CompletionLog(Annotator):
     def __init__(self, wanted: bool) -> None:
-        self._wanted = wanted
+        self._wanted, self._failed = wanted, False
         self._rows: dict[bool, Rows] = {False: [], True: []}
         self._sample: Rows = []
 
@@ -57,7 +58,13 @@ class CompletionLog(Annotator):
         self._sample = rows[:_SAMPLE]
         if rows and self._wanted:
             name = f"{'eval_' * evaluation}completions_{state.global_step:05d}.jsonl"
-            _save(Path(args.output_dir, "completions", name), state.global_step, rows)
+            try:
+                _save(Path(args.output_dir, "completions", name), state.global_step, rows)
+            except (OSError, TypeError, ValueError, RecursionError) as error:  # a run is worth more than its log
+                if not self._failed:
+                    folder = Path(args.output_dir, "completions")
+                    logger.warning(f"{folder / name} could not be written, and later ones may be missing: {error}.")
+                self._failed = True
             _tabulate(args, state.global_step, rows)
 
     def notes(self) -> dict[str, Any]:
@@ -76,8 +83,15 @@ class CompletionLog(Annotator):
 
 
 def _save(path: Path, step: int, rows: Rows) -> None:
+    """The file is whole, or it is not there."""
+    text = "".join(json.dumps({"format": FORMAT, "step": step, **row}, default=str) + "\n" for row in rows)
+    partial = path.with_name(".unfinished")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"format": FORMAT, "step": step, **row}, default=str) + "\n" for row in rows))
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _tabulate(args: Any, step: int, rows: Rows) -> None:
@@ -109,4 +123,5 @@ def _show(step: int, columns: list[str], cells: list[list[Any]]) -> None:
         texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         table.add_row(*(Text(inert(text, keep="\n\t")) for text in texts))
     if cells:
-        Console().print(table)
+        with suppress(OSError):  # the output may be a file on a full disk
+            Console().print(table)

@@ -6,11 +6,13 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from abreast.errors import InputError
+from abreast.loop.checkpoints import output
 from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
 from abreast.loop.optimizer import make_optimizer
@@ -126,7 +128,9 @@ class PPOTrainer(OnlineTrainer):
         rows = batch_size or self.args.max_rows_in_flight
         own = self._home.alone(self._engine().policy)
         serving = self._serving if self._server_is_current else None
-        responders = [Responder(own, self._sampling, rows, return_prompt, serving, self._served.note)]
+        # A response of the built-in sampler must not get a server's importance weights.
+        noting = {"note": self._served.note} if serving or not self.args.on_server else {}
+        responders = [Responder(own, self._sampling, rows, return_prompt, serving, **noting)]
         if generate_ref_response:
             responders.append(Responder(self._home.alone(self._reference.policy), self._sampling, rows, return_prompt))
         for responder in responders:
@@ -143,14 +147,13 @@ class PPOTrainer(OnlineTrainer):
         limits = loading.vocabulary(self._network), loading.context_limit(self._network)
 
         def read() -> list[Scored]:
-            mine = brought.read_samples(given, *limits)
-            return self._served.attach(mine) if self._serving else mine
+            return self._served.attach(brought.read_samples(given, *limits))
 
         samples = list(itertools.chain(*together("PPO step", read)))
         if not samples:
             raise InputError("step got no sample on any rank.")
         with setup.deterministic_kernels(self.args.full_determinism):
-            statistics, latest, _ = self._stepper().step(samples, 0)
+            statistics, latest, *_ = self._stepper().step(samples, 0)
         self._home.rest(everywhere=True)
         self._callbacks.fire("on_step_end")
         self._update_server()
@@ -211,10 +214,10 @@ class PPOTrainer(OnlineTrainer):
             raise InputError("train() and evaluate() need reward_funcs. Pass them, or call step() from your own loop.")
         return super()._feed(name, data)
 
-    def _begin(self, checkpoint: Any) -> Any:
+    def _begin(self, wanted: Any) -> Any:
         self._drop_unfinished_step()
         self._server_is_current = False  # train() sends weights only when it needs samples itself
-        return super()._begin(checkpoint)
+        return super()._begin(wanted)
 
     def _update_server(self) -> None:
         """For a loop of the script's own, whose `generate` may wait for no other rank."""
@@ -238,12 +241,13 @@ class PPOTrainer(OnlineTrainer):
                 raise InputError("lr_scheduler_type needs max_steps, since your own loop decides when to end. Set it.")
             engine: Engine[Policy] = self._engine()
             updater = self._updater(self.args.max_steps if self.args.max_steps > 0 else ENDLESS)
-            self._learner = Learner(
-                self.args, self._method(engine, self.args.sizes()), engine, updater, self._callbacks
-            )
+            method = self._method(engine, self.args.sizes())
             self.state.max_steps = ENDLESS
             self._display.shows_bar = False
-            self._callbacks.fire("on_train_begin")
+            # Nothing says when a script's own loop has ended, so it has the lock only while it takes the folder's log.
+            with output.locked(Path(self.args.output_dir)):
+                self._callbacks.fire("on_train_begin")
+            self._learner = Learner(self.args, method, engine, updater, self._callbacks)
         return self._learner
 
 
