@@ -2,17 +2,19 @@ import csv
 import gzip
 import io
 import json
+import re
 import time
 import unicodedata
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from abreast import InputError
 from abreast.data import files, rows
 from abreast.data.columns import STANDARD
+from abreast.data.files import decoding
 from abreast.data.files.objects import NESTING_LIMIT
 from abreast.data.files.text import ROW_LIMIT
 
@@ -40,7 +42,7 @@ def table(rows, header=("prompt", "completion"), **dialect):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_change_nothing(name, text, encoding, line_end):
-    assert read(name, text.replace("\n", line_end).encode(encoding)) == ROWS
+    assert read(name, re.sub("\n(?!again)", line_end, text).encode(encoding)) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,15 @@ def test_encodings_and_line_ends_change_nothing(name, text, encoding, line_end):
         table([{**row, "": ""} for row in ROWS], ("prompt", "completion", "")) + ",,\n,,\n",
         "Spring report,\n,\n" + CSV,
         "Messages\n" + CSV,
+        "Spring report, final\n" + CSV,
+        "Author,Kim\n" + CSV,
         "# Exported: May 1, 2024\n# By: it's \"us\n" + CSV,
         "sep=;\n" + table(ROWS, delimiter=";"),
         f"```csv\n{CSV}```\n",
         CSV.replace("NA\n", "NA\n\n   \n\ufeffprompt,completion\n").rstrip("\n"),
-        CSV.replace(",007", ", 007 "),
+        'prompt | completion\n"Café, s\'il vous plaît"| 007  \n"Say ""no""\nagain"| NA\nThe sky is   | " blue"\n',
         'prompt, completion\n"Café, s\'il vous plaît", 007\n"Say ""no""\nagain", NA\nThe sky is, " blue"\n',
         'prompt, completion\n"Café, s\'il vous plaît","007"\n"Say ""no""\nagain", NA\nThe sky is," blue"\n',
-        unicodedata.normalize("NFD", CSV),
     ],
 )
 def test_a_table_as_people_save_it(text):
@@ -75,7 +78,6 @@ def test_a_table_as_people_save_it(text):
         json.dumps({"version": 1, "data": ROWS}),
         "\n\n".join(json.dumps(row, indent=2) for row in ROWS),
         JSONL.replace("\n", ",\n  \n"),
-        json.dumps([{name: unicodedata.normalize("NFD", text) for name, text in row.items()} for row in ROWS]),
     ],
 )
 def test_json_as_people_save_it(text):
@@ -108,13 +110,81 @@ def test_a_row_knows_the_line_that_it_starts_on(caplog):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет, мир", "cp1251"), ("你好", "gbk"), ("こんにちは", "shift_jis"), ("Zażółć gęślą", "cp1250")],
+    [
+        ("Сегодня хорошая погода", "cp1251"),
+        ("今天天气很好", "gbk"),
+        ("こんにちは", "shift_jis"),
+        ("Zażółć gęślą", "cp1250"),
+    ],
 )
 def test_another_encoding_is_not_guessed_at_but_can_be_named(text, encoding):
-    content = f"one\n{text}\n".encode(encoding)
-    with pytest.raises(InputError, match=r"a\.txt, line 2: .*--dataset_encoding"):
+    content = (f"one\n{text}\n" * 5).encode(encoding)
+    with pytest.raises(InputError, match=r"a\.txt is not in UTF-8.*--dataset_encoding"):
         read("a.txt", content)
+    with pytest.raises(InputError, match=r"a\.txt, line 2: it is not in utf-8"):
+        read("a.txt", content, "utf-8")
     assert read("a.txt", content, encoding)[1] == {"text": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be", "utf-16-be", "latin-1"])
+def test_an_encoding_that_is_named_is_obeyed(encoding):
+    text = "ÿþ and Ã©"  # in Latin-1, these are UTF-16's mark and a letter in UTF-8
+    assert read("a.txt", text.encode(encoding), encoding) == [{"text": text}]
+
+
+def test_a_named_encoding_that_needs_a_mark_says_so():
+    with pytest.raises(InputError, match=r"a\.txt is not in utf-16: .*BOM"):
+        read("a.txt", "text".encode("utf-16-le"), "utf-16")
+
+
+@pytest.mark.parametrize("text", ["1\u00d72", "°C\n°C", "√2 ≈ 1.41", "a\x01b"])
+def test_utf_8_is_read_as_such_however_odd_it_looks(text, caplog):
+    assert "\n".join(row["text"] for row in read("a.txt", f"{text}\n")) == text
+    assert not caplog.text
+
+
+def test_a_guess_is_shown(caplog):
+    read("a.csv", CSV.encode("cp1252"))
+    assert "a.csv: it is read as cp1252, which gives" in caplog.text
+    assert "Café" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_the_sample_of_a_large_file_may_end_inside_a_character(encoding, monkeypatch):
+    for size in range(32, 96, 4):
+        monkeypatch.setattr(decoding, "SAMPLE", size)
+        assert read("a.txt", ("é漢😀 !\n" * 30).encode(encoding)) == [{"text": "é漢😀 !"}] * 30
+
+
+def test_what_follows_the_sample_must_be_in_its_encoding(monkeypatch):
+    monkeypatch.setattr(decoding, "SAMPLE", 64)
+    with pytest.raises(InputError, match=r"line 41: it is not in utf-8.*--dataset_encoding"):
+        read("a.txt", ("one\n" * 40 + "déjà vu").encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("cell", "warning"),
+    [
+        ("    return 1 ", "a.csv, line 2: a cell has spaces at both ends"),
+        ("one\r\ntwo", "a.csv, line 2: a cell holds a carriage return"),
+        (unicodedata.normalize("NFD", "déjà"), "a.csv, line 2: accents are stored apart"),
+    ],
+)
+def test_what_may_be_an_accident_is_kept_and_told_of_once(cell, warning, caplog):
+    written = [{"prompt": "a", "completion": cell}] * 2
+    assert read("a.csv", table(written)) == written
+    assert [warning in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("header", ["prompt,completion", "prompt, completion", "prompt , completion"])
+def test_a_quoted_cell_is_exact_under_any_header(header):
+    found = read("a.csv", f'{header}\n"def ""f"": ", "    return 1 "\n')
+    assert found == [{"prompt": 'def "f": ', "completion": "    return 1 "}]
+
+
+def test_a_code_fence_is_a_row_unless_it_closes_one_above_the_header():
+    expected = [{"text": text} for text in ("```", "a", "```")]
+    assert read("a.csv", "text\n```\na\n```\n") == read("a.csv", "```csv\ntext\n```\na\n```\n```\n\n") == expected
 
 
 @pytest.mark.parametrize(
@@ -127,8 +197,6 @@ def test_another_encoding_is_not_guessed_at_but_can_be_named(text, encoding):
         ("a.csv", CSV + '"one,two\nthree,four\n', "line 6: a quote opens"),
         ("a.csv", CSV + '"No" he said,two\n', "line 6: a cell goes on after its closing quote"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
-        ("a.csv", CSV.encode() + "déjà,vu\n".encode("cp1252"), "line 6: it is not in utf-8"),
-        ("a.csv", CSV.encode("cp1252") + "déjà,vu\n".encode(), "line 6: it is not in windows-1252"),
         ("a.jsonl", JSONL + "{'text': 1}\n" + JSONL, "line 4: it is not JSON"),
         ("a.jsonl", JSONL + '{"text": "a"\n' + JSONL, "line 4: it is not JSON. .* in line 5"),
         ("a.jsonl", JSONL + '{"text": "a', "line 4: it is not JSON. Unterminated"),
@@ -172,8 +240,10 @@ def test_nesting_has_a_limit():
             read("a.jsonl", nested(levels))
 
 
-cells = st.text("ab0é漢 ,;|\t\n\"'\\{[#", min_size=1, max_size=12).filter(lambda text: text.strip() and text[-1] != " ")
-tables = st.lists(st.builds(lambda a, b: {"prompt": a, "completion": b}, cells, cells), min_size=1, max_size=5)
+_BITS = [*"ab0é漢😀 ,;|\t\n\r\"'\\{[#\u00d7\u0301\u2028", "\r\n", ", ", "    ", "```", "text", "input", "NA"]
+cells = st.lists(st.sampled_from(_BITS), min_size=1, max_size=6).map("".join)
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+HEADERS = [("prompt", "completion"), ("text",), ("id", "chosen", "rejected"), ("q", "a")]
 
 
 @pytest.fixture(scope="module")
@@ -181,10 +251,22 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
 
 
-@given(tables, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), st.booleans())
-def test_what_a_csv_writer_wrote_is_read_back(folder, written, separator, quoting, wide):
-    text = table(written, delimiter=separator, quoting=quoting)
-    assert read(folder / "a.csv", text.encode("utf-16" if wide else "utf-8")) == written
+@settings(max_examples=400)
+@given(st.data(), st.sampled_from(HEADERS), st.sampled_from(",;\t|"), st.booleans(), encodings)
+def test_what_a_csv_writer_wrote_is_read_back(folder, data, header, separator, quote_all, encoding):
+    rows = st.tuples(*[cells] * len(header)).map(lambda row: dict(zip(header, row, strict=True)))
+    # White space alone, outside quotes, is a blank line.
+    rows = rows.filter(lambda row: quote_all or "".join(row.values()).strip())
+    written = data.draw(st.lists(rows, min_size=1, max_size=5))
+    quoting = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+    text = table(written, header, delimiter=separator, quoting=quoting)
+    assert read(folder / "a.csv", text.encode(encoding)) == written
+
+
+@given(st.lists(st.fixed_dictionaries({"text": cells | st.text()}), min_size=1), st.booleans(), encodings)
+def test_what_a_json_writer_wrote_is_read_back(folder, written, escaped, encoding):
+    text = "".join(json.dumps(row, ensure_ascii=escaped) + "\r\n" for row in written)
+    assert read(folder / "a.jsonl.gz", gzip.compress(text.encode(encoding))) == written
 
 
 values = st.recursive(
@@ -229,5 +311,23 @@ def test_rows_may_be_spaced_under_a_header_that_is_not():
     ]
 
 
-def test_a_row_that_holds_a_columns_name_is_not_the_header():
-    assert read("a.csv", "question,answer\nWhich file holds it?,text\nWhy?,So.\n")[0]["answer"] == "text"
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("q,a\nWhich file holds it?,text\n", {"q": "Which file holds it?", "a": "text"}),
+        ("q, a\nWhat is NLP input?, text\n", {"q": "What is NLP input?", "a": "text"}),
+        ("q, a\nWhat is NLP input?,text\n", {"q": "What is NLP input?", "a": "text"}),
+        ("q, a\nprose, text\n", {"q": "prose", "a": "text"}),
+        ('q,a\n"Fill in:\ninput,output\n",b\n', {"q": "Fill in:\ninput,output\n", "a": "b"}),
+        ("q,a\nup,down\nhot,cold\nwet,dry\ninput,output\n", {"q": "up", "a": "down"}),
+        ("word\none\ntwo\nthree\ntext\nfour\n", {"word": "one"}),
+        ("text\nsome;input\nmore\n", {"text": "some;input"}),
+        ("Messages\nid;text\n1;a\n", {"id": "1", "text": "a"}),
+        ("Spring report, final\nid,text\n1,a\n", {"id": "1", "text": "a"}),
+        ("Author,Kim\n\nid,text\n1,a\n", {"id": "1", "text": "a"}),
+        ("Exported,2024-05-01\nid,text\n1,a\n", {"id": "1", "text": "a"}),
+        ("# By us, today\nq,a\n1,b\n", {"q": "1", "a": "b"}),
+    ],
+)
+def test_the_header_is_told_from_titles_and_from_rows_that_hold_a_columns_name(text, first):
+    assert read("a.csv", text)[0] == first

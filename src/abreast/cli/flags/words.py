@@ -13,7 +13,7 @@ _LONGEST_FILE = 2**20  # characters, also with its aliases written out
 _TAG = "tag:yaml.org,2002:"
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 # Mappings of text to text, in which YAML would make 7 of `007`, and False of `no`.
-_TEXT_TO_TEXT = ("env", "columns")
+_TEXT_TO_TEXT = ("env", "columns", "speakers")
 _OTHER_NAMES = {
     "reward_funcs": "reward",
     "nproc_per_node": "processes",
@@ -88,7 +88,7 @@ def from_yaml(path: Path) -> list[Given]:
 
 def _text(path: Path) -> str:
     lines, size = [], 0
-    for _, line in decoding.pieces(path, None, _LONGEST_FILE):
+    for _, line in decoding.pieces(path, None, _LONGEST_FILE, decoding.Warnings()):
         lines.append(line)
         if (size := size + len(line)) > _LONGEST_FILE:
             raise InputError(f"{path} has over {_LONGEST_FILE:,} characters, so it cannot be a file of settings.")

@@ -1,35 +1,30 @@
-"""A file's bytes to text, in whichever encoding it was saved."""
+"""A file's bytes to lines of text."""
 
 import codecs
 import gzip
 import io
+import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from abreast.errors import InputError
 from abreast.log import logger
 
-# UTF-32's marks come first, since one of them starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_WESTERN = "windows-1252"
+SAMPLE = 2**23  # bytes at the start of a file, by which its encoding is told
+# Other code pages cannot be told apart reliably, so they must be named.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+_MOST_CHAOS = 0.2  # charset-normalizer's usual limit
 _UNDECODED = re.compile("[\udc00-\udcff]")
-# What other encodings turn into when they are read as Windows-1252.
-_GARBLED = re.compile(
-    r"""
-    [\udc00-\udcff] | [¡-ª¬-º¼-ÿ]{4} | [^\x00-\x7f]{6} | \b[À-ÖØ-öø-ÿ]{2,}\b   # no such byte, or too many accents
-    | [A-Za-zÀ-ÿ][¡-¬¯±³µ¶¸¹¼-¿‚ƒ†‡ˆ‰÷×]+[A-Za-zÀ-ÿ]                     # a sign inside a word
-    | [ÂÃ][\xa0-¿] | â€                                                  # UTF-8
-    """,  # noqa: RUF001
-    re.VERBOSE,
+_LOOSE_ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")
+_OF_ACCENTS = (
+    "accents are stored apart from their letters. They are kept so, and may give other tokens than the usual form. "
+    "If that is not meant, normalise the file to NFC."
 )
 _NAME_IT = "Save the file as UTF-8, or name its encoding, as in --dataset_encoding gbk."
 
@@ -42,52 +37,67 @@ def _escape(error: Any) -> tuple[str, int]:
 codecs.register_error("abreast.escape", _escape)
 
 
-def pieces(path: Path, encoding: str | None, longest: int) -> Iterator[tuple[int, str]]:
-    """Each line, with its number and "\\n" for any line end. One of over `longest` characters comes in pieces."""
+class Warnings:
+    """Gives each warning once for a file, however often a stream reads that."""
+
+    def __init__(self) -> None:
+        self._given: set[tuple[Path, str]] = set()
+
+    def once(self, path: Path, place: str, warning: str) -> None:
+        if (path, warning) not in self._given:
+            self._given.add((path, warning))
+            logger.warning(f"{place}: {warning}")
+
+
+def pieces(
+    path: Path, encoding: str | None, longest: int, warnings: Warnings, *, verbatim: bool = False
+) -> Iterator[tuple[int, str]]:
+    """Each line, with its number. One of over `longest` characters comes in pieces.
+
+    Unless `verbatim`, any line end is "\\n", and no line starts with a byte-order mark, as where files were joined.
+    """
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            decoder, number = _Decoder(path, _evident(raw.peek(512)[:512]) or encoding), 1
-            with io.TextIOWrapper(raw, decoder.encoding or "utf-8", "abreast.escape") as stream:
-                while piece := stream.readline(longest):
-                    # Files that were joined end to end have a byte-order mark at each join.
-                    yield number, decoder.checked(number, piece).removeprefix("\ufeff")
-                    number += piece.endswith("\n")
+        with io.BufferedReader(_open(path), SAMPLE) as raw:
+            encoding = encoding or _detected(path, raw.peek(), warnings)
+            stream = io.TextIOWrapper(raw, encoding, "abreast.escape", newline="" if verbatim else None)
+            number = 1
+            while piece := stream.readline(longest):
+                if not piece.isascii():
+                    if _UNDECODED.search(piece):
+                        raise InputError(f"{path}, line {number}: it is not in {encoding}. {_NAME_IT}")
+                    if _LOOSE_ACCENT.search(piece) and not unicodedata.is_normalized("NFC", piece):
+                        warnings.once(path, f"{path}, line {number}", _OF_ACCENTS)
+                yield number, piece if verbatim else piece.removeprefix("\ufeff")
+                number += piece.endswith(("\n", "\r"))
+    except UnicodeError as error:
+        raise InputError(f"{path} is not in {encoding}: {error}. {_NAME_IT}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _evident(start: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    return None if abs(odd - even) <= len(start) / 8 else "utf-16-le" if odd > even else "utf-16-be"
+def _open(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb", buffering=0)
 
 
-class _Decoder:
-    """Where the encoding is not known, the first line that is not ASCII settles it."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path, self.encoding, self._guessed = path, encoding, False
-
-    def checked(self, number: int, line: str) -> str:
-        if line.isascii():
-            return line
-        place, undecoded = f"{self._path}, line {number}", _UNDECODED.search(line)
-        if self.encoding is None and undecoded:
-            line = _western(place, line)
-            self.encoding, self._guessed = _WESTERN, True
-            word = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", line)[0]
-            logger.warning(f"{place} is not UTF-8, so the file is read as {_WESTERN}, which gives {word!r}.")
-        elif self._guessed and undecoded:
-            line = _western(place, line)
-        elif self._guessed or undecoded:
-            raise InputError(f"{place}: it is not in {self.encoding}, as the rest is. Save the whole file as UTF-8.")
-        self.encoding = self.encoding or "utf-8"
-        return line
+def _detected(path: Path, start: bytes, warnings: Warnings) -> str:
+    sample = _whole_characters(start) if len(start) == SAMPLE else start
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf)
+    # Its scores alone would garble some UTF-8: a multiplication sign looks more chaotic than its two bytes in cp1252.
+    sure = (match for match in matches if match.bom or (match.encoding == "utf_8" and b"\0" not in sample))
+    if match := next(sure, None):
+        return match.encoding.replace("_", "-")
+    if (match := matches.best()) is None or match.chaos >= _MOST_CHAOS:
+        raise InputError(f"{path} is not in UTF-8, UTF-16, UTF-32 or Windows-1252. {_NAME_IT}")
+    name, text = match.encoding.replace("_", "-"), str(match)
+    at = odd.start() if (odd := re.search(r"[^\x01-\x7f]", text)) else 0
+    shown = text[max(0, at - 15) : at + 25]
+    warnings.once(
+        path, str(path), f"it is read as {name}, which gives {shown!r}. If that is wrong, use --dataset_encoding."
+    )
+    return name
 
 
-def _western(place: str, line: str) -> str:
-    line = line.encode("utf-8", "surrogateescape").decode(_WESTERN, "abreast.escape")
-    if garbled := _GARBLED.search(line):
-        raise InputError(f"{place}: it is not UTF-8, and {_WESTERN} would give {garbled[0][:20]!r}. {_NAME_IT}")
-    return line
+def _whole_characters(start: bytes) -> bytes:
+    """Cut where a character ends in UTF-8, UTF-16 and UTF-32 alike: after an ASCII byte that is in no surrogate."""
+    ends = (end for end in range(len(start), 0, -4) if start[end - 1] < 0x80 and start[end - 2] >> 3 != 0b11011)
+    return start[: next(ends, 0)]

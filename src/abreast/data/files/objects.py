@@ -8,7 +8,7 @@ from typing import Any
 
 from abreast.data.columns import folded
 from abreast.data.files import decoding
-from abreast.data.files.text import ROW_LIMIT, Reading, composed, too_long
+from abreast.data.files.text import ROW_LIMIT, Reading, too_long
 from abreast.data.located import Located
 from abreast.errors import InputError
 
@@ -54,7 +54,7 @@ class _Cursor:
     """A place in a file, with as much of the text after it as has been needed."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
-        self._path, self._pieces = path, decoding.pieces(path, reading.encoding, ROW_LIMIT)
+        self._path, self._pieces = path, decoding.pieces(path, reading.encoding, ROW_LIMIT, reading.warnings)
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=_object)
 
@@ -88,7 +88,8 @@ class _Cursor:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
-                return _tidied(value, NESTING_LIMIT), end - self._at
+                _limit_nesting(value, NESTING_LIMIT)
+                return value, end - self._at
             except json.JSONDecodeError as error:
                 unfinished = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._text)
                 if unfinished and len(self._text) - self._at > ROW_LIMIT:
@@ -129,11 +130,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return seen
 
 
-def _tidied(value: Any, levels: int) -> Any:
-    if not isinstance(value, list | dict):
-        return composed(value) if isinstance(value, str) else value
-    if not levels:
-        raise InputError(_TOO_DEEP)
-    if isinstance(value, list):
-        return [_tidied(item, levels - 1) for item in value]
-    return {name: _tidied(item, levels - 1) for name, item in value.items()}
+def _limit_nesting(value: Any, levels: int) -> None:
+    if isinstance(value, list | dict):
+        if not levels:
+            raise InputError(_TOO_DEEP)
+        for item in value.values() if isinstance(value, dict) else value:
+            _limit_nesting(item, levels - 1)

@@ -1,9 +1,7 @@
 """What all readers share; and plain text, with a row on each line."""
 
-import re
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from abreast.data.files import decoding
@@ -11,7 +9,6 @@ from abreast.data.located import Located
 from abreast.errors import InputError
 
 ROW_LIMIT = 2**24  # characters
-_LOOSE_ACCENTS = re.compile(r"\w[\u0300-\u036f\u3099\u309a]+")
 
 
 @dataclass(frozen=True)
@@ -21,24 +18,20 @@ class Reading:
     encoding: str | None = None
     expected: frozenset[str] = frozenset()
     plain: str = "text"
+    warnings: decoding.Warnings = field(default_factory=decoding.Warnings)
 
 
 def read(path: Path, reading: Reading) -> Iterator[Located]:
     for number, line in lines(path, reading):
         if line.strip():
-            yield Located(f"{path}, line {number}", {reading.plain: composed(line.rstrip())})
+            yield Located(f"{path}, line {number}", {reading.plain: line.rstrip()})
 
 
-def lines(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
-    for number, line in decoding.pieces(path, reading.encoding, ROW_LIMIT + 1):
+def lines(path: Path, reading: Reading, *, verbatim: bool = False) -> Iterator[tuple[int, str]]:
+    for number, line in decoding.pieces(path, reading.encoding, ROW_LIMIT + 1, reading.warnings, verbatim=verbatim):
         if len(line) > ROW_LIMIT:
             raise too_long(f"{path}, line {number}")
         yield number, line
-
-
-def composed(text: str) -> str:
-    """Join accents to their letters. Stored apart, they look the same and give other tokens."""
-    return text if text.isascii() else _LOOSE_ACCENTS.sub(lambda found: unicodedata.normalize("NFC", found[0]), text)
 
 
 def too_long(place: str) -> InputError:
