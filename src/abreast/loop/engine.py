@@ -14,7 +14,7 @@ from abreast.data import plan
 from abreast.data.keys import key, seeded
 from abreast.data.sequence import Row
 from abreast.loop.gradients import FixedPointSum, FloatSum, GradientSum
-from abreast.loop.passes import Passes
+from abreast.loop.passes import Passes, on_host
 from abreast.loop.scaling import LossScale
 from abreast.loop.step import Loss, Step
 from abreast.model.network import Network
@@ -53,7 +53,10 @@ class Engine(Generic[N]):
     def survey(
         self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Any], T], policy: Network | None = None
     ) -> list[T]:
-        """A pass without gradients. All ranks get what `read` makes of each micro-batch, in the plan's order."""
+        """A pass without gradients. All ranks get what `read` makes of each micro-batch, in the plan's order.
+
+        Tensors among that come as arrays, so that no micro-batch waits for the device.
+        """
         network = policy or self.policy
         units, hands = self._plan(rows)
 
@@ -61,7 +64,7 @@ class Engine(Generic[N]):
             found: dict[int | None, list[T]] = defaultdict(list)
             with network.running(learn=False):
                 self._run(Passes(network, rows, units, lambda unit, *scored: found[unit].append(read(*scored))), hands)
-            return {unit: found[unit] for unit in hands[world.rank()]}
+            return {unit: on_host(found[unit]) for unit in hands[world.rank()]}
 
         with phase("survey"):
             digest = _digest(rows, units, hands)
@@ -69,7 +72,7 @@ class Engine(Generic[N]):
 
     def evaluate(self, step: Step) -> Statistics:
         def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
-            return combine([_figures(step.loss(numbers, scores))])
+            return _figures(step.loss(numbers, scores))
 
         return _totals(step, self.survey("merge statistics", step.rows, read), step.weight)
 

@@ -1,5 +1,6 @@
 """Sampling and scoring a batch of prompts between the ranks. A group stays on one rank, so rewards see it whole."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -135,7 +136,7 @@ class Collector:
         """What reward functions get for a group."""
         fields = prompt.record.fields
         return {
-            **{name: [fields.get(name)] * len(group) for name in columns},
+            **{name: [_copied(fields.get(name)) for _ in group] for name in columns},
             **{name: [completion.extra[name] for completion in group] for name in group[0].extra},
             "prompts": [one.dialogue.prompt if one.dialogue else fields["prompt"] for one in group],
             "completions": [one.dialogue.messages if one.dialogue else self._reply(prompt, one) for one in group],
@@ -145,6 +146,14 @@ class Collector:
     def _reply(self, prompt: Prompt, completion: Completion) -> Any:
         text = self.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
         return text if isinstance(prompt.record.fields["prompt"], str) else [{"role": "assistant", "content": text}]
+
+
+def _copied(value: Any) -> Any:
+    """So that a reward function cannot change the user's row. A live thing, such as a connection, has no copy."""
+    try:
+        return copy.deepcopy(value)
+    except TypeError:
+        return value
 
 
 def _as_shown(prompt: Prompt, completion: Completion) -> Prompt:
