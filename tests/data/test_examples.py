@@ -112,7 +112,7 @@ def test_ready_tokens(row, expected):
         ({"question": "a", "text": None}, {}, r"'question', 'text' \(empty\).*'messages', 'prompt' with 'completion'"),
         ({"text": 3}, {}, "'text' holds 3, where text"),
         ({"text": "a\ud83d"}, {}, "broken character"),
-        ({"prompt": "a", "completion": CHAT}, {}, "'completion' holds"),
+        ({"prompt": "a", "completion": CHAT}, {}, "'completion' holds a conversation that does not say"),
         ({"messages": [{"content": "a"}]}, {}, r"'messages\[0\]'"),
         ({"messages": [{"role": "user"}]}, {}, r"'messages\[0\].content' holds None"),
         ({"messages": CHAT, "tools": "{"}, {}, "'tools' is not JSON"),

@@ -17,7 +17,7 @@ CALLS = {
         "<key={{ key }}>{{ value }}</key>{% endfor %}</call>{% endfor %}"
     ),
     "bare": '{"name": "{{ calls[0].function.name }}", "parameters": {{ calls[0].function.arguments | tojson }}}',
-    "python": "{% for c in calls %}!{{ c.function.name }}(**{{ c.function.arguments }}){% endfor %}",
+    "python": "{% for c in calls %}!{{ c.function.name }}(**{{ c.function.arguments | dictsort }}){% endfor %}",
 }
 KINDS = {"a": {"type": "integer"}, "b": {"type": "string"}}
 SCHEMAS = [{"function": {"name": "add", "parameters": {"properties": KINDS}}}]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from abreast.data import fields
+from abreast import user_code
+from abreast.data import answers, conversation, fields
 from abreast.data.sequence import Row, Sequence, common_length, trained_from
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -30,7 +31,7 @@ class Examples:
 
     def encode(self, row: dict[str, Any], length: int | None = None, *, keep_end: bool = False) -> Row:
         """`length` and `keep_end` say how the row will be truncated, so that a very long one is not held whole."""
-        held = fields.present(row)
+        held = fields.present(answers.from_openai(row))
         if "input_ids" in held:
             if self.formatter:
                 raise InputError("it has 'input_ids' already, so `formatting_func` cannot apply. Remove one of them.")
@@ -41,7 +42,9 @@ class Examples:
 
     def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Masked:
         if self.formatter:
-            return self._text(fields.text("formatting_func(row)", self.formatter(row)))
+            return self._text(
+                fields.text("formatting_func(row)", user_code.call("formatting_func", self.formatter, row))
+            )
         # A text column wins if it was asked for by name, and over the `conversations` that it is often made from.
         has_text = self.text_field in held
         if not has_text or self.text_field == "text":
@@ -50,7 +53,7 @@ class Examples:
             name = "messages" if has_text or "messages" in held else "conversations"
             if name in held:
                 self._need_no_completion()
-                return self._chat(fields.messages(name, held[name]), np.zeros(0), fields.template_options(held))
+                return self._chat([], answers.opened(held, conversation.messages(name, held[name])), held)
         if has_text:
             return self._text(fields.text(self.text_field, held[self.text_field]))
         raise fields.wrong_columns(row, f"{self.text_field!r}, 'messages', 'prompt' with 'completion', or 'input_ids'")
@@ -61,22 +64,18 @@ class Examples:
         ids = self.encoder.plain(text, close=True)
         return ids, np.ones(len(ids), bool)
 
-    def _pair(self, held: Mapping[str, Any]) -> Masked:
-        prompt = fields.text_or_messages("prompt", held["prompt"])
-        if isinstance(prompt, str):
-            self._need_no_assistant()
-            ids = self.encoder.plain(prompt + fields.text("completion", held["completion"]), close=True)
-            return ids, self._after(self.encoder.plain(prompt), ids)
-        options = fields.template_options(held)
-        conversation = prompt + fields.messages("completion", held["completion"])
-        return self._chat(conversation, self.encoder.chat(prompt, reply=True, **options), options)
+    def _pair(self, held: dict[str, Any]) -> Masked:
+        prompt, (completion,) = answers.read(held, ("completion",))
+        if not isinstance(prompt, str):
+            return self._chat(prompt, completion, held)
+        self._need_no_assistant()
+        ids = self.encoder.plain(prompt + completion, close=True)
+        return ids, self._after(self.encoder.plain(prompt), ids)
 
-    def _chat(self, messages: fields.Messages, prompt: np.ndarray, options: dict[str, Any]) -> Masked:
-        ids = self.encoder.chat(messages, **options)
-        trained = self._after(prompt, ids)
-        if self.assistant_only:
-            trained &= self.encoder.assistant_mask(messages, **options)
-        return ids, trained
+    def _chat(self, prompt: fields.Messages, rest: fields.Messages, held: dict[str, Any]) -> Masked:
+        first, options = 0 if self.completion_only is False else len(prompt), fields.template_options(held)
+        ids, mask, before = self.encoder.lesson(prompt + rest, first, options, assistant_only=self.assistant_only)
+        return ids, mask & self._after(self.encoder.ids(before), ids) if first else mask
 
     def _after(self, prompt: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """A token that straddles the boundary differs from the prompt's own, and so is trained."""

@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from abreast.data import cells, fields
-from abreast.data.columns import Columns, listed
+from abreast.data import answers, cells, conversation, fields
+from abreast.data.columns import Columns, listed, propose
 from abreast.data.located import BadRowError, Located
 from abreast.errors import InputError
 
@@ -28,7 +28,7 @@ class Forms:
 
     def __call__(self, given: Located) -> Located:
         try:
-            row = self._without_rivals(self.columns.named(given))
+            row = self._without_rivals(self._from_openai(self.columns.named(given)))
             row = cells.parsed(row, self._used(row))
             if self._is_foreign(row):
                 row = self._from_conversation(row) or self._from_alpaca(row) or row
@@ -43,6 +43,13 @@ class Forms:
     @functools.cached_property
     def _names(self) -> frozenset[str]:
         return frozenset(name for form in self.accepted for name in form)
+
+    def _from_openai(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A method that learns from one answer takes the preferred one."""
+        usual = answers.from_openai(row)
+        if usual is not row and "chosen" not in self._names and usual.get("completion") is None:
+            return usual | {"completion": usual.get("chosen")}
+        return usual
 
     def _used(self, row: dict[str, Any]) -> frozenset[str]:
         """The columns that the trainer will read. Others go to reward functions as they are."""
@@ -71,14 +78,14 @@ class Forms:
         name = "conversations" if row.get("messages") is None else "messages"
         if row.get(name) is None:
             return None
-        turns = _opened(row, fields.messages(name, row[name]))
+        turns = answers.opened(row, conversation.messages(name, row[name]))
         if name in self._names:
             return row | {name: turns}
         if row.get("prompt") is not None:
             return None
-        answers = {side: _said("assistant", row[side]) for side in _ANSWERS if row.get(side) is not None}
-        if answers or turns[-1]["role"] != "assistant" or len(turns) == 1:
-            return row | answers | {"prompt": turns}
+        said = {side: _said("assistant", row[side]) for side in _ANSWERS if row.get(side) is not None}
+        if said or turns[-1]["role"] != "assistant" or len(turns) == 1:
+            return row | said | {"prompt": turns}
         return row | {"prompt": turns[:-1], "completion": turns[-1:]}
 
     def _from_alpaca(self, row: dict[str, Any]) -> dict[str, Any] | None:
@@ -90,38 +97,34 @@ class Forms:
         if self.as_chat is False:
             before = [fields.text("system", row.get("system") or ""), *(turn["content"] for turn in _history(row))]
             return answered | {"prompt": "".join(f"{part}\n\n" for part in (*before, request) if part)}
-        return self._as_chat(answered | {"prompt": _opened(row, _history(row) + _said("user", request))})
+        return self._as_chat(answered | {"prompt": answers.opened(row, _history(row) + _said("user", request))})
 
     def _as_chat(self, row: dict[str, Any]) -> dict[str, Any]:
         spoken = any(isinstance(row.get(name), list) for name in self._names)
         if spoken and not isinstance(row.get("prompt"), list):
-            return row
+            return row  # the trainer takes a plain prompt beside messages as the user's
+        if row.get("prompt") is None and "chosen" in self._names:
+            row = row | {"prompt": answers.request(row) or None}
         if row.get("prompt") is None:
             raise InputError("--as_chat needs a 'prompt' for the user to say. Map one with --columns.")
-        answers = [name for name in _ANSWERS if name in self._names and row.get(name) is not None]
-        prompt = _opened(row, _said("user", row["prompt"]))
-        return row | {"prompt": prompt} | {name: _said("assistant", row[name]) for name in answers}
+        sides = [name for name in _ANSWERS if name in self._names and row.get(name) is not None]
+        prompt = answers.opened(row, _said("user", row["prompt"]))
+        return row | {"prompt": prompt} | {name: _said("assistant", row[name]) for name in sides}
 
     def _wrong_columns(self, row: dict[str, Any]) -> InputError:
         forms = ", or ".join(" with ".join(map(repr, form)) for form in self.accepted[:3])
         if any(all(name in row for name in form) for form in self.accepted) or "instruction" in row:
-            return InputError(f"it has {listed(row)}, but a row needs {forms}. Fill the row, or remove it.")
-        spare = iter(name for name, value in row.items() if name not in self._names and isinstance(value, str | list))
-        pairs = ",".join(f"{name}={next(spare, 'COLUMN'):.40}" for name in self.accepted[0] if name not in row)
+            return InputError(
+                f"it has {listed(row)}, but a row needs {forms}. Fill the row, remove it, or add --skip_bad_rows."
+            )
+        pairs = propose(row, [name for name in self.accepted[0] if name not in row], taken=self._names)
         return InputError(f"it has {listed(row)}, but a row needs {forms}. Map the columns, as in --columns {pairs}")
 
 
 def _said(role: str, value: Any) -> fields.Messages:
     if isinstance(value, list | dict):
-        return fields.messages(role, value if isinstance(value, list) else [value])
+        return conversation.messages(role, value if isinstance(value, list) else [value])
     return [{"role": role, "content": value}]
-
-
-def _opened(row: dict[str, Any], turns: fields.Messages) -> fields.Messages:
-    """With the row's system prompt, unless the conversation has its own."""
-    if not row.get("system") or turns[0]["role"] == "system":
-        return turns
-    return _said("system", fields.text("system", row["system"])) + turns
 
 
 def _history(row: dict[str, Any]) -> fields.Messages:

@@ -4,7 +4,7 @@ A fast tokenizer takes about 250 bytes for each character that it is given at on
 overlapping windows, which are joined where both give the same tokens.
 """
 
-from array import array
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,19 +19,34 @@ def token_ids(tokenizer: Any, text: str) -> np.ndarray:
     """The ids of `text`, without the special tokens that the tokenizer would add."""
     if len(text) <= WINDOW or not tokenizer.is_fast:
         return np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-    ids = array("i")
-    start, stop, done = 0, WINDOW, 0  # the window, and the character up to which `ids` is complete
+    return _gathered(part[:, 0] for part in _parts(tokenizer, text))
+
+
+def token_offsets(tokenizer: Any, text: str) -> np.ndarray:
+    """[token, 2]: where in `text` each of those tokens starts and stops. It needs a fast tokenizer."""
+    return _gathered(part[:, 1:] for part in _parts(tokenizer, text)).reshape(-1, 2)
+
+
+def _gathered(parts: Iterable[np.ndarray]) -> np.ndarray:
+    numbers = bytearray()  # it grows in place, where joining arrays would hold all twice
+    for part in parts:
+        numbers += part.astype(np.int32).tobytes()
+    return np.frombuffer(numbers, np.int32)
+
+
+def _parts(tokenizer: Any, text: str) -> Iterator[np.ndarray]:
+    """The text's tokens, about a window's at a time."""
+    start, stop, done = 0, WINDOW, 0  # the window, and the character up to which tokens have been given
     window = _read(tokenizer, text, start, stop)
     while stop < len(text):
         if joined := _following(tokenizer, text, window, stop):
             seam = stop - _OVERLAP // 2
-            ids.extend(_between(window, done, seam)[:, 0].tolist())
+            yield _between(window, done, seam)
             (start, window), stop, done = joined, stop + WINDOW, seam
         else:
             stop += stop - start
             window = _read(tokenizer, text, start, stop)
-    ids.extend(_between(window, done, len(text) + 1)[:, 0].tolist())
-    return np.frombuffer(ids, np.int32)
+    yield _between(window, done, len(text) + 1)
 
 
 def _following(tokenizer: Any, text: str, window: np.ndarray, stop: int) -> tuple[int, np.ndarray] | None:
@@ -49,9 +64,10 @@ def _following(tokenizer: Any, text: str, window: np.ndarray, stop: int) -> tupl
 
 
 def _read(tokenizer: Any, text: str, start: int, stop: int) -> np.ndarray:
-    """[token, 2]: each token's id, and where in `text` it starts."""
+    """[token, 3]: each token's id, and where in `text` it starts and stops."""
     found = tokenizer(text[start:stop], add_special_tokens=False, verbose=False, return_offsets_mapping=True)
-    return np.array([found["input_ids"], [start + first for first, _ in found["offset_mapping"]]], np.int64).T
+    offsets = np.array(found["offset_mapping"], np.int64).reshape(-1, 2) + start
+    return np.column_stack([np.array(found["input_ids"], np.int64), offsets])
 
 
 def _between(window: np.ndarray, start: int, stop: int) -> np.ndarray:

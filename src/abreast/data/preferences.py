@@ -1,5 +1,6 @@
 """Rows of preferences, paired and unpaired, to sequences."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from abreast.data import fields
+from abreast.data import answers, fields
 from abreast.data.account import account
+from abreast.data.conversation import role_of
 from abreast.data.order import shuffled
 from abreast.data.sequence import Row, Sequence, common_length, trained_from
 from abreast.data.source import Record
-from abreast.data.tokenizer import Encoder
+from abreast.data.tokenizer import Encoder, Lesson
 from abreast.errors import InputError
 
 _PAIRED = "'chosen' and 'rejected', with or without 'prompt'"
@@ -34,28 +36,42 @@ class _Reader:
     vocabulary: int
     max_length: int | None
 
-    def _ids(self, content: Any, held: Mapping[str, Any], *, reply: bool = False) -> np.ndarray:
-        if isinstance(content, str):
-            ids = self.encoder.plain(content, close=not reply)
-        else:
-            ids = self.encoder.chat(content, reply=reply, **fields.template_options(held))
-        fields.check_vocabulary("text", ids, self.vocabulary)
-        return ids
-
     def _answers(self, held: Mapping[str, Any], *names: str, keep_end: bool = False) -> Row:
         """A sequence for each named answer, trained from the first token that is not the prompt's in all of them."""
-        prompt, answers = _parts(held, names)
-        if prompt is None:
-            prompt, answers = _split(*answers)
-        wholes = [self._ids(prompt + answer, held) for answer in answers]
-        start = common_length(self._ids(prompt, held, reply=True), *wholes)
-        if not start:
+        prompt, said = answers.read(held, names)
+        if isinstance(prompt, str):
+            _require_no_unread_prompt(held, prompt)
+            wholes = [self.encoder.plain(prompt + answer, close=True) for answer in said]
+            prompts, masks = [self.encoder.plain(prompt)], [np.True_] * len(wholes)
+        else:
+            lessons = [self._lesson(held, prompt, *named) for named in zip(names, said, strict=True)]
+            wholes, masks, texts = map(list, zip(*lessons, strict=True))
+            prompts = [self.encoder.ids(text) for text in dict.fromkeys(texts)]
+        for ids in wholes:
+            fields.check_vocabulary("text", ids, self.vocabulary)
+        # A template may write the prompt otherwise before one answer than before the other.
+        own = [common_length(*pair) for pair in zip(itertools.cycle(prompts), wholes)]
+        if not min(own):
             raise InputError(
                 "its answers have no prompt before them, so their first tokens would be lost. Add a 'prompt'."
             )
+        starts = [min(own)] * len(own) if len(prompts) == 1 else own
         return tuple(
-            Sequence.bounded(ids, trained_from(start, len(ids)), self.max_length, keep_end=keep_end) for ids in wholes
+            Sequence.bounded(ids, trained_from(start, len(ids)) & mask, self.max_length, keep_end=keep_end)
+            for ids, mask, start in zip(wholes, masks, starts, strict=True)
         )
+
+    def _lesson(self, held: Mapping[str, Any], prompt: fields.Messages, name: str, answer: fields.Messages) -> Lesson:
+        """Only what the model would write is scored: not a tool's result, nor a user's turn inside the answer."""
+        if not prompt:
+            raise InputError("'chosen' and 'rejected' share no opening message to serve as the prompt. Add a 'prompt'.")
+        spoken = [role_of(message["role"]) == "assistant" for message in answer]
+        if not any(spoken):
+            raise InputError(
+                f"field {name!r} has no turn of the assistant after the prompt. Add one, or remove the row."
+            )
+        options = fields.template_options(held)
+        return self.encoder.lesson(prompt + answer, len(prompt), options, assistant_only=not all(spoken))
 
     def _truncated(self, records: list[Record], encoded: list[Row], name: str, keep_end: bool = False) -> list[Row]:
         """An empty row where any of its sequences has nothing left to learn."""
@@ -73,7 +89,7 @@ class Pairs(_Reader):
     regroups = False
 
     def encode(self, row: dict[str, Any]) -> Row:
-        held = fields.present(row)
+        held = fields.present(answers.from_openai(row))
         if not held.keys() >= {"chosen", "rejected"}:
             raise fields.wrong_columns(row, _PAIRED)
         return self._answers(held, "chosen", "rejected", keep_end=self.keep_end)
@@ -90,7 +106,7 @@ class Judged(_Reader):
     regroups = True
 
     def encode(self, row: dict[str, Any]) -> tuple[Row, tuple[bool, ...]]:
-        held = fields.present(row)
+        held = fields.present(answers.from_openai(row))
         if held.keys() >= {"chosen", "rejected"}:
             return self._answers(held, "chosen", "rejected"), (True, False)
         if not held.keys() >= {"prompt", "completion", "label"}:
@@ -125,7 +141,7 @@ class Ranked(_Reader):
     regroups = False
 
     def encode(self, row: dict[str, Any]) -> Item:
-        held = fields.present(row)
+        held = fields.present(answers.from_openai(row))
         margin = held.get("margin", 0.0)
         if not hasattr(margin, "__float__") or not math.isfinite(margin):
             raise InputError(f"field 'margin' holds {margin!r}, where a number is needed.")
@@ -145,8 +161,14 @@ class Ranked(_Reader):
                 return [fields.integers(name, held[name]) for name in names]
         if not held.keys() >= {"chosen", "rejected"}:
             raise fields.wrong_columns(row, f"{_PAIRED}; or 'chosen_ids' and 'rejected_ids'")
-        prompt, answers = _parts(held, ("chosen", "rejected"))
-        return [self._ids(answer if prompt is None else prompt + answer, held) for answer in answers]
+        prompt, said = answers.read(held, answers.PAIR)
+        if isinstance(prompt, str):
+            texts = [self.encoder.plain(prompt + answer, close=True) for answer in said]
+        else:
+            texts = [self.encoder.scored(prompt + one, len(prompt), fields.template_options(held)) for one in said]
+        for ids in texts:
+            fields.check_vocabulary("text", ids, self.vocabulary)
+        return texts
 
     def _scored(self, ids: np.ndarray) -> Sequence:
         """transformers reads a decoder at its last token that is not the pad token, so train it there."""
@@ -163,24 +185,13 @@ def _learnable(row: Row) -> int:
     return sum(counts) if all(counts) else 0
 
 
-def _parts(held: Mapping[str, Any], names: tuple[str, ...]) -> tuple[Any, list[Any]]:
-    """The prompt, which is None where the answers include it, and the answers. All are text, or all messages."""
-    first = fields.text_or_messages(names[0], held[names[0]])
-    read = fields.text if isinstance(first, str) else fields.messages
-    answers = [first, *(read(name, held[name]) for name in names[1:])]
-    # Some data sets repeat, as plain text, a prompt that their conversations hold already.
-    repeated = len(names) > 1 and isinstance(held.get("prompt"), str) and not isinstance(first, str) and len(first) > 1
-    return None if repeated or "prompt" not in held else read("prompt", held["prompt"]), answers
-
-
-def _split(chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:
-    """The start that two texts or conversations share, and what is left of each."""
-    pairs = enumerate(zip(chosen, rejected, strict=False))
-    shared = next((place for place, (a, b) in pairs if a != b), min(len(chosen), len(rejected)))
-    if isinstance(chosen, str):
-        shared -= chosen[:shared].endswith(" ")  # a space belongs to the word after it
-    else:
-        shared -= shared in (len(chosen), len(rejected))  # each side keeps a message
-        if not shared:
-            raise InputError("'chosen' and 'rejected' share no opening message to serve as the prompt. Add a 'prompt'.")
-    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+def _require_no_unread_prompt(held: Mapping[str, Any], prompt: str) -> None:
+    """Two texts that share no start are answers to nothing, unless another column has the question."""
+    if prompt or "prompt" in held:
+        return
+    for name, value in held.items():
+        if name not in answers.PAIR and isinstance(value, str) and len(value.split(None, 2)) > 2:
+            raise InputError(
+                f"its answers have no prompt before them, and the text in {name!r} would go unread. "
+                "Rename that column to 'prompt', or remove it."
+            )

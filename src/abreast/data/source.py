@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from abreast import user_code
 from abreast.data.keys import key
 from abreast.data.located import BadRowError, Located
 from abreast.data.order import shuffled
@@ -52,7 +53,7 @@ class Table:
     def take(self, numbers: Iterable[int]) -> list[Record]:
         numbers = list(numbers)
         in_bulk = numbers and hasattr(self._rows, "__getitems__")
-        rows = self._rows.__getitems__(numbers) if in_bulk else _each(map(self._rows.__getitem__, numbers))
+        rows = self._rows.__getitems__(numbers) if in_bulk else _each(map(self._rows.__getitem__, numbers), self.name)
         numbered = zip(numbers, _without_arrow_nulls(self._rows, rows), strict=True)
         return [_record(self.name, number, row, self._blank) for number, row in numbered]
 
@@ -79,7 +80,7 @@ class Stream:
         if records is None or epoch:
             if hasattr(self._rows, "set_epoch"):
                 self._rows.set_epoch(epoch)
-            rows = _without_arrow_nulls(self._rows, _each(iter(self._rows)))
+            rows = _without_arrow_nulls(self._rows, _each(user_code.call(self.name, iter, self._rows), self.name))
             records = (_record(self.name, number, row, {}) for number, row in enumerate(rows))
         if seed is None:
             yield from records
@@ -115,11 +116,11 @@ def _indexable(data: Any) -> bool:
     return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams
 
 
-def _each(rows: Iterator[Any]) -> Iterator[Any]:
+def _each(rows: Iterator[Any], name: str) -> Iterator[Any]:
     """The rows, with its error in place of one that cannot be read."""
     while True:
         try:
-            yield next(rows)
+            yield user_code.call(name, next, rows)
         except BadRowError as error:
             yield error
         except StopIteration:
@@ -128,9 +129,9 @@ def _each(rows: Iterator[Any]) -> Iterator[Any]:
 
 def _without_arrow_nulls(data: Any, rows: Iterable[Any]) -> Iterator[Any]:
     """Arrow gives each dict the keys of all others in its column. In tools and calls, a template would print them."""
-    if not hasattr(data, "features"):
+    if not (hasattr(data, "features") and hasattr(data, "with_format")):
         return iter(rows)
-    features, names = data.features or {}, ("tools", *_CONVERSATIONS, *_PREFERENCES)
+    features, names = data.features or {}, ("tools", "functions", *_CONVERSATIONS, *_PREFERENCES)
     return (
         {**row, **{name: _bare(_listed(row[name]), features.get(name), name) for name in names if name in row}}
         for row in rows
@@ -139,7 +140,7 @@ def _without_arrow_nulls(data: Any, rows: Iterable[Any]) -> Iterator[Any]:
 
 def _bare(value: Any, feature: Any, name: str, inside: bool = False) -> Any:
     """Nulls go from what is `inside` tools or arguments. A column of JSON has only the user's own, and keeps them."""
-    inside = inside or name in ("tools", "arguments")
+    inside = inside or name in ("tools", "functions", "arguments")
     if isinstance(value, list):
         return [_bare(item, getattr(feature, "feature", None), name, inside) for item in value]
     if not isinstance(value, dict) or not isinstance(feature, dict | None):

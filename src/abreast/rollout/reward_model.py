@@ -1,11 +1,15 @@
 """A sequence classifier as a reward function."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from abreast.data import fields
+from abreast.data import conversation
+from abreast.data.chat.writer import DroppedError
+from abreast.data.fields import Messages
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.log import logger
@@ -18,6 +22,7 @@ class RewardModel:
         self, model: Any, tokenizer: Any, batch_size: int, template_options: dict[str, Any], name: str = ""
     ) -> None:
         self.model, self._tokenizer, self._encoder = model.eval(), tokenizer, Encoder(tokenizer)
+        self._warned = False
         self._batch_size, self._template_options = batch_size, template_options
         self.__name__ = Path(name or model.config.name_or_path).name or type(model).__name__
         self._closes = any(saved.get("scores_closed_text") for saved in (vars(model.config), tokenizer.init_kwargs))
@@ -40,6 +45,16 @@ class RewardModel:
                 rewards += self.model(input_ids=ids, attention_mask=mask.to(ids)).logits[:, 0].float().tolist()
         return rewards
 
+    def prompt_check(self) -> Callable[[Messages], None]:
+        """A function, for any one thread, that raises if this model's chat template cannot write a prompt."""
+        return functools.partial(self._check, Encoder(self._tokenizer))
+
+    def _check(self, encoder: Encoder, prompt: Messages) -> None:
+        try:
+            encoder.scored([*prompt, {"role": "assistant", "content": "a"}], len(prompt), self._template_options)
+        except InputError as error:
+            raise InputError(f"the reward model {self.__name__} cannot read it: {error}") from None
+
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
         if isinstance(prompt, str) and self._closes:
             return self._encoder.text(prompt + completion, close=True)  # as RewardTrainer taught it
@@ -47,6 +62,17 @@ class RewardModel:
             ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]
             return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
         try:
-            return self._encoder.chat(fields.messages("prompt", prompt) + completion, **self._template_options).tolist()
+            return self._chat(conversation.text_or_messages("prompt", prompt), completion)
         except InputError as error:
             raise InputError(f"The reward model {self.__name__} cannot read a completion: {error}") from None
+
+    def _chat(self, prompt: Any, completion: Messages) -> list[int]:
+        """Prompts are checked beforehand. What the policy happens to write must not end the run."""
+        messages = prompt + conversation.messages("completion", completion)
+        try:
+            return self._encoder.scored(messages, len(prompt), self._template_options).tolist()
+        except DroppedError as error:
+            if not self._warned:
+                logger.warning(f"The reward model {self.__name__} does not see all of a completion: {error.loss}.")
+            self._warned = True
+            return self._encoder.unchecked(messages, self._template_options)

@@ -98,7 +98,7 @@ class Dialect:
         return {"role": "assistant", "content": self._plain(thought + closed + said), **calls}
 
     def _render(self, messages: Messages, *, reply: bool = False, **options: Any) -> list[int]:
-        return self._encoder.chat([*_ASKED, *messages], reply=reply, **(self._options | options)).tolist()
+        return self._encoder.unchecked([*_ASKED, *messages], self._options | options, reply=reply)
 
     def _stop(self, tokens: list[int], start: int) -> int:
         """The place of the first token from `start` on that ends a turn, or else the end."""

@@ -13,6 +13,7 @@ from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.model import loading, probe
 from abreast.model.policy import Policy
+from abreast.rollout.reward_model import RewardModel
 from abreast.rollout.sampler import Sampler
 from abreast.rollout.sampling import Sampling
 from abreast.rollout.sources import Custom, Sampled, Source
@@ -39,7 +40,8 @@ class OnlineTrainer(AnchoredTrainer):
         self._completion_log = CompletionLog(self.args.log_completions)
         self.add_callback(self._completion_log)
         tokenizer = self.processing_class
-        self._stops = loading.stop_tokens(self._network, tokenizer.eos_token_id, Encoder(tokenizer).end_of_turn())
+        ends = Encoder(tokenizer).stop_tokens(self.args.mapping("chat_template_kwargs"))
+        self._stops = loading.stop_tokens(self._network, tokenizer.eos_token_id, *ends)
 
     def _sampling(self, **overrides: Any) -> Sampling:
         longest = getattr(self._network.config.get_text_config(), "max_position_embeddings", None)
@@ -57,9 +59,9 @@ class OnlineTrainer(AnchoredTrainer):
 
     def _recipe(self, *, evaluation: bool) -> Prompts:
         encoder, model = None if self.rollout_func else Encoder(self.processing_class), self._network
-        return Prompts(
-            encoder, loading.vocabulary(model), loading.context_limit(model), self.args.mapping("chat_template_kwargs")
-        )
+        options = self.args.mapping("chat_template_kwargs")
+        checks = tuple(one.prompt_check() for one in self._judges.functions if isinstance(one, RewardModel))
+        return Prompts(encoder, loading.vocabulary(model), loading.context_limit(model), options, checks=checks)
 
     def _shuffles(self) -> bool:
         return bool(self.args.shuffle_dataset) and self.args.train_sampling_strategy != "sequential"

@@ -10,9 +10,11 @@ import torch
 from abreast.data.plan import Limit
 from abreast.data.preferences import Item
 from abreast.data.sequence import Row, Sequence
+from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
+from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.trainers import options, setup, tokens
 from abreast.trainers.anchored import AnchoredConfig, AnchoredMethod, AnchoredTrainer
@@ -26,6 +28,7 @@ _PRECOMPUTED_AT_ONCE = 1024
 class PreferenceConfig(AnchoredConfig):
     beta: float = option(0.1, "How closely the policy is held to the reference.")
     max_length: int | None = option(1024, "The most tokens in a prompt and its answer.")
+    chat_template_path: str | None = option(None, "A Jinja file, or a tokenizer to take the chat template from.")
     precompute_ref_log_probs: bool = option(False, "Score the data with the reference first, and then let it go.")
     precompute_ref_batch_size: int | None = option(None, "Rows in a micro-batch of that pass.", Use.FREE)
     dataset_num_proc: int | None = option(None, "each rank tokenises its own share of the rows", Use.UNNEEDED)
@@ -93,6 +96,12 @@ class PreferenceTrainer(AnchoredTrainer):
     def _serve(self, model: Any, dtype: torch.dtype) -> Policy:
         policy = super()._serve(model, dtype)
         return dataclasses.replace(policy, head=dataclasses.replace(policy.head, detailed=True))
+
+    def _encoder(self) -> Encoder:
+        """An answer is scored with the token that ends it, so the saved model must stop there."""
+        encoder = Encoder(self.processing_class)
+        loading.stop_tokens(self.model, *encoder.stop_tokens())
+        return encoder
 
     def _facts(self) -> dict[str, Any]:
         return self._origin

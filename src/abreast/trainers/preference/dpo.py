@@ -8,7 +8,6 @@ import torch
 
 from abreast.data.preferences import Item, Pairs
 from abreast.data.sequence import Row, count_tokens
-from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
@@ -170,7 +169,7 @@ class DPOTrainer(PreferenceTrainer):
     def _recipe(self, *, evaluation: bool) -> Pairs:
         length = loading.context_limit(self.model, self.args.max_length)
         return Pairs(
-            Encoder(self.processing_class),
+            self._encoder(),
             loading.vocabulary(self.model),
             length,
             self.args.truncation_mode == "keep_end",

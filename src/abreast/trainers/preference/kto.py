@@ -8,7 +8,6 @@ import torch
 from abreast.data.keys import key
 from abreast.data.preferences import Item, Judged
 from abreast.data.sequence import count_tokens
-from abreast.data.tokenizer import Encoder
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
 from abreast.model import loading
@@ -86,7 +85,7 @@ class KTOTrainer(PreferenceTrainer):
     def _recipe(self, *, evaluation: bool) -> Judged:
         length = loading.context_limit(self.model, self.args.max_length)
         seed = None if evaluation else key(self.args.order_seed, "once")
-        return Judged(Encoder(self.processing_class), loading.vocabulary(self.model), length, seed)
+        return Judged(self._encoder(), loading.vocabulary(self.model), length, seed)
 
     def _shuffles(self) -> bool:
         # Labels often come in runs, and a data set that is not held whole has not been shuffled beforehand.

@@ -81,7 +81,7 @@ class SFTTrainer(Trainer):
 
     def _recipe(self, *, evaluation: bool) -> Fitted:
         args, encoder = self.args, Encoder(self.processing_class)
-        loading.stop_tokens(self.model, encoder.end_of_turn())
+        loading.stop_tokens(self.model, *encoder.stop_tokens())
         examples = Examples(
             encoder,
             loading.vocabulary(self.model),
