@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 
 from abreast import InputError
 from abreast.cli import data
-from tests.cli.command import jsonl, read, workplace  # noqa: F401
+from tests import runs
+from tests.cli.command import jsonl, logged, read, run, workplace  # noqa: F401
+from tests.tiny import turn
 
 
 def texts(letter, count):
@@ -90,3 +93,29 @@ def test_data_that_cannot_be_had_is_explained(flags, said):
         jsonl(name, texts("a", 3))
     with pytest.raises(InputError, match=said):
         load(flags)
+
+
+ASKED, GOOD, BAD = turn("user", "the cat"), turn("assistant", "sat on a mat"), turn("assistant", "ran")
+PAIR = {"prompt": ASKED, "chosen": GOOD, "rejected": BAD}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("kind", "row", "usual"),
+    [
+        ("SFT", {"Messages": turn(" Human", "the cat") + turn("Bot:", "sat on a mat")}, {"messages": ASKED + GOOD}),
+        ("DPO", {"input": {"messages": ASKED}, "preferred_output": GOOD, "non_preferred_output": BAD}, PAIR),
+        ("DPO", {"prompt": "the cat", "chosen": ASKED + GOOD, "rejected": ASKED + BAD}, PAIR),
+        ("DPO", {"Question": "the cat", "chosen": GOOD, "rejected": BAD}, PAIR),
+    ],
+)
+def test_a_row_of_another_form_trains_as_the_usual_one_from_any_file(name, kind, row, usual):
+    jsonl("a.jsonl", [row])
+    datasets.Dataset.from_list([row]).to_parquet("a.parquet")
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [row, [held if isinstance(held, str) else json.dumps(held) for held in row.values()]]
+        )
+    run(f"{kind.lower()} --dataset_name {name} --max_steps 1")
+    expected = runs.outcome(runs.trainer(kind, [usual], max_steps=1, output_dir="script"))
+    assert logged("grad_norm") == pytest.approx(expected.steps("grad_norm"), rel=1e-4)

@@ -39,7 +39,6 @@ def shaped(method, row, as_chat=None, wanted=(), **mapping):
             {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "B"}},
             {"prompt": ASKED, "chosen": ANSWERED, "rejected": OTHER},
         ),
-        ("sft", {"messages": turn(" User", "Q") + turn("Judge", "A")}, {"messages": ASKED + turn("Judge", "A")}),
         ("sft", {"messages": json.dumps(ASKED + ANSWERED)}, {"messages": ASKED + ANSWERED}),
         ("sft", {"prompt": repr(ASKED), "completion": repr(ANSWERED)}, {"prompt": ASKED, "completion": ANSWERED}),
         ("sft", {"prompt": "Write a chat", "completion": repr(ASKED)}, {"completion": repr(ASKED)}),

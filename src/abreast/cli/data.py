@@ -2,23 +2,24 @@
 
 import codecs
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from abreast.cli.flags import sorting, values
+from abreast.cli.flags import groups, sorting, values
 from abreast.cli.flags.words import Given
 from abreast.cli.job import Job
 from abreast.cli.sources import Source, open_source
-from abreast.data import columns
+from abreast.data import columns, turns
 from abreast.data.files import Reading
 from abreast.data.forms import Forms
 from abreast.data.keys import key
-from abreast.data.located import Located
+from abreast.data.located import BadRowError, Located
 from abreast.data.order import shuffled
 from abreast.data.rows import Flow, Rows, joined
 from abreast.errors import InputError, suggest
+from abreast.log import logger
 
 
 class Splits(NamedTuple):
@@ -28,20 +29,52 @@ class Splits(NamedTuple):
 
 def load(job: Job, wanted: Iterable[str] = ()) -> Splits:
     """`wanted` are columns that rewards ask for. Each split's first row is read, so that most mistakes show now."""
-    forms = _forms(job, wanted)
-    reading = Reading(_encoding(job), forms.columns.expected, "prompt" if job.method.generates else _text_field(job))
-    splits = Splits(*(None if rows is None else rows.map(forms) for rows in _open(job, reading)))
-    for rows in splits:
-        list(itertools.islice(rows or (), 1))
+    sources = [_entry(number, entry) for number, entry in enumerate(job.data.datasets or ())]
+    ids = {name for name in (job.data.group_by, *(source.group_by for source in sources)) if name}
+    if job.data.speakers and not ids:
+        raise InputError("--speakers would have no effect without --group_by. Add that, or remove it.")
+    mapping = _pairs("--columns", job.data.columns, "prompt=question,completion=a")
+    of_a_turn = {name: mapping.pop(name) for name in turns.PARTS if ids and name in mapping}
+    forms = _forms(job, mapping, wanted)
+    expected = forms.columns.expected.union(ids, of_a_turn.values())
+    reading = Reading(_encoding(job), expected, "prompt" if job.method.generates else _text_field(job))
+    opener = _Opener(job.data, reading, of_a_turn)
+    splits = Splits(*(None if rows is None else rows.map(forms) for rows in _open(job, sources, opener)))
+    try:
+        for rows in splits:
+            with suppress(*[BadRowError] * bool(job.config.get("skip_bad_rows"))):
+                list(itertools.islice(rows or (), 1))
+    except BadRowError as error:
+        if opener.hint:
+            raise InputError(f"{str(error).removesuffix('.')}. {opener.hint}") from None
+        raise
+    if opener.hint:
+        logger.warning(opener.hint)
     return splits
 
 
-def _open(job: Job, reading: Reading) -> Splits:
+class _Opener:
+    """Opens a source, and groups its lines if that is asked for. Where it is not and should be, `hint` says so."""
+
+    def __init__(self, data: groups.Data, reading: Reading, of_a_turn: dict[str, str]) -> None:
+        self._data, self._reading, self._of_a_turn = data, reading, of_a_turn
+        self._speakers = _speakers(data.speakers)
+        self.hint = ""
+
+    def __call__(self, source: Source, *, lone: bool = False) -> Rows | Flow:
+        parts: list[Any] = open_source(source, self._reading, streaming=self._data.dataset_streaming, lone=lone)
+        if column := source.group_by or self._data.group_by:
+            # File by file, since each may count its conversations from 1.
+            parts = [*map(turns.Grouping(column, self._of_a_turn, self._speakers), parts)]
+        else:
+            self.hint = self.hint or turns.hint(parts[0], source.path)
+        return joined(parts)
+
+
+def _open(job: Job, sources: list[Source], opened: _Opener) -> Splits:
     data, train = job.data, None
-    opened = functools.partial(open_source, reading=reading, streaming=data.dataset_streaming)
     main = Source(data.dataset_name or "", data.dataset_config, split=data.dataset_train_split)
-    if data.datasets:
-        sources = [_entry(number, entry) for number, entry in enumerate(data.datasets)]
+    if sources:
         train = _mixed(sources, [_selected(opened(source), source) for source in sources])
     elif data.dataset_name and (job.trains or data.test_split_size):
         train = opened(main)
@@ -56,10 +89,12 @@ def _open(job: Job, reading: Reading) -> Splits:
     return Splits(train, opened(test, lone=not job.trains) if job.evaluates else None)
 
 
-def _forms(job: Job, wanted: Iterable[str]) -> Forms:
+def _forms(job: Job, mapping: dict[str, str], wanted: Iterable[str]) -> Forms:
     text = _text_field(job)
     accepted = tuple((text,) if form == ("text",) else form for form in job.method.forms)
-    names = columns.Columns(_mapping(job.data.columns or {}), columns.STANDARD.union(wanted, [text]))
+    # Where there are reward functions, these are theirs, under the names that they have.
+    others = () if job.method.generates else ("question", "query", "functions")
+    names = columns.Columns(mapping, columns.STANDARD.union(wanted, others, [text]))
     return Forms(accepted, names, job.data.as_chat, job.method.optional)
 
 
@@ -71,21 +106,29 @@ def _encoding(job: Job) -> str | None:
     try:
         if name := job.data.dataset_encoding:
             "".encode(codecs.lookup(name).name)  # only text encodings can
-    except LookupError:
+    except (LookupError, ValueError):
         raise InputError(f"--dataset_encoding {name} is unknown. Use a name such as cp1251 or shift_jis.") from None
     return name
 
 
-def _mapping(given: dict[str, str] | list[str]) -> dict[str, str]:
+def _pairs(flag: str, given: dict[str, str] | list[str] | None, example: str) -> dict[str, str]:
     if isinstance(given, dict):
-        return {str(new): str(old) for new, old in given.items()}
-    mapping: dict[str, str] = {}
-    for pair in filter(str.strip, ",".join(given).split(",")):
-        new, _, old = (part.strip() for part in pair.partition("="))
-        if not (new and old) or new in mapping:
-            raise InputError(f"--columns cannot use {pair!r}. Give each new name once: prompt=question,completion=a.")
-        mapping[new] = old
-    return mapping
+        return {str(name): str(value) for name, value in given.items()}
+    pairs: dict[str, str] = {}
+    for pair in filter(str.strip, ",".join(given or ()).split(",")):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not (name and value) or name in pairs:
+            raise InputError(f"{flag} cannot use {pair!r}. Give each name once, as in {example}.")
+        pairs[name] = value
+    return pairs
+
+
+def _speakers(given: dict[str, str] | list[str] | None) -> dict[str, str]:
+    roles = _pairs("--speakers", given, "Kim=assistant,Ali=user")
+    for speaker, role in roles.items():
+        if role.lower() not in turns.ROLES:
+            raise InputError(f"--speakers gives {speaker!r} the role {role!r}. Use one of {', '.join(turns.ROLES)}.")
+    return {turns.speaker_name(speaker): role.lower() for speaker, role in roles.items()}
 
 
 def _entry(number: int, entry: dict[str, Any]) -> Source:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from abreast.cli import arrow
 from abreast.data import files
-from abreast.data.rows import Flow, Rows, joined, spooled
+from abreast.data.rows import Flow, Rows, spooled
 from abreast.errors import InputError, suggest
 from abreast.log import count, logger
 
@@ -25,7 +25,7 @@ _NOT_DATA = re.compile(r"readme|licen[cs]e|requirements|dataset_infos?|[._~].*",
 
 @dataclass(frozen=True)
 class Source:
-    """An entry of a mixture, with TRL's keys."""
+    """An entry of a mixture, with TRL's keys and `group_by`."""
 
     path: str
     name: str | None = None
@@ -34,22 +34,16 @@ class Source:
     split: str = "train"
     columns: list[str] | None = None
     fraction: float | None = None
+    group_by: str | None = None
 
 
-def open_source(source: Source, reading: files.Reading, *, streaming: bool, lone: bool = False) -> Rows | Flow:
-    """With `lone`, files that name no split are the one that is asked for, whichever that is."""
+def open_source(source: Source, reading: files.Reading, *, streaming: bool, lone: bool = False) -> list[Rows | Flow]:
+    """The rows of each file. With `lone`, files that name no split are the one that is asked for, whichever that is."""
     found = _local_files(source, lone or source.split == "train")
     if found is None:
-        return arrow.open_dataset(
-            source.path,
-            source.split,
-            streaming,
-            name=source.name,
-            data_dir=source.data_dir,
-            data_files=source.data_files,
-        )
-    parts: list[Any] = [_open_file(path, reading, streaming) for path in found]
-    return joined(parts)
+        options = {"name": source.name, "data_dir": source.data_dir, "data_files": source.data_files}
+        return [arrow.open_dataset(source.path, source.split, streaming, **options)]
+    return [_open_file(path, reading, streaming) for path in found]
 
 
 def _open_file(path: Path, reading: files.Reading, streaming: bool) -> Rows | Flow:

@@ -6,14 +6,14 @@ import math
 import re
 from typing import Any
 
-from abreast.data.columns import folded
+from abreast.data import answers
 from abreast.errors import InputError
 
 _TRUE, _FALSE = {"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"}
 _LISTS = re.compile(r"messages|conversations|history|chat_template_kwargs|\w+_(ids|masks?)|seq_lengths")
 _STARTS_WITH_A_MESSAGE = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_STARTS_WITH_A_REQUEST = re.compile(r"""\s*\{\s*["'](messages|tools)["']\s*:""")  # as in OpenAI's preference files
 _ANSWERS = ("completion", "chosen", "rejected")
-_ROLES = ("system", "user", "assistant", "tool")
 _LONGEST_LITERAL = 2**20  # Python's parser takes many times a text's size in memory
 
 
@@ -21,21 +21,22 @@ def parsed(row: dict[str, Any], used: frozenset[str]) -> dict[str, Any]:
     """The row, with values in place of text in the `used` columns. Others stay as they are."""
     texts = {name: value for name, value in row.items() if name in used and isinstance(value, str)}
     chats = {name for name, text in texts.items() if _STARTS_WITH_A_MESSAGE.match(text)}
-    # After a plain prompt, an answer that looks like messages is text to be learned.
-    spoken = chats & {"prompt", *(() if "prompt" in texts.keys() - chats else _ANSWERS)}
+    if row.get("preferred_output") and _STARTS_WITH_A_REQUEST.match(texts.get("prompt", "")):
+        chats.add("prompt")
+    # After a plain prompt, one answer that looks like messages is text to be learned. A pair of them is messages.
+    is_text = "prompt" in texts.keys() - chats and not chats.issuperset(answers.PAIR)
+    spoken = chats & {"prompt", *(() if is_text else _ANSWERS)}
     values = {name: _structure(name, text) for name, text in texts.items() if name in spoken or _LISTS.fullmatch(name)}
     if "labels" in texts and row.get("input_ids") is not None:
         values["labels"] = _structure("labels", texts["labels"])
     values |= {name: read(texts[name]) for name, read in (("label", _label), ("margin", _margin)) if name in texts}
-    return {name: _with_roles(value) if name in used else value for name, value in (row | values).items()}
+    return answers.from_openai(row | values) if isinstance(values.get("prompt"), dict) else row | values
 
 
-def _with_roles(value: Any) -> Any:
-    """A template would print "User" as it stands, or not know it."""
-    if not (isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
-        return value
-    roles = [folded(str(turn["role"])).rstrip(".:") for turn in value]
-    return [turn | {"role": role} if role in _ROLES else turn for turn, role in zip(value, roles, strict=True)]
+def of_a_message(fields: dict[str, Any]) -> dict[str, Any]:
+    """A message's further fields, with values in place of the text of `tool_calls` and `weight`."""
+    texts = [name for name in ("tool_calls", "weight") if isinstance(fields.get(name), str)]
+    return fields | {name: _structure(name, fields[name]) for name in texts}
 
 
 def _structure(name: str, text: str) -> Any:

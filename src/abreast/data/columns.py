@@ -14,7 +14,7 @@ STANDARD = frozenset(
     """
     text messages conversations prompt completion chosen rejected label margin tools chat_template_kwargs system
     instruction input output history input_ids labels completion_mask assistant_masks attention_mask seq_lengths
-    chosen_ids rejected_ids chosen_input_ids rejected_input_ids
+    chosen_ids rejected_ids chosen_input_ids rejected_input_ids preferred_output non_preferred_output
     """.split()  # noqa: SIM905
 )
 
@@ -96,7 +96,9 @@ def propose(row: Mapping[str, Any], missing: list[str], *, taken: Collection[str
         if new not in found and old not in found.values():
             found[new] = old
     open_names = [new for new in missing if new not in found and new != "label"]
-    longest = sorted((old for old in texts if old not in found.values()), key=lambda old: -texts[old])
+    # What the model is given is no answer.
+    given = {"system", "tools", *(() if "prompt" in missing else ("prompt", "question", "query"))}
+    longest = sorted((old for old in texts if old not in {*found.values(), *given}), key=lambda old: -texts[old])
     found |= zip(open_names, (old for old in texts if old in longest[: len(open_names)]), strict=False)
     return shlex.quote(",".join(f"{new}={found.get(new, 'COLUMN')}" for new in missing))
 

@@ -42,11 +42,15 @@ class Data:
     dataset_train_split: str = flag("train", "The split to train on.", "dataset_name")
     dataset_test_split: str = flag("test", "The split to evaluate on.")
     dataset_streaming: bool = flag(False, "Read rows as they are needed. It takes max_steps.")
-    dataset_encoding: str | None = flag(None, "For files that are not in UTF-8, UTF-16 or Windows-1252.")
+    dataset_encoding: str | None = flag(None, "The files' encoding, such as gbk. By default Unicode or Windows-1252.")
     datasets: list[dict[str, Any]] | None = flag(None, "A mixture, in place of dataset_name. See docs/command.md.")
     eval_dataset_name: str | None = flag(None, "Data to evaluate on, in place of a split.")
     test_split_size: float | None = flag(None, "Or hold this share, or this number, of the rows out.")
     columns: dict[str, str] | list[str] | None = flag(None, "Rename columns: prompt=question,completion=answer.")
+    group_by: str | None = flag(None, "Where each line is one turn: the column that names its conversation.")
+    speakers: dict[str, str] | list[str] | None = flag(
+        None, "The roles of those who speak there: Kim=assistant,*=user."
+    )
     as_chat: bool | None = flag(None, "Make plain prompts and answers into messages. By default only Alpaca's.")
     ignore_bias_buffers: bool = flag(False, "No effect: gradients are summed without the DDP wrapper.")
 

@@ -12,6 +12,7 @@ _INPUTS = {
     "--model_name_or_path NAME": "a folder, or a name on the hub",
     "--dataset_name DATA": "a file (JSONL, CSV, ...), a folder or a hub name",
     "--columns NEW=OLD,...": "rename columns, as in prompt=question",
+    "--group_by COLUMN": "make conversations of a table with one turn a line",
     "--as_chat": "put plain prompts and answers in the chat template",
     "--eval_dataset_name DATA": "held-out rows to evaluate on",
 }

@@ -12,7 +12,7 @@ from abreast.errors import InputError, suggest
 
 # Their annotations say text, and they take more.
 _ALSO: dict[str, Any] = {"resume_from_checkpoint": bool, "scale_rewards": bool, "fsdp": bool | list[str]}
-_REPEATABLE = ("reward", "columns")
+_REPEATABLE = ("reward", "columns", "speakers")
 # A config keeps these for a script to read, so the command would ignore them.
 FOR_SCRIPTS = {
     "model_name": "--model_name_or_path",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.data import fields
+from abreast.data import conversation
 from abreast.data.prompts import Prompts
 from abreast.errors import InputError
 from abreast.rollout.tools.toolbox import Toolbox
@@ -30,7 +30,7 @@ class Tasks(Prompts):
             prompt = [{"role": "user", "content": ""}]
         if not observation:
             return prompt
-        *earlier, last = fields.messages("prompt", prompt)
+        *earlier, last = conversation.messages("prompt", prompt)
         added = observation if isinstance(last["content"], str) else [{"type": "text", "text": observation}]
         return [*earlier, {**last, "content": last["content"] + added}]
 
