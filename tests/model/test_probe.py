@@ -8,26 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import runs, tiny
-from tests.gpu.models import with_large_biases
-
-
-class Quantised(nn.Module):
-    """As a 4-bit layer: its weight is no floating-point parameter, and it computes in a type of its own."""
-
-    def __init__(self, linear):
-        super().__init__()
-        self.scale = linear.weight.abs().max().item() / 127
-        self.register_buffer("codes", (linear.weight.detach() / self.scale).round().to(torch.int8))
-
-    def forward(self, inputs):
-        return nn.functional.linear(inputs.bfloat16(), (self.codes * self.scale).bfloat16()).to(inputs.dtype)
-
-
-def quantised(model):
-    for name, module in list(model.model.layers.named_modules()):
-        if isinstance(module, nn.Linear):
-            model.model.layers.set_submodule(name, Quantised(module))
-    return model
+from tests.gpu.models import quantised, with_large_biases
 
 
 class Tf32(TorchDispatchMode):
@@ -87,7 +68,7 @@ def test_a_model_that_ignores_the_positions_it_is_given_is_found_out(precision, 
     assert "padded path" in warning and "scores that are off by" in warning
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_large_attention_biases_do_not_cost_the_fast_path(precision, caplog):
     in_precision(precision, with_large_biases())
     assert not warnings(caplog)

@@ -37,11 +37,14 @@ class Rule:
         return not self.softcap and self.sinks is None
 
     def weigh(self, products: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """Attention weights from query-key products of shape [batch, head, query, key]. The `mask` is added."""
+        """Attention weights from query-key products of shape [batch, head, query, key]. The `mask` is added.
+
+        The products must be float32: with biases as large as Qwen2's, 16 bits lose the differences between them.
+        """
         if self.softcap:
-            scores = mask + torch.tanh(products.float() * (self.scale / self.softcap)) * self.softcap
+            scores = mask + torch.tanh(products * (self.scale / self.softcap)) * self.softcap
         else:
-            scores = mask.add(products.float(), alpha=self.scale)
+            scores = mask.add(products, alpha=self.scale)
         if self.sinks is None:
             weights = scores.softmax(-1)
         else:
@@ -89,8 +92,10 @@ def attend(
         if isinstance(other, torch.Tensor) and name not in _HARMLESS_TENSORS:
             raise Unservable(f"its attention takes `{name}`")
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, s_aux, dropout)
-    # Under autocast, rotary embeddings leave queries and keys wider than values.
-    return abreast_view.attend(layer, query.to(value.dtype), key.to(value.dtype), value, rule), None
+    # Under autocast, rotary embeddings and quantised layers put out float32.
+    device = value.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    return abreast_view.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), rule), None
 
 
 AttentionInterface.register(FLAT, attend)

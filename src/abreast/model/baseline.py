@@ -70,7 +70,7 @@ class _Watch(TorchFunctionMode):
     It also takes attention's products in float32, as fused kernels do. Eager attention would round them.
     """
 
-    epsilon = 0.0
+    epsilon = torch.finfo(torch.float32).eps
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

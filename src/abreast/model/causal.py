@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from abreast.model.attention import Rule
+from abreast.model.products import in_float32
 
 # Where a kernel needs a mask, or there is no kernel, this many queries are taken at a time.
 STRIPE = 256
@@ -38,7 +39,7 @@ def _stripe(
     if rule.is_plain:
         return _kernel(query, key, value, mask, rule)
     key, value = _for_each_head(query, key, value)
-    return rule.weigh(query @ key.mT, mask).to(value.dtype) @ value
+    return rule.weigh(in_float32(query, key.mT), mask).to(value.dtype) @ value
 
 
 def _kernel(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from abreast.model.embedding import gradient_of, unwatched
-from abreast.model.products import add_outer, product
+from abreast.model.products import add_outer, in_float32, product
 
 # Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps it busy.
 TILE = {"cpu": 2**20, "other": 2**24}
@@ -138,15 +138,16 @@ class _Score(torch.autograd.Function):
         for_weight = (gradient_of if ctx.in_place else torch.zeros_like)(head.linear.weight) if needed[1] else None
         for_bias = torch.zeros_like(head.linear.bias) if needed[2] else None
         for words in head.tiles(hidden):
-            by_logits = _by_logits(ctx, words, *upstream[:2]).to(head.dtype)
+            by_logits = _by_logits(ctx, words, *upstream[:2])
             if head.linear is None:
                 for_hidden[:, words] = by_logits
-            else:
-                for_hidden += product(by_logits, head.linear.weight[words].to(head.dtype).T)
+                continue
+            if for_bias is not None:
+                for_bias[words] = by_logits.sum(0)
+            by_logits = by_logits.to(head.dtype)
+            for_hidden += in_float32(by_logits, head.linear.weight[words].to(head.dtype))
             if for_weight is not None:
                 add_outer(for_weight[words], by_logits, hidden)
-            if for_bias is not None:
-                for_bias[words] = by_logits.sum(0, dtype=torch.float32)
         return for_hidden, None if ctx.in_place else for_weight, for_bias, *[None] * 5
 
 

@@ -11,7 +11,7 @@ import torch
 
 from abreast.data.sequence import Sequence
 from abreast.data.stems import reach
-from abreast.model import attention, blocks, embedding, llama, products
+from abreast.model import attention, blocks, embedding, experts, llama, products
 from abreast.model.layout import Segment, lay_out
 from abreast.model.tree import Prefix, TreeView
 
@@ -77,6 +77,8 @@ class Network(ABC):
             stack.enter_context(torch.set_grad_enabled(learn))
             if self.flat:
                 stack.enter_context(attention.using(self.model, attention.FLAT))
+            if self.dtype != torch.float32:
+                stack.enter_context(blocks.replaced(experts.autocast(self.model, self.dtype, decode=decode)))
             if learn and self.compiler:
                 stack.enter_context(blocks.wrapped(blocks.of(self.model), self.compiler))
             else:

@@ -1,8 +1,4 @@
-"""Which fast paths serve a model. They are tried against its own forward pass, not looked up by name.
-
-How many passes that takes depends on the model's code alone, never on its numbers, so ranks that share a sharded
-model stay in step.
-"""
+"""Which fast paths serve a model. They are tried against its own forward pass, not looked up by name."""
 
 import dataclasses
 from contextlib import ExitStack
@@ -46,33 +42,32 @@ def narrowest(model: nn.Module) -> torch.dtype:
 
 
 def _fastest(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
-    model, obstacle = network.model, obstacle or _obstacle(network.model)
-    fits, lean_obstacle = not obstacle and llama.fits(model), None
-    if not obstacle:
-        baseline, flat = Baseline.of(plain), dataclasses.replace(network, flat=True)
-        obstacle = _disagreement(flat, baseline)
-        lean_obstacle = _disagreement(dataclasses.replace(flat, lean=True), baseline) if fits else None
+    model, dtype = network.model, network.dtype if dtype == torch.float32 else dtype
     _warn_of_dynamic_rope(model)
+    if obstacle := obstacle or _obstacle(model):
+        return _padded(network, dtype, obstacle)
+    baseline, flat = Baseline.of(plain), dataclasses.replace(network, flat=True)
+    if obstacle := _disagreement(flat, baseline):
+        return _padded(network, dtype, obstacle)
     name, own = model.config.model_type, model.config.get_text_config()._attn_implementation
-    if obstacle:
-        logger.warning(
-            f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}."
-        )
-    else:
-        logger.info(
-            f"This {name} model takes the fast path: packed tokens and shared prompts, "
-            f"with abreast's attention in place of attn_implementation={own!r}."
-        )
-        if lean_obstacle:
-            logger.warning(
-                f"This {name} model keeps its own blocks, which are slower. With fused ones, {lean_obstacle}."
-            )
-    return dataclasses.replace(
-        network,
-        flat=not obstacle,
-        lean=fits and not (obstacle or lean_obstacle),
-        dtype=network.dtype if dtype == torch.float32 else dtype,
+    logger.info(
+        f"This {name} model takes the fast path: packed tokens and shared prompts, "
+        f"with abreast's attention in place of attn_implementation={own!r}."
     )
+    lean = llama.fits(model)
+    if lean and (obstacle := _disagreement(dataclasses.replace(flat, lean=True), baseline)):
+        logger.warning(f"This {name} model keeps its own blocks, which are slower. With fused ones, {obstacle}.")
+    fastest = dataclasses.replace(flat, lean=lean and not obstacle, dtype=dtype)
+    if dtype != network.dtype and network.device.type == "cuda":
+        # A kernel's trial waits for the device, so it takes place here and not in the first micro-batch.
+        _attempt(fastest, baseline)
+    return fastest
+
+
+def _padded(network: N, dtype: torch.dtype, obstacle: str) -> N:
+    name = network.model.config.model_type
+    logger.warning(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")
+    return dataclasses.replace(network, dtype=dtype)
 
 
 def _warn_of_dynamic_rope(model: Any) -> None:
@@ -100,19 +95,24 @@ def _obstacle(model: Any) -> str | None:
 
 
 def _disagreement(flat: Network, baseline: Baseline) -> str | None:
-    """Why the network's scores on flat tokens, after a shared prefix, are not the baseline's."""
+    """Why the network's scores on flat tokens are not the baseline's."""
+    got = _attempt(flat, baseline)
+    if isinstance(got, str):
+        return got
+    return (objection := baseline.objection(got)) and f"packed tokens give {objection}"
+
+
+def _attempt(flat: Network, baseline: Baseline) -> torch.Tensor | str:
+    """The scores of the baseline's sequences after a shared prefix, or why the model gives none."""
     try:
         with flat.running(learn=False):
             prefix = flat.prefix(baseline.sequences[0].tokens[:PREFIX])
-            if not prefix.layers:
-                return "it has attention code of its own"
-            got = flat.score(baseline.sequences, prefix)[0]
+            return flat.score(baseline.sequences, prefix)[0] if prefix.layers else "it has attention code of its own"
     except attention.Unservable as error:
         return str(error)
     except REFUSALS as error:
         raise_if_fault(error)
         return f"packed tokens raise {error!r}"
-    return (objection := baseline.objection(got)) and f"packed tokens give {objection}"
 
 
 def _measure_head(plain: Policy) -> Head | None:

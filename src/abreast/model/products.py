@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from abreast.log import logger
 from abreast.model import blocks
 from abreast.model.embedding import gradient_of, unwatched
+from abreast.model.trial import REFUSALS, raise_if_fault
 
 # oneDNN compiles a kernel for each new shape, which a smaller matrix never repays.
 LEAST_ELEMENTS = 2**15
@@ -40,7 +42,51 @@ def add_outer(total: torch.Tensor, by_output: torch.Tensor, rows: torch.Tensor) 
     elif rows.dtype == total.dtype:
         total.addmm_(by_output.T, rows)
     else:
-        total += by_output.T @ rows
+        total += in_float32(by_output.T, rows)
+
+
+def in_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right`, for [..., m, k] and [..., k, n] of one type. The result is never rounded to 16 bits."""
+    if left.dtype == torch.float32:
+        return product(left, right.T) if left.ndim == 2 else left @ right
+    return _InFloat32.apply(left, right)
+
+
+class _InFloat32(torch.autograd.Function):
+    """Its backward pass multiplies in the operands' type, as a fused attention kernel's does."""
+
+    @staticmethod
+    def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(left, right)
+        with torch.autocast(left.device.type, enabled=False):
+            if not _has_float32_results(left.device, left.dtype):
+                return in_float32(left.float(), right.float())
+            if left.ndim == 2:
+                return torch.mm(left, right, out_dtype=torch.float32)
+            result = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
+            return result.unflatten(0, left.shape[:-2])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        left, right = ctx.saved_tensors
+        grad_output = upstream[0].to(left.dtype)
+        return grad_output @ right.mT, left.mT @ grad_output
+
+
+@functools.cache
+def _has_float32_results(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies 16-bit operands into float32, and so needs no float32 copy of them."""
+    if device.type != "cuda":
+        return False
+    square = torch.ones(1, 8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(square[0], square[0], out_dtype=torch.float32)
+        torch.bmm(square, square, out_dtype=torch.float32)
+    except REFUSALS as error:
+        raise_if_fault(error, unless="NOT_SUPPORTED")
+        logger.warning(f"Attention scores and the head's gradient take float32 copies, which is slower: {error!r:.200}")
+        return False
+    return True
 
 
 def _onednn(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

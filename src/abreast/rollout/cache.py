@@ -1,5 +1,6 @@
 """Keys and values for decoding. A prompt's are stored once, and read once for all its completions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from abreast.model.attention import Rule
+from abreast.model.products import in_float32
 from abreast.model.tree import KeysAndValues
 
 _GROWTH = 64  # tokens
@@ -90,10 +92,11 @@ class DecodeView:
         prompt_keys, prompt_values = self._prompts.view(layer, (key, value), shape.groups, shape.prompt_tokens)
 
         query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # [row, key head, its query heads, width]
-        products = torch.cat([self._per_group(query, prompt_keys.mT), query @ own_keys.mT], -1)
+        products = torch.cat([self._per_group(in_float32, query, prompt_keys.mT), in_float32(query, own_keys.mT)], -1)
         weights = rule.weigh(products.view(shape.rows, heads, 1, -1), self._mask(rule.window))
         on_prompt, on_own = weights.to(value.dtype).view(products.shape).tensor_split([shape.prompt_tokens], -1)
-        return (self._per_group(on_prompt, prompt_values) + on_own @ own_values).reshape(1, shape.rows, heads, -1)
+        mixed = self._per_group(torch.matmul, on_prompt, prompt_values) + on_own @ own_values
+        return mixed.reshape(1, shape.rows, heads, -1)
 
     def _mask(self, window: int | None) -> torch.Tensor:
         if window not in self._masks:
@@ -101,9 +104,11 @@ class DecodeView:
             self._masks[window] = torch.where(seen, 0.0, -torch.inf)
         return self._masks[window]
 
-    def _per_group(self, rows: torch.Tensor, prompts: torch.Tensor) -> torch.Tensor:
+    def _per_group(
+        self, multiply: Callable[..., torch.Tensor], rows: torch.Tensor, prompts: torch.Tensor
+    ) -> torch.Tensor:
         """Multiply each row by its prompt's matrix."""
         groups, seats = self._shape.groups, self._shape.seats
         seated = rows.index_select(0, self._occupants).unflatten(0, (groups, seats)).transpose(1, 2).flatten(2, 3)
-        product = (seated @ prompts).unflatten(2, (seats, -1))
+        product = multiply(seated, prompts).unflatten(2, (seats, -1))
         return product.transpose(1, 2).flatten(0, 1).index_select(0, self._places)
