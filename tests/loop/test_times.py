@@ -69,3 +69,15 @@ def test_time_spent_on_a_slow_rank_is_the_others_waiting():
     assert times.pop("time/wait_share") == pytest.approx(times["time/wait"] / sum(times.values()))
     assert times["time/data"] > 0
     assert times["time/other"] >= 0.15
+
+
+@pytest.mark.parametrize(("config", "passes"), [({"num_iterations": 2}, 2), ({"steps_per_generation": 2}, 1)])
+def test_each_step_on_a_reused_generation_counts_its_own_rows_in_its_speed(config, passes):
+    trainer = runs.grpo(max_steps=2, **config)
+    trainer.train()
+    first, second = entries = trainer.state.log_history[:2]
+    seconds = [sum(one[key] for key in one if key.startswith("time/") and key != "time/wait_share") for one in entries]
+    tokens = [entry["tokens_per_second"] * time for entry, time in zip(entries, seconds, strict=True)]
+    assert first["num_tokens"] == second["num_tokens"]
+    assert min(tokens) > 0
+    assert sum(tokens) == pytest.approx(passes * first["num_tokens"])

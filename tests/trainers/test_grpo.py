@@ -85,6 +85,8 @@ def test_the_samplers_entropies_choose_the_same_tokens_as_a_survey():
         prompt_ids = trainer.processing_class(prompts)["input_ids"]
         return {"prompt_ids": prompt_ids, "completion_ids": calls[0]["completion_ids"], "logprobs": None}
 
+    for name in ("mean", "max"):  # without log-probs, the replay has no gap to log
+        del sampled.history[0][f"sampling/sampling_logp_difference/{name}"]
     runs.assert_same(
         sampled, runs.outcome(runs.grpo(arguments={"rollout_func": replay, "reward_funcs": recorder([])}, **options))
     )

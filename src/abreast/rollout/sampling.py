@@ -45,7 +45,8 @@ class Request(NamedTuple):
 class Draft:
     """A completion as it grows.
 
-    For each token that the policy wrote, the sampler notes its `entropy` before any filter, and a server its log-prob.
+    For each token that the policy wrote, `log_probs` has its log-prob, and `entropy` the built-in sampler's entropy.
+    Both are after the temperature and before any filter or penalty, as the trainer computes them.
     """
 
     prompt: np.ndarray
@@ -82,21 +83,26 @@ class Draft:
 
 def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> None:
     """Give each draft its next token, from its row of `logits`. The host waits for the device once."""
-    gaps = logits - logits.amax(-1, keepdim=True)
+    top = logits.amax(-1, keepdim=True)
+    gaps = logits - top
     if sampling.temperature != 1:
         gaps /= sampling.temperature
     weights = gaps.exp()  # probabilities but for a factor, which no choice depends on
     total = weights.sum(-1)
-    entropy = total.log() - gaps.mul_(weights).sum(-1) / total
+    log_total = total.log()
+    entropy = log_total - gaps.mul_(weights).sum(-1) / total
     filtered = _filter(drafts, logits, sampling)
     if filtered is not None:
         weights = filtered.softmax(-1)
     tokens = _draw(drafts, weights) if sampling.do_sample else weights.argmax(-1)
-    for draft, (token, spread) in zip(drafts, torch.stack([tokens.float(), entropy], 1).tolist(), strict=True):
+    log_probs = (logits.gather(1, tokens[:, None]) - top)[:, 0] / sampling.temperature - log_total
+    drawn = torch.stack([tokens.float(), entropy, log_probs], 1).tolist()
+    for draft, (token, spread, log_prob) in zip(drafts, drawn, strict=True):
         if math.isnan(spread):
             raise FloatingPointError("The model's logits are not finite, so no token can be sampled.")
         draft.tokens.append(int(token))
         draft.entropy.append(spread)
+        draft.log_probs.append(log_prob)
 
 
 def _draw(drafts: list[Draft], weights: torch.Tensor) -> torch.Tensor:

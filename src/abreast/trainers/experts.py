@@ -29,7 +29,7 @@ def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
 
     def read(_: tuple[int, ...], scores: Scores) -> tuple[Any, int]:
         assert scores.routing
-        return scores.routing.choices.cpu().numpy(), scores.routing.decisions
+        return scores.routing.choices, scores.routing.decisions
 
     surveyed = engine.survey("survey the routers", step.rows, read)
     choices: Any = sum(counts for counts, _ in surveyed)

@@ -9,11 +9,14 @@ from abreast.data.sequence import Row
 from abreast.loop.engine import Engine
 from abreast.model.policy import Policy, Scores
 
+# By (row, place in the row): tensors in a micro-batch, and arrays once the survey has brought them to the host.
+BySequence = dict[tuple[int, int], Any]
+
 
 def survey(engine: Engine[Policy], rows: list[Row], *names: str, policy: Policy | None = None) -> list[np.ndarray]:
     """The named `Scores` of every sequence in the rows, on all ranks: [target], or [name, target] for several."""
 
-    def read(numbers: tuple[int, ...], scores: Scores) -> dict[tuple[int, int], np.ndarray]:
+    def read(numbers: tuple[int, ...], scores: Scores) -> BySequence:
         return by_sequence(rows, numbers, torch.stack([getattr(scores, name) for name in names]))
 
     label = f"survey the {'reference' if policy else 'policy'}"
@@ -23,13 +26,13 @@ def survey(engine: Engine[Policy], rows: list[Row], *names: str, policy: Policy 
     ]
 
 
-def by_sequence(rows: list[Row], numbers: tuple[int, ...], flat: torch.Tensor) -> dict[tuple[int, int], np.ndarray]:
+def by_sequence(rows: list[Row], numbers: tuple[int, ...], flat: torch.Tensor) -> BySequence:
     """Split a micro-batch's [figure, target] by (row, place in the row)."""
     lengths = {(n, place): len(sequence.targets) for n in numbers for place, sequence in enumerate(rows[n])}
-    return dict(zip(lengths, np.split(flat.cpu().numpy(), np.cumsum(list(lengths.values()))[:-1], 1), strict=True))
+    return dict(zip(lengths, flat.split(list(lengths.values()), 1), strict=True))
 
 
-def in_order(rows: list[Row], parts: list[dict[tuple[int, int], np.ndarray]], figures: int) -> list[np.ndarray]:
+def in_order(rows: list[Row], parts: list[BySequence], figures: int) -> list[np.ndarray]:
     """A row without targets is in no micro-batch, and gets an empty array."""
     found = {key: values for part in parts for key, values in part.items()}
     nothing = np.zeros((figures, 0), np.float32)

@@ -16,7 +16,10 @@ from abreast.trainers.surveys import flat
 
 @dataclass(frozen=True)
 class StepLoss:
-    """What is known of the whole step before any backward pass. `chosen` marks the targets of the policy loss."""
+    """What is known of the whole step before any backward pass. `chosen` marks the targets of the policy loss.
+
+    The samples are `external` if a server or a `rollout_func` made them. Only then do their log-probs enter the loss.
+    """
 
     args: GRPOConfig
     samples: list[Sample]
@@ -25,6 +28,7 @@ class StepLoss:
     weights: torch.Tensor
     denominator: float
     entropy_weight: float | None
+    external: bool
 
     def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
         args, samples = self.args, [self.samples[number] for number in numbers]
@@ -34,7 +38,7 @@ class StepLoss:
         chosen = flat([self.chosen[number] for number in numbers], scores)
         losses = losses * chosen
         if args.off_policy_mask_threshold is not None:
-            known = all(sample.sampled is not None for sample in samples)
+            known = self.external and all(sample.sampled is not None for sample in samples)
             sampled = flat([sample.sampled for sample in samples], scores) if known else tokens.old_log_probs
             losses = losses * policy.near_policy(tokens, sampled, args.off_policy_mask_threshold)
         if args.beta:

@@ -11,6 +11,7 @@ from abreast.loop.step import Step
 from abreast.objectives import advantages, policy
 from abreast.objectives.entropy import Bonus
 from abreast.ranks.statistics import Mean, Statistics
+from abreast.rollout.sources import Custom
 from abreast.rollout.tools.calls import needs_main_thread
 from abreast.trainers.grpo.config import GRPOConfig
 from abreast.trainers.grpo.loss import StepLoss
@@ -68,5 +69,7 @@ class GRPO(GroupMethod):
         bonus = (
             self._bonus().applied(args.entropy_controller()) if args.entropy_coef or args.use_adaptive_entropy else None
         )
-        loss = StepLoss(args, samples, chosen, sum(int(mask.sum()) for mask in chosen), weights, denominator, bonus)
+        count = sum(int(mask.sum()) for mask in chosen)
+        external = args.on_server or isinstance(self.collector.source, Custom)
+        loss = StepLoss(args, samples, chosen, count, weights, denominator, bonus, external)
         return Step(rows, loss, denominator, tokens=0)

@@ -1,6 +1,7 @@
 """Methods that compare a group of completions: sample a generation batch, and train on it in parts."""
 
 import dataclasses
+import functools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from abreast.objectives import advantages
 from abreast.ranks.statistics import Mean, Moments, Statistics
 from abreast.trainers.anchored import AnchoredMethod
 from abreast.trainers.online.completion_log import CompletionLog
+from abreast.trainers.online.mismatch import GapWarning
 from abreast.trainers.online.rollouts import Collector, Rollouts
-from abreast.trainers.online.samples import Sample, rows_of
+from abreast.trainers.online.samples import Sample, rows_of, with_gap
 from abreast.trainers.online.settled import settle
 from abreast.trainers.surveys import survey
 
@@ -32,6 +34,15 @@ class OnlineMethod(AnchoredMethod):
     completion_log: CompletionLog
     step_size: int
     carried: dict[str, Any]
+
+    def after(self, statistics: Statistics) -> Statistics | None:
+        if not self.engine.policy.dropout:  # which the sampler runs without
+            self._gap_warning.check(statistics, self.callbacks.state.global_step + 1)
+        return super().after(statistics)
+
+    @functools.cached_property
+    def _gap_warning(self) -> GapWarning:
+        return GapWarning()
 
     def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Statistics]:
         """The rollouts, each completion's total reward as [group, completion], and their statistics."""
@@ -126,7 +137,9 @@ class GroupMethod(OnlineMethod):
         self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray], *, evaluation: bool
     ) -> Step:
         step = self._balanced(self._step(samples, generated, entropies))
-        return step if evaluation or self._needs_all_rows() else settle(step, samples, entropies, self.engine)
+        if not (evaluation or self._needs_all_rows()):
+            step = settle(step, samples, entropies, self.engine)
+        return with_gap(step, samples)
 
     def _survey(self, samples: list[Sample], old: bool) -> None:
         """Note log-probs now, before the policy or the reference moves."""

@@ -1,14 +1,17 @@
 """Completions, with all that a loss needs to know of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from abreast.data.sequence import Row, Sequence
+from abreast.loop.step import Loss, Step
 from abreast.model.policy import Scores
 from abreast.objectives.policy import Tokens
-from abreast.trainers.online.mismatch import Mismatch, measure
+from abreast.ranks.statistics import combine
+from abreast.trainers.online.mismatch import Mismatch, correct, gap_statistics
 from abreast.trainers.online.vllm_config import VllmConfig
 from abreast.trainers.surveys import flat
 
@@ -29,7 +32,10 @@ class Stored:
 
 @dataclass
 class Sample(Stored):
-    """The arrays have an entry for each target. `old` is None while the policy is the one that sampled."""
+    """The arrays have a log-prob for each target: the sampler's, the trainer's when it sampled, and the reference's.
+
+    `sampled` is None where the sampler gave none. `old` is None while the policy is the one that sampled.
+    """
 
     advantage: float = 0.0
     sampled: np.ndarray | None = None
@@ -53,8 +59,30 @@ def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:
 
 
 def mismatch_of(samples: list[Sample], scores: Scores, tokens: Tokens, args: VllmConfig) -> Mismatch | None:
-    """None unless the samples come from a server, with its log-probs."""
-    if not args.on_server or any(sample.sampled is None for sample in samples):
+    """None unless the samples come from a server, with its log-probs, and the correction is on."""
+    if not (correction := args.correction()) or any(sample.sampled is None for sample in samples):
         return None
     sampled = flat([sample.sampled for sample in samples], scores)
-    return measure(tokens.old_log_probs, sampled, tokens.owner, len(samples), args.correction())
+    return correct(tokens.old_log_probs, sampled, tokens.owner, len(samples), correction)
+
+
+def with_gap(step: Step, samples: list[Sample]) -> Step:
+    """The step, which also logs the gap between sampler and trainer on all tokens that the trainer scores."""
+    if surveyed := [sample.old for sample in samples if sample.old is not None]:
+        gap = gap_statistics(torch.from_numpy(np.concatenate(surveyed)), _sampled(samples))
+        return replace(step, statistics=combine([step.statistics, gap]))
+
+    def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+        shares, statistics = step.loss(numbers, scores)
+        return Loss(shares, statistics | gap_statistics(scores.log_probs, _sampled([samples[n] for n in numbers])))
+
+    return replace(step, loss=loss)
+
+
+def _sampled(samples: list[Sample]) -> np.ndarray:
+    return np.concatenate(
+        [
+            np.full(len(one.sequence.targets), np.nan, np.float32) if one.sampled is None else one.sampled
+            for one in samples
+        ]
+    )

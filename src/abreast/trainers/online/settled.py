@@ -24,7 +24,7 @@ def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engin
         return step
 
     def read(numbers: tuple[int, ...], scores: Scores) -> Statistics:
-        return combine([step.loss(tuple(idle[number] for number in numbers), scores).statistics])
+        return step.loss(tuple(idle[number] for number in numbers), scores).statistics
 
     if entropies:
         known = _on_policy([samples[number] for number in idle], [entropies[number] for number in idle])

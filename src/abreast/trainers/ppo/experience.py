@@ -14,13 +14,13 @@ from abreast.model.policy import Policy, Scores
 from abreast.objectives import ppo
 from abreast.trainers.online.samples import Stored
 from abreast.trainers.ppo.config import PPOConfig
-from abreast.trainers.surveys import by_sequence, in_order, survey
+from abreast.trainers.surveys import BySequence, by_sequence, in_order, survey
 
 
 class Scored(NamedTuple):
     sequence: Sequence
     score: float
-    sampled: np.ndarray | None = None  # a server's log-probs of the targets
+    sampled: np.ndarray | None = None  # the sampler's log-probs of the targets
 
     def digest(self) -> bytes:
         parts = (self.sequence.tokens, self.sequence.places, np.float64(self.score))
@@ -85,7 +85,7 @@ def _survey(samples: list[Scored], engine: Engine[Policy], reference: Policy, pe
             [ppo.PENALTIES[penalty](a - b) for a, b in zip(log_probs, references, strict=True)],
         )
 
-    def read(numbers: tuple[int, ...], own: Scores) -> dict[tuple[int, int], np.ndarray]:
+    def read(numbers: tuple[int, ...], own: Scores) -> BySequence:
         assert own.values is not None
         with reference.running(learn=False):
             other = reference.score([samples[number].sequence for number in numbers])

@@ -6,7 +6,7 @@ import torch
 from abreast.model.policy import Scores
 from abreast.objectives import ppo
 from abreast.ranks.statistics import Mean, Moments, Statistics, combine
-from abreast.trainers.online.mismatch import Mismatch, measure
+from abreast.trainers.online.mismatch import Mismatch, correct, gap_statistics
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.ppo.experience import Experience, Scored
 from abreast.trainers.surveys import flat
@@ -48,10 +48,10 @@ def losses(
 
 
 def _mismatch(chosen: list[Experience], scores: Scores, old: torch.Tensor, args: PPOConfig) -> Mismatch | None:
-    if chosen[0].sampled is None:
+    if not (correction := args.correction()) or any(one.sampled is None for one in chosen):
         return None
     owner = flat([np.repeat(np.arange(len(chosen)), [len(one.log_probs) for one in chosen])], scores)
-    return measure(old, flat([one.sampled for one in chosen], scores), owner, len(chosen), args.correction())
+    return correct(old, flat([one.sampled for one in chosen], scores), owner, len(chosen), correction)
 
 
 def describe(samples: list[Scored], experience: list[Experience], kl_coef: float) -> Statistics:
@@ -73,6 +73,8 @@ def describe(samples: list[Scored], experience: list[Experience], kl_coef: float
             f"ppo/{name}/mean": Mean.of(values),
             f"ppo/{name}/var": Mean(moments.squares, max(moments.count - 1, 1)),
         }
+    if all(one.sampled is not None for one in experience):
+        statistics |= gap_statistics(joined("log_probs"), joined("sampled").numpy())
     return combine([statistics])
 
 

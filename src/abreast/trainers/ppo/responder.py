@@ -25,7 +25,7 @@ from abreast.trainers.ppo.brought import read_tokens
 class Responder:
     """`sampling` gives the config's settings, with those passed to it in their place.
 
-    With `serving`, the server writes the responses, and `note` is told of each.
+    With `serving`, the server writes the responses. `note` is told of each whose log-probs the trainer can compare.
     """
 
     policy: Policy
@@ -59,7 +59,8 @@ class Responder:
             writer = self._writer(self.sampling(**{"min_new_tokens": least, **options}))
             groups = one_turn(writer, self.policy, list(requests.values()))
             for number, (draft,) in zip(requests, groups, strict=True):
-                self.note(draft)
+                if self.serving or writer.sampling.temperature == self.policy.temperature:
+                    self.note(draft)
                 texts[number] = draft.prompt.tolist() * self.with_query + draft.tokens
         return [torch.tensor(texts[number], device=self.policy.device) for number in range(len(queries))]
 

@@ -1,4 +1,4 @@
-"""What `PPOTrainer.generate` learns from a server, kept until the script brings the responses to `step`."""
+"""What `PPOTrainer.generate` learns from its sampler, kept until the script brings the responses to `step`."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from abreast.trainers.ppo.experience import Scored
 
 
 class ServedResponses:
-    """The server's log-probs of the responses that this rank has generated since the last step."""
+    """The sampler's log-probs of the responses that this rank has generated since the last step."""
 
     def __init__(self) -> None:
         self._log_probs: dict[bytes, np.ndarray] = {}
@@ -18,7 +18,7 @@ class ServedResponses:
             self._log_probs[draft.text.tobytes()] = np.concatenate([unknown, draft.log_probs], dtype=np.float32)
 
     def attach(self, samples: list[Scored]) -> list[Scored]:
-        """A response that the script has edited, or got elsewhere, has NaN, and so is not corrected."""
+        """A response that the script has edited, or got elsewhere, has NaN: it is not compared or corrected."""
         known, self._log_probs = self._log_probs, {}
         attached = []
         for sample in samples:

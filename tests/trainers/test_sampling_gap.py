@@ -1,0 +1,90 @@
+"""The gap between the sampler's log-probs and the trainer's: logged, warned of, and never trained on."""
+
+import pytest
+import torch
+
+from tests import runs, tiny
+from tests.processes import on_ranks
+from tests.trainers.test_skipping import level_on_even_rows
+
+MEAN, MAX = (f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max"))
+FILTERS = {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3}
+
+
+def make(kind, model=None, arguments=None, **config):
+    config = {"max_steps": 2, **config}
+    if kind == "PPO":
+        return runs.ppo(None, model, arguments, **config)
+    return runs.grpo(None, model, arguments, kind=kind, **{"beta": 0.0, **config})
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "config"),
+    [
+        ("GRPO", "llama", FILTERS),
+        ("GRPO", "bloom", FILTERS),
+        ("GRPO", "llama", {"num_iterations": 2, "generation_kwargs": {"do_sample": False}}),
+        ("RLOO", "llama", {**FILTERS, "beta": 0.1}),
+        ("PPO", "llama", FILTERS),
+    ],
+    ids=str,
+)
+def test_in_float32_every_step_logs_a_gap_of_rounding_alone(kind, model, config, caplog):
+    got = runs.outcome(make(kind, tiny.model(model), **config))
+    assert [0 <= mean <= most < 1e-4 for mean, most in zip(got.steps(MEAN), got.steps(MAX), strict=True)] == [True] * 2
+    assert "nats a token" not in caplog.text
+
+
+def test_rows_without_an_advantage_do_not_count_as_a_gap():
+    got = runs.outcome(make("GRPO", arguments={"reward_funcs": level_on_even_rows}))
+    assert max(got.steps("frac_reward_zero_std")) > 0 and max(got.steps(MAX)) < 1e-4
+
+
+def off_by(nats, model):
+    """A `rollout_func` with the model's own log-probs, less `nats`. An environment put in the second token."""
+
+    def rollout(prompts, trainer):
+        prompt_ids = trainer.processing_class(prompts).input_ids
+        completions = [[20 + len(ids), 30, 40 + number % 4] for number, ids in enumerate(prompt_ids)]
+        log_probs = []
+        for ids, completion in zip(prompt_ids, completions, strict=True):
+            with torch.no_grad():
+                rows = tiny.log_probs(model, ids + completion)[len(ids) - 1 : -1]
+            first, _, last = rows[range(3), completion].tolist()
+            log_probs.append([first - nats, 0.0, last - 2 * nats])
+        masks = [[1, 0, 1]] * len(prompts)
+        return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": log_probs, "env_mask": masks}
+
+    return rollout
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO", "PPO"])
+@pytest.mark.parametrize(("nats", "warnings"), [(0.04, 0), (0.4, 1)])
+def test_a_known_gap_is_logged_and_a_large_one_warned_of_once(kind, nats, warnings, caplog):
+    model = tiny.model()
+    trainer = make(kind, model)
+    trainer.rollout_func = off_by(nats, model)
+    got = runs.outcome(trainer)
+    assert got.steps(MEAN) == pytest.approx([1.5 * nats] * 2, rel=1e-3)
+    assert got.steps(MAX) == pytest.approx([2 * nats] * 2, rel=1e-3)
+    assert caplog.text.count("nats a token from the trainer's") == warnings
+
+
+def test_the_gap_is_the_same_on_any_number_of_processes():
+    def work():
+        options = {"bf16": True, "full_determinism": True}
+        return [runs.outcome(make(kind, **options)).steps(name) for kind in ("GRPO", "PPO") for name in (MEAN, MAX)]
+
+    expected = work()
+    assert min(map(min, expected)) > 1e-4
+    assert on_ranks(3, work) == [expected] * 3
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO", "PPO"])
+def test_the_built_in_samplers_log_probs_change_nothing_that_is_trained(kind, monkeypatch):
+    options = {"off_policy_mask_threshold": 0.1} if kind == "GRPO" else {}
+    expected = runs.outcome(make(kind, **options))
+    monkeypatch.setattr("abreast.rollout.completion.Completion.sampled_at", lambda _, trained: trained[trained] * 0.0)
+    got = runs.outcome(make(kind, **options))
+    assert min(got.steps(MEAN)) > 1
+    assert runs.digest(got.end) == runs.digest(expected.end)
