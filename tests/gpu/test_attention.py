@@ -1,74 +1,95 @@
-"""The variable-length kernel's path. On a CPU, a plain function with the kernel's contract stands in for it."""
-
-import dataclasses
-import itertools
+"""The variable-length kernel's path."""
 
 import pytest
 import torch
 
 from abreast.model import probe, varlen
-from tests import tiny
-from tests.model.test_policy import PREFIX, assert_like_plain, forest
+from tests import runs, tiny
+from tests.gpu.kernels import KERNELS
+from tests.gpu.models import quantised
+from tests.gpu.watching import cuda, distance, warnings_from_now
+from tests.model.test_policy import PREFIX, forest
 
-cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
-
-
-def stand_in(query, key, value, rows, columns, most_rows, most_columns, *, scale, window_size, enable_gqa=False):
-    assert (rows.dtype, rows.diff().max(), columns.diff().max()) == (torch.int32, most_rows, most_columns)
-    assert window_size[1] == 0 and (enable_gqa or key.shape[1] == query.shape[1])
-    outputs = []
-    for (a, b), (c, d) in zip(itertools.pairwise(rows.tolist()), itertools.pairwise(columns.tolist()), strict=True):
-        back = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
-        seen = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
-        heads = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
-        attended = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=True)
-        outputs.append(attended.transpose(0, 1))
-    return torch.cat(outputs)
+VARLEN = torch.ops.torch_attn._varlen_attn.default
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+BACKWARD = torch.ops.torch_attn._varlen_attn_backward.default
 
 
-@pytest.fixture
-def kernel(monkeypatch):
-    def install(function):
-        monkeypatch.setattr(varlen, "has_kernel", lambda _: True)
-        monkeypatch.setattr(varlen.varlen, "varlen_attn", function)
-
-    monkeypatch.setattr(varlen, "_trials", {})
-    return install
+def sft(kind="llama", **config):
+    """Rows with a long start in common, which two micro-batches share."""
+    rows = [{"input_ids": sequence.tokens.tolist()} for sequence in forest()]
+    config = {"max_steps": 1, "per_device_train_batch_size": 3, "activation_checkpointing": False, **config}
+    return runs.sft(rows, tiny.model(kind, **(NO_DROPOUT if kind == "gpt2" else {})), **config)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
-def test_a_layout_takes_one_call_a_layer_and_gives_the_plain_results(kind, kernel):
-    # The first use, with its trial, comes inside a block that will be computed again.
-    policy, calls = dataclasses.replace(probe.serve(tiny.model(kind)), recompute_every=1), []
-    kernel(lambda *given, **options: calls.append(1) or stand_in(*given, **options))
-    assert_like_plain(policy)
-    assert {trial.passed for trial in varlen._trials.values()} == {True}
+def test_a_pass_takes_one_call_a_layer_and_gives_the_plain_results(kind, gpu):
+    def work(device):
+        warnings, trainer, passes = warnings_from_now(), sft(kind, use_cpu=False, fp16=True), []
+        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(1))
+        device.launches.clear()
+        return runs.outcome(trainer), len(device.launched("_varlen_attn")) / len(passes), warnings
 
-    calls.clear()
-    with policy.running(learn=False):
-        policy.score(forest())
-    assert len(calls) == 2
+    got, calls, warnings = gpu(work)
+    assert (calls, warnings) == (2, [])
+    assert distance(runs.outcome(sft(kind)), got) < 0.01
 
 
-def aligned_at_the_start(query, key, value, rows, columns, *given, **options):
+def aligned_at_the_start(kernel, query, key, value, rows, columns, most_rows, _, *options):
     own = torch.cat([torch.arange(start, start + n) for start, n in zip(columns, rows.diff(), strict=False)])
-    return stand_in(query, key[own], value[own], rows, rows, given[0], given[0], **options)
+    return kernel(query, key[own], value[own], rows, rows, most_rows, most_rows, *options)
 
 
-def without_key_gradients(query, key, *given, **options):
-    return stand_in(query, key.detach() + 0 * key, *given, **options)
+def without_key_gradients(kernel, *given):
+    grad_query, grad_key, grad_value = kernel(*given)
+    return grad_query, grad_key * 0, grad_value
 
 
-def unsupported(*_, **__):
+def unsupported(*_):
     raise RuntimeError("This build has no such kernel.")
 
 
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("Tried to take 2 GiB.")
+
+
+def replace_kernel(backward, faulty):
+    operator = BACKWARD if backward else VARLEN
+    kernel = KERNELS[operator]
+    KERNELS[operator] = lambda *given: faulty(kernel, *given)
+
+
 @pytest.mark.parametrize("faulty", [aligned_at_the_start, without_key_gradients, unsupported])
-def test_a_kernel_that_is_wrong_is_found_out_once_and_left(faulty, kernel, caplog):
-    policy = probe.serve(tiny.model())
-    kernel(faulty)
-    assert_like_plain(policy)
-    assert caplog.text.count("variable-length attention kernel is off") == 1
+def test_a_kernel_that_is_wrong_is_found_out_once_and_left(faulty, gpu):
+    def work(_):
+        replace_kernel(faulty is without_key_gradients, faulty)
+        warnings = warnings_from_now()
+        return runs.outcome(sft(use_cpu=False, fp16=True)), warnings
+
+    got, (warning,) = gpu(work)
+    assert "variable-length attention kernel is off" in warning
+    assert distance(runs.outcome(sft()), got) < 0.01
+
+
+def test_running_out_of_memory_in_a_kernels_trial_is_raised(gpu):
+    def work(_):
+        replace_kernel(False, out_of_memory)
+        sft(use_cpu=False)
+
+    with pytest.raises(AssertionError, match="OutOfMemoryError: Tried to take 2 GiB"):
+        gpu(work)
+
+
+def test_quantised_layers_reach_the_kernel_and_fill_a_16_bit_cache(gpu):
+    def work(device):
+        warnings, trainer = warnings_from_now(), runs.grpo(model=quantised(tiny.model()), use_cpu=False, max_steps=1)
+        device.launches.clear()
+        trainer.train()
+        attended = {launch.dtypes[:3] for launch in device.launched("_varlen_attn")}
+        cached = {launch.dtypes[0] for launch in device.launched("index_put_") if len(launch.shapes[0]) == 4}
+        return warnings, attended, cached
+
+    assert gpu(work) == ([], {(torch.bfloat16,) * 3}, {torch.bfloat16})
 
 
 @pytest.mark.parametrize("device", [cuda])

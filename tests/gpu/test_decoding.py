@@ -1,6 +1,7 @@
-"""Decoding with CUDA graphs. On a CPU, a graph is stood in for by running the recorded work again."""
+"""Decoding with CUDA graphs. Their shapes, their trial, and the weights that they read."""
 
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -8,45 +9,101 @@ import torch
 from abreast.model import probe, products
 from abreast.rollout import decoder, graphs
 from tests import tiny
-from tests.gpu.test_attention import cuda, unsupported
+from tests.gpu.watching import cuda, warnings_from_now
 from tests.rollout.test_sampler import SAMPLING, complete, one_at_a_time
 
 LONG = dataclasses.replace(SAMPLING, max_new_tokens=150, stop_tokens=frozenset(range(3)))
+SHORT = dataclasses.replace(LONG, max_new_tokens=6)
 
 
 def tokens(drafts):
     return [draft.tokens for draft in drafts]
 
 
-def recording(monkeypatch, replay):
-    """`replay(work, result)` is what the graph does. Returns a list that counts replays."""
-    replays = []
+def decode(device, prepare=lambda _: None):
+    """The tokens, twice over, and the warnings."""
+    said, model = warnings_from_now(), tiny.model().to(device.name)
+    policy = probe.serve(model)
+    prepare(model)
+    return [tokens(complete(policy, SHORT, most_rows=7)) for _ in range(2)], said
 
-    def record(work):
-        result = torch.full_like(work(), torch.nan)  # recording runs nothing
-        return lambda: replays.append(replay(work, result)), result
 
-    monkeypatch.setattr(graphs, "available", lambda _: True)
-    monkeypatch.setattr(graphs, "record", record)
-    return replays
+def on_cpu():
+    return [tokens(complete(probe.serve(tiny.model()), SHORT, most_rows=7))] * 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
-def test_coarse_shapes_change_no_token_and_most_steps_are_replayed(kind, monkeypatch):
-    policy = probe.serve(tiny.model(kind))
-    expected = complete(policy, LONG, most_rows=7)
-    replays = recording(monkeypatch, lambda work, result: result.copy_(work()))
-    assert tokens(complete(policy, LONG, most_rows=7)) == tokens(expected)
-    assert len(replays) > 0.8 * sum(map(len, tokens(expected))) / 7
+def test_graphs_at_coarse_shapes_change_no_token_and_serve_most_steps(kind, gpu):
+    def work(device):
+        said, policy = warnings_from_now(), probe.serve(tiny.model(kind).to(device.name))
+        return tokens(complete(policy, LONG, most_rows=7)), said, device.replays
+
+    got, said, replays = gpu(work)
+    assert (got, said) == (tokens(complete(probe.serve(tiny.model(kind)), LONG, most_rows=7)), [])
+    assert replays > 0.8 * sum(map(len, got)) / 7
 
 
-@pytest.mark.parametrize("replay", [lambda _, result: result.zero_(), unsupported])
-def test_a_graph_that_is_wrong_is_found_out_before_it_picks_a_token(replay, monkeypatch, caplog):
-    policy = probe.serve(tiny.model())
-    expected = complete(policy, LONG)
-    recording(monkeypatch, replay)
-    assert [tokens(complete(policy, LONG)) for _ in range(2)] == [tokens(expected)] * 2
-    assert caplog.text.count("CUDA graphs is off") == 1
+def test_a_graph_that_is_wrong_is_found_out_before_it_picks_a_token(gpu):
+    def work(device):
+        torch.cuda.CUDAGraph.replay = lambda graph: None
+        return decode(device)
+
+    got, (warning,) = gpu(work)
+    assert got == on_cpu()
+    assert "CUDA graphs is off" in warning
+
+
+WAITS = {
+    "item": lambda output: output.sum().item(),
+    "tolist": lambda output: output.tolist(),
+    "mask": lambda output: output[output > 0],
+    "copy": lambda output: torch.ones(2).to(output.device),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_model_that_waits_for_the_device_is_never_captured(wait, gpu):
+    def prepare(model):
+        torch.cuda.graph = None
+        model.model.norm.register_forward_hook(lambda _, __, output: (WAITS[wait](output), None)[1])
+
+    got, (warning,) = gpu(lambda device: decode(device, prepare=prepare))
+    assert got == on_cpu()
+    assert "waits for the device" in warning
+
+
+def while_capturing(act):
+    return lambda model: model.model.norm.register_forward_hook(
+        lambda _, __, output: act(output) if torch.cuda.is_current_stream_capturing() else None
+    )
+
+
+def test_work_that_a_graph_cannot_hold_is_launched_plainly(gpu):
+    got, (warning,) = gpu(lambda device: decode(device, prepare=while_capturing(torch.Tensor.cpu)))
+    assert got == on_cpu()
+    assert "when stream is capturing" in warning
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_a_fault_in_a_capture_is_raised(fault, gpu):
+    def fail(_):
+        raise fault("The device has had enough.")
+
+    with pytest.raises(AssertionError, match=f"{fault.__name__}: The device has had enough"):
+        gpu(lambda device: decode(device, prepare=while_capturing(fail)))
+
+
+def test_recording_leaves_the_warning_filters_alone(gpu):
+    def work(device):
+        before, same = (list(warnings.filters), warnings._showwarnmsg_impl), set()
+        torch.cuda.set_sync_debug_mode = None
+
+        def look(*_):
+            same.add((warnings.filters, warnings._showwarnmsg_impl) == before)
+
+        return decode(device, prepare=lambda model: model.model.norm.register_forward_hook(look))[1], same
+
+    assert gpu(work) == ([], {True})
 
 
 def test_rows_wait_while_the_cache_would_outgrow_free_memory(monkeypatch):

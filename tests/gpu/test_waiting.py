@@ -1,53 +1,81 @@
-"""Inside a micro-batch the host reads no tensor, so a GPU's queue never runs dry."""
+"""Inside a micro-batch the host never waits for the device, so a GPU's queue does not run dry."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.loop.passes import Passes
-from tests import runs
-from tests.gpu.test_attention import cuda
+from abreast.objectives.mismatch import Correction
+from abreast.trainers.online.mismatch import correct
+from tests.gpu.test_trainers import make
+from tests.gpu.watching import cuda
+from tests.trainers.test_skipping import level_on_even_rows
 
-MAKERS = {
-    "sft": runs.sft,
-    "grpo": lambda **config: runs.grpo(beta=0.1, top_entropy_quantile=0.5, **config),
-    "dpo": lambda **config: runs.preferring("DPO", **config),
-    "kto": lambda **config: runs.preferring("KTO", **config),
-    "reward": lambda **config: runs.preferring("Reward", **config),
+CASES = {
+    "sft": ("SFT", {"eval_strategy": "steps", "eval_steps": 1}),
+    "experts": ("SFT", {"kind": "mixtral", "router_aux_loss_coef": 0.1}),
+    "dpo": ("DPO", {}),
+    "kto": ("KTO", {}),
+    "reward": ("Reward", {}),
+    "grpo": ("GRPO", {"top_entropy_quantile": 0.5, "off_policy_mask_threshold": 1.0, "entropy_coef": 0.1}),
+    "grpo-reused": ("GRPO", {"beta": 0.0, "num_iterations": 2, "max_steps": 2, "reward": level_on_even_rows}),
+    "rloo": ("RLOO", {"beta": 0.0}),
+    "ppo": ("PPO", {"kl_penalty": "full"}),
 }
 
 
-class Reads(TorchDispatchMode):
-    """Notes the operators whose result, or its shape, the host needs."""
+def stalls(device, method, prepare=lambda _: None, **config):
+    """The lines that waited in a run with micro-batches of one row, and in one with micro-batches of eight."""
+    found = []
+    for rows in (1, 8):
+        sizes = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
+        trainer = make(method, **{"max_steps": 1, "use_cpu": False, **sizes, **config})
+        prepare(trainer)
+        device.stalls.clear()
+        device.busy = False
+        trainer.train()
+        found.append(dict(device.stalls))
+    return found
 
-    def __init__(self, found):
-        super().__init__()
-        self.found = found
 
-    def __torch_dispatch__(self, operator, _, arguments=(), options=None):
-        if operator.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"):
-            self.found.append(operator)
-        return operator(*arguments, **(options or {}))
+@pytest.mark.parametrize("case", CASES)
+def test_more_micro_batches_bring_no_more_waits(case, gpu):
+    method, config = CASES[case]
+    many, few = gpu(lambda device: stalls(device, method, **config))
+    assert many == few
 
 
-@pytest.mark.parametrize("device", ["cpu", cuda])
-@pytest.mark.parametrize("method", MAKERS)
-def test_a_micro_batch_never_waits_for_the_device(method, device, monkeypatch):
-    batch, found, watched = Passes.batch, [], []
+def test_a_servers_importance_weights_bring_no_wait(gpu):
+    def work(device):
+        log_probs, owner = torch.zeros(4, device=device.name), torch.arange(4, device=device.name) // 2
+        for mode in ("token_mask", "sequence_truncate"):
+            correct(log_probs, log_probs - 1, owner, 2, Correction(mode, 0.5, 2.0))
+        return device.stalls
+
+    assert not gpu(work)
+
+
+def test_a_wait_in_the_forward_pass_would_be_seen(gpu):
+    def prepare(trainer):
+        trainer.model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
+
+    many, few = gpu(lambda device: stalls(device, "SFT", prepare))
+    assert sum(many.values()) == sum(few.values()) + 7
+
+
+@pytest.mark.parametrize("device", [cuda])
+@pytest.mark.parametrize("case", [case for case in CASES if case != "experts"])
+def test_a_real_gpu_reports_no_wait_in_a_micro_batch(case, device, monkeypatch):
+    batch, watched = Passes.batch, []
 
     def watching(*arguments, **options):
-        if not torch.is_grad_enabled():
-            return batch(*arguments, **options)
         watched.append(1)
+        torch.cuda.set_sync_debug_mode("error")
         try:
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("error")
-            with Reads(found):
-                return batch(*arguments, **options)
+            return batch(*arguments, **options)
         finally:
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Passes, "batch", watching)
-    MAKERS[method](max_steps=1, use_cpu=device == "cpu", bf16=False).train()
-    assert watched and not found
+    method, config = CASES[case]
+    make(method, **{"max_steps": 1, "use_cpu": False, **config}).train()
+    assert watched

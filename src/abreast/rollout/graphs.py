@@ -1,11 +1,12 @@
 """CUDA graphs of the decoding step. Launching its kernels one by one takes longer than running them."""
 
-import warnings
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.model.trial import REFUSALS, Trial, raise_if_fault
 from abreast.rollout.cache import Shape
@@ -20,7 +21,8 @@ def available(device: torch.device) -> bool:
 
 def record(work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
     """What replays the work, and where its result then lies."""
-    _require_no_waiting(work)
+    with _NoWaits():
+        work()
     graph, stream, cached = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.is_autocast_cache_enabled()
     # Any cast that is left must belong to the graph: another thread may empty autocast's cache.
     torch.clear_autocast_cache()
@@ -35,18 +37,37 @@ def record(work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.
     return graph.replay, result
 
 
-def _require_no_waiting(work: Callable[[], torch.Tensor]) -> None:
-    """A capture that waits for the device fails, and may leave the device's random generator unusable."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    if any("called a synchronizing" in str(warning.message) for warning in said):
-        raise RuntimeError("this model waits for the device inside a step")
+class _NoWaits(TorchDispatchMode):
+    """Refuses an operator that makes the host wait for the device. It holds for this thread alone.
+
+    A capture that waits fails, and may leave the device's random generator unusable.
+    """
+
+    def __torch_dispatch__(
+        self, operator: Any, _: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if _waits(operator, args, kwargs or {}):
+            raise RuntimeError(f"this model waits for the device inside a step, in {operator}")
+        return operator(*args, **(kwargs or {}))
+
+
+def _waits(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not (args and isinstance(first := args[0], torch.Tensor)):
+        return False
+    name = operator.overloadpacket.__name__
+    if name == "_to_copy":
+        return first.is_cpu != (kwargs.get("device", first.device).type == "cpu") and not kwargs.get("non_blocking")
+    if name == "copy_":
+        return isinstance(args[1], torch.Tensor) and first.is_cpu != args[1].is_cpu and not any(args[2:])
+    if first.is_cpu:
+        return False
+    if name == "index":
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if name == "_grouped_mm":  # without a kernel of its own, torch loops over the groups on the host
+        return first.dtype != torch.bfloat16 or torch.cuda.get_device_capability(first.device)[0] not in (9, 10)
+    # `lift_fresh` is `torch.tensor(..., device=...)`, which has just copied from the host.
+    reads = torch.Tag.data_dependent_output in operator.tags or name in ("lift_fresh", "grouped_mm_fallback")
+    return reads or (torch.Tag.dynamic_output_shape in operator.tags and kwargs.get("output_size") is None)
 
 
 class Graphs:
