@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -193,6 +194,25 @@ def test_sigterm_saves_and_exits_whatever_a_reward_function_waits_for(wait):
     job = Job(1, work)
     assert job.wait(60) == [128 + signal.SIGTERM], job.output
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+STOPPED_SCRIPT = """
+import atexit, os, signal, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from abreast.ranks import interrupts
+
+atexit.register(print, "cleaned up")
+with interrupts.listening():
+    ThreadPoolExecutor().submit(time.sleep, 600)
+    os.kill(os.getpid(), signal.SIGTERM)
+threading.Timer(interrupts.GRACE + 0.5, print, ["uploaded"]).start()
+sys.exit(5)
+"""
+
+
+def test_a_script_that_goes_on_after_a_stop_ends_in_its_own_way_without_the_threads_that_were_left():
+    ended = subprocess.run([sys.executable, "-c", STOPPED_SCRIPT], capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (5, "uploaded\ncleaned up\n", "")
 
 
 def test_whatever_log_extra_is_given_reaches_the_log():

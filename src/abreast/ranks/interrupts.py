@@ -1,6 +1,5 @@
 """SIGTERM and Ctrl-C, held back until a point where all ranks can stop together."""
 
-import atexit
 import multiprocessing
 import signal
 import sys
@@ -89,12 +88,10 @@ def _receive(number: int, frame: FrameType | None) -> None:
 
 def _insist(over: threading.Event) -> None:
     """Interrupt a user's code until it gives way. It may wait while it unwinds, as `with ThreadPoolExecutor()` does."""
-    main = threading.main_thread().ident
-    assert main is not None
     over.wait(GRACE)
     while not over.wait(_TICK):
-        if _state.allowed and user_code.is_running(sys._current_frames().get(main)):
-            signal.pthread_kill(main, signal.SIGTERM)
+        if _state.allowed and user_code.is_running(sys._current_frames().get(_main_thread())):
+            signal.pthread_kill(_main_thread(), signal.SIGTERM)
 
 
 def _abandon_at_exit(status: int) -> None:
@@ -108,14 +105,29 @@ def _abandon_at_exit(status: int) -> None:
             child.kill()
         while _lasting_threads() - threads:  # the script has started those since, and they may finish
             time.sleep(_TICK)
-        if _lasting_threads():
-            atexit._run_exitfuncs()
+        if _lasting_threads() and multiprocessing.parent_process():  # it has only `os._exit` left to call
             output.end(status)
+        elif _lasting_threads():
+            signal.pthread_kill(_main_thread(), signal.SIGTERM)
+
+    def begin() -> None:
+        signal.signal(signal.SIGTERM, _stop_waiting)
+        exiting.set()
 
     if threads or children:
         threading.Thread(target=end, name="abreast-exit", daemon=True).start()
         # Unlike `atexit`'s handlers, these run before Python waits for its threads.
-        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
+        threading._register_atexit(begin)  # type: ignore[attr-defined]
+
+
+def _stop_waiting(number: int, frame: FrameType | None) -> None:
+    """An exception ends Python's wait for its threads. The exit then goes on, with the script's own status."""
+    sys.unraisablehook = lambda _: None
+    raise Interrupted(number)
+
+
+def _main_thread() -> int:
+    return threading.main_thread().ident or 0
 
 
 def _lasting_threads() -> set[threading.Thread]:
