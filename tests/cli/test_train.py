@@ -139,7 +139,7 @@ def test_two_processes_give_the_run_of_one():
 def test_a_mistake_that_launched_processes_find_is_said_once():
     jsonl("a.jsonl", [{"text": "the cat"}, {"text": 7}])
     result = launched("sft --dataset_name a.jsonl --processes 2")
-    said = [line for line in result.stderr.splitlines() if not line.startswith("abreast: Global batch")]
+    said = [line for line in result.stderr.splitlines() if not line.startswith(("abreast: Global", "abreast: Prec"))]
     assert said == ["abreast: error: a.jsonl, line 2: field 'text' holds 7, where text is needed."]
     assert result.returncode == 2
 
