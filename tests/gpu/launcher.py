@@ -10,7 +10,8 @@ from tests import processes
 
 def prepare(driver):
     os.environ["SIMULATED_CUDA_DRIVER"] = str(driver)
-    multiprocessing.set_forkserver_preload(["tests.gpu.driver", "tests.preload", "tests.gpu.device"])
+    # peft imports bitsandbytes where it is installed, which must not find a GPU and look for its kernels.
+    multiprocessing.set_forkserver_preload(["tests.gpu.driver", "tests.preload", "bitsandbytes", "tests.gpu.device"])
 
 
 def launch(job, ranks, folder):

@@ -91,6 +91,12 @@ def test_experts_with_float32_weights_compute_in_bf16(options, gpu):
     assert distance(runs.outcome(experts_trainer(**options)), got) < 0.05
 
 
+def test_experts_compute_in_bf16_in_a_compiled_block_too():
+    expected = runs.outcome(experts_trainer(lora=False, bf16=True))
+    got = runs.outcome(experts_trainer(lora=False, bf16=True, torch_compile=True, torch_compile_backend="eager"))
+    assert distance(expected, got) < 1e-4
+
+
 def test_experts_are_cast_once_for_all_decoded_tokens(gpu):
     def work(device):
         casts = []

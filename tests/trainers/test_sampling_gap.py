@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests import runs, tiny
+from tests import agents, runs, tiny
 from tests.processes import on_ranks
+from tests.trainers import test_ppo
 from tests.trainers.test_skipping import level_on_even_rows
 
 MEAN, MAX = (f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max"))
@@ -38,6 +39,22 @@ def test_in_float32_every_step_logs_a_gap_of_rounding_alone(kind, model, config,
 def test_rows_without_an_advantage_do_not_count_as_a_gap():
     got = runs.outcome(make("GRPO", arguments={"reward_funcs": level_on_even_rows}))
     assert max(got.steps("frac_reward_zero_std")) > 0 and max(got.steps(MAX)) < 1e-4
+
+
+def test_tokens_that_tools_put_in_do_not_count_as_a_gap():
+    got = runs.outcome(agents.grpo([agents.call("add", a=1, b=2)], arguments={"tools": [agents.add]}, max_steps=1))
+    assert got.steps("tools/call_frequency")[0] > 0 and got.steps(MAX)[0] < 1e-4
+
+
+@pytest.mark.parametrize(("temperature", "logged"), [(0.7, True), (1.5, False)])
+def test_a_loop_around_step_logs_it_for_responses_at_the_trainers_temperature(temperature, logged):
+    trainer, queries = test_ppo.make(batch_size=3, mini_batch_size=3, temperature=0.7), [torch.arange(5, 9)] * 3
+    responses = trainer.generate(
+        queries, return_prompt=False, do_sample=True, max_new_tokens=5, temperature=temperature
+    )
+    responses[0] = responses[0] % 7  # an edited response is left out
+    statistics = trainer.step(queries, responses, [0.0, 1.0, 2.0])
+    assert (MAX in statistics) == logged and statistics.get(MAX, 0) < 1e-4
 
 
 def off_by(nats, model):
