@@ -20,28 +20,19 @@ from tests.engines.cases import ENGINES, SETTINGS, needs_deepspeed
 from tests.processes import Job, on_ranks
 
 
-def test_under_fsdp_one_rank_reads_the_model_and_each_keeps_half(tmp_path):
+def test_under_fsdp_each_rank_keeps_half_and_the_reference_shares_an_adapters_base(tmp_path):
     folder = tiny.saved(tiny.model(), tmp_path / "model")
 
     def work():
-        loaded, load = [], transformers.AutoModelForCausalLM.from_pretrained
-
-        def watched(*arguments, **options):
-            model = load(*arguments, **options)
-            loaded.append(sum(weight.numel() for weight in model.parameters() if not weight.is_meta))
-            return model
-
-        transformers.AutoModelForCausalLM.from_pretrained = watched
         trainer = runs.grpo(None, folder, cases.lora(), beta=0.1, max_steps=1, fsdp=True)
         trainer.train()
         weights = [weight for model in (trainer.model, trainer.ref_model) for weight in model.parameters()]
         assert all(isinstance(weight, DTensor) for weight in weights)
         held = {weight.to_local().data_ptr(): weight.to_local().numel() for weight in weights}
         adapter = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-        return loaded[0], sum(held.values()) - adapter  # the policy's half of an adapter, and the reference's
+        return sum(held.values()) - adapter  # the policy's half of an adapter, and the reference's
 
-    whole = tiny.model().num_parameters()
-    assert on_ranks(2, work) == [(whole, whole / 2), (0, whole / 2)]
+    assert on_ranks(2, work) == [tiny.model().num_parameters() / 2] * 2
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")

@@ -200,12 +200,13 @@ def test_state_survives_the_codec(tmp_path):
         "counts": collections.Counter({3: 1}),
         "empty": np.zeros(0, bool),
     }
-    codec.dump({**state, "t": torch.ones(2, 3, dtype=torch.bfloat16).T}, tmp_path / "state")
+    encoded = codec.encode({**state, "t": torch.ones(2, 3, dtype=torch.bfloat16).T}, "state")
+    codec.dump(encoded, tmp_path / "state", encoded.tensors.get)
     loaded = codec.load(tmp_path / "state")
     assert torch.equal(loaded.pop("t"), torch.ones(3, 2, dtype=torch.bfloat16))
     np.testing.assert_equal(loaded, state)
     with pytest.raises(InputError, match="cannot hold the object at state/callback/0"):
-        codec.dump({"callback": [object()]}, tmp_path / "state")
+        codec.encode({"callback": [object()]}, "state")
 
 
 RESTARTING = """

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -18,9 +18,10 @@ from abreast.loop.passes import Passes, on_host
 from abreast.loop.scaling import LossScale
 from abreast.loop.step import Loss, Step
 from abreast.model.network import Network
+from abreast.model.shell import Fetch
 from abreast.ranks import world
 from abreast.ranks.statistics import Mean, Statistics, Sum, combine
-from abreast.ranks.together import together
+from abreast.ranks.together import on_first, together
 from abreast.timing import phase
 
 T = TypeVar("T")
@@ -45,10 +46,12 @@ class Engine(Generic[N]):
         """The policy with all its weights on this rank, to be run without the others. All ranks enter together."""
         yield self.policy
 
-    @contextmanager
-    def saveable(self) -> Iterator[Any]:
-        """The model, with all that is saved of it on rank 0. All ranks enter together."""
-        yield self.policy.model
+    def on_first(self, label: str, work: Callable[[N, Fetch], T], more: Mapping[str, torch.Tensor] = {}) -> T:
+        """Run `work` on rank 0, with a policy that it can run or save, and a way to get each of `more` whole.
+
+        All ranks call it. Under FSDP2 the policy is streamed, and the other ranks send their shards as it needs them.
+        """
+        return on_first(label, lambda: work(self.policy, more.__getitem__))
 
     def survey(
         self, label: str, rows: list[Row], read: Callable[[tuple[int, ...], Any], T], policy: Network | None = None

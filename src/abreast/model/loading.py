@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from transformers.utils import cached_file
 
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.model import processor
+from abreast.model.share import Share
 
 Task = Literal["CausalLM", "SequenceClassification"]
 
@@ -40,7 +43,14 @@ def load_model(model: Any, options: dict[str, Any], task: Task = "CausalLM") -> 
         raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
     if find_file(name, "adapter_config.json", options):
         return _load_adapter(name, options, task)
-    return auto_class(name, options, task).from_pretrained(name, **options)
+    return _from_pretrained(auto_class(name, options, task), name, options)
+
+
+def _from_pretrained(auto: Any, name: str, options: dict[str, Any]) -> Any:
+    """Under FSDP2 the `device_map` is a `Share`."""
+    if isinstance(share := options.get("device_map"), Share):
+        return share.load(functools.partial(auto.from_pretrained, name), options)
+    return auto.from_pretrained(name, **options)
 
 
 def auto_class(name: str, options: dict[str, Any], task: Task) -> Any:
@@ -80,7 +90,7 @@ def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
     if auto is transformers.AutoModelForMultimodalLM and _adapts_text_only_class(name, where, base_name, for_base):
         logger.warning(f"{name} adapts only the text-only class of {base_name}. Load it with AutoModelForCausalLM.")
         auto = transformers.AutoModelForCausalLM
-    base = auto.from_pretrained(base_name, **for_base)
+    base = _from_pretrained(auto, base_name, for_base)
     if find_file(name, "tokenizer_config.json", options):
         tokens = len(load_tokenizer(None, name, base, options))
         if tokens > vocabulary(base):
@@ -132,13 +142,32 @@ def load_tokenizer(given: Any, source: Any, model: Any, options: dict[str, Any])
     tokenizer = getattr(given, "tokenizer", given) if isinstance(given, transformers.ProcessorMixin) else given
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise InputError(f"processing_class is a {type(given).__name__}. Pass a transformers tokenizer.")
+    if tokenizer is not given:
+        processor.keep_given(tokenizer, given)
+    elif model.config.get_text_config() is not model.config:
+        processor.keep(tokenizer, functools.partial(_processor_file, source, model, options))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 
+def _processor_file(source: Any, model: Any, options: dict[str, Any], name: str) -> str | None:
+    """In the folder that the model came from, or in its adapter's base's."""
+    by_name = isinstance(source, str | os.PathLike)
+    if by_name and ((file := find_file(source, name, options)) or not has_adapter(model)):
+        return file
+    with suppress(OSError, ValueError):  # a loaded model's name may be empty, or lead nowhere
+        return find_file(model.config.name_or_path, name, {**options, "revision": None, "subfolder": ""})
+    return None
+
+
 def has_adapter(model: Any) -> bool:
     return hasattr(model, "get_base_model")
+
+
+def saves_adapter(model: Any) -> bool:
+    """Also where transformers, and not peft, has put the adapter on."""
+    return has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
 def add_adapter(model: Any, peft_config: Any) -> Any:
@@ -180,8 +209,14 @@ def widen(model: Any, chosen: list[torch.nn.Parameter]) -> None:
     if any(weight.element_size() < 4 for weight in model.parameters()):
         for module in model.modules():
             if dtype := next((was[weight] for weight in module.parameters(recurse=False) if weight in was), None):
-                module.register_forward_pre_hook(functools.partial(_converted, torch.float32))
+                module.register_forward_pre_hook(_converted_to_own)
                 module.register_forward_hook(functools.partial(_converted, dtype))
+
+
+def _converted_to_own(module: torch.nn.Module, inputs: Any) -> Any:
+    """To the type of the module's widest weight. FSDP2 narrows them all while the module runs."""
+    widest = max(module.parameters(recurse=False), key=torch.Tensor.element_size)
+    return _converted(widest.dtype, module, inputs)
 
 
 def _converted(dtype: torch.dtype, _: torch.nn.Module, *passing: Any) -> Any:

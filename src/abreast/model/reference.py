@@ -5,7 +5,6 @@ import dataclasses
 
 import torch
 
-from abreast.model import weights
 from abreast.model.policy import Policy
 
 
@@ -18,13 +17,17 @@ class Reference:
     def __init__(self, policy: Policy, given: Policy | None = None) -> None:
         trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
         self._followed, self._trained = policy.model, list(trained)
-        self.origin = weights.fingerprint(given.model.named_parameters() if given else trained.items())
+        self._own = [name for name, _ in given.model.named_parameters()] if given else self._trained
         if given is None:
             frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
             model, head = copy.deepcopy((policy.model, policy.head), frozen)
             given = dataclasses.replace(policy, model=model.requires_grad_(False), head=head)
         plain = dataclasses.replace(given.head, detailed=False)
         self.policy = dataclasses.replace(given, head=plain, temperature=policy.temperature, routed=False, valued=False)
+
+    def own_weights(self) -> dict[str, torch.Tensor]:
+        """Those that it does not share with the policy, by name."""
+        return {name: self.policy.model.get_parameter(name) for name in self._own}
 
     @torch.no_grad()
     def approach(self, share: float) -> None:

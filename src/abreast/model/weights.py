@@ -5,22 +5,25 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from abreast import folders
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model.loading import has_adapter
+from abreast.model import blocks, processor, shell, tensor_files, text_only
+from abreast.model.loading import has_adapter, saves_adapter
 
 VALUE_HEAD = "v_head.safetensors"
 TRAINED = "trained.safetensors"
+_SHARD_BYTES = 50 * 10**9  # as in transformers
 # Random at each start, and without effect on what the model computes then.
 _IDLE = ("lora_A", "lora_embedding_B", "original_module", "v_head")
 
@@ -36,6 +39,7 @@ _TOKENIZER = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    *processor.FILES,
 )
 
 
@@ -72,24 +76,24 @@ def publish(folder: Path, fill: Callable[[Path], None], advance: Callable[[], No
 def write(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False) -> None:
     """Fill an empty folder. With `restorable`, trained weights are stored by their names in memory, for `restore`."""
     trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-    if name := first_not_finite(trained.items()):
-        raise InputError(
-            f"The model is not saved, because its weight {name} is not finite. "
-            "Lower learning_rate, and train again from the start or from an earlier checkpoint."
-        )
+    _require_finite(trained.items())
     _mend_generation_config(model)
     tensors = model.state_dict()
     # A file of its own, so that the rest loads as a plain model or adapter.
     value_head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("v_head.")}
-    options = {} if has_adapter(model) else {"save_original_format": not restorable, "state_dict": tensors}
-    model.save_pretrained(folder, **options)
+    if shell.is_streamed(model) and not saves_adapter(model):
+        _write_streamed(model, folder, restorable=restorable)
+    else:
+        options = {} if has_adapter(model) else {"save_original_format": not restorable, "state_dict": tensors}
+        model.save_pretrained(folder, **options)
     if has_adapter(model) and model.can_generate():
         model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
     if value_head:
         save_file(value_head, folder / VALUE_HEAD)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    if has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False):
+        processor.save(tokenizer, folder)
+    if saves_adapter(model):
         outside = [] if restorable else _outside_the_adapter(model, trained, folder)
         if restorable or outside:
             save_file(trained, folder / TRAINED)
@@ -98,6 +102,51 @@ def write(model: Any, tokenizer: Any, folder: Path, *, restorable: bool = False)
                 f"{outside[0]} is trained but is not part of the adapter, so peft will not load it. "
                 f"It is saved beside the adapter, in {TRAINED}. To have it in the adapter, list it in modules_to_save."
             )
+
+
+def _write_streamed(model: Any, folder: Path, *, restorable: bool) -> None:
+    """The files of `save_pretrained`, a block at a time."""
+    model.save_pretrained(folder, state_dict={})
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    inner = {module: f"{name}." for name, module in model.named_modules() if module in set(blocks.of(model))}
+    skipped = (*inner.values(), "v_head.")
+
+    def part(module: Any) -> dict[str, torch.Tensor]:
+        """A block's tensors, or the model's that are in no block, by their names on disk."""
+        first_names: dict[torch.Tensor, str] = {}  # a tied weight is stored once
+        for name, tensor in module.state_dict(prefix=inner.get(module, ""), keep_vars=True).items():
+            if module in inner or not name.startswith(skipped):
+                first_names.setdefault(tensor, name)
+        tensors = {name: tensor.detach() for tensor, name in first_names.items()}
+        return tensors if restorable else revert_weight_conversion(model, tensors)
+
+    def values(modules: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+        for module in modules:
+            with shell.loaded(module):
+                _require_finite(module.named_parameters(inner.get(module, "").rstrip(".")))
+                yield from part(module).items()
+
+    shapes = {module: part(module) for module in (model, *inner)}
+    sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in shapes.values()]
+    numbers = {module: end // _SHARD_BYTES for module, end in zip(shapes, itertools.accumulate(sizes), strict=True)}
+    files = [list(modules) for _, modules in itertools.groupby(numbers, numbers.get)]
+    index: dict[str, str] = {}
+    for number, modules in enumerate(files, 1):
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"
+        held = {name: tensor for module in modules for name, tensor in shapes[module].items()}
+        tensor_files.write(folder / file, held, values(modules))
+        index |= dict.fromkeys(held, file)
+    if len(files) > 1:
+        listing = {"metadata": {"total_size": sum(sizes)}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+
+
+def _require_finite(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    if name := first_not_finite(weights):
+        raise InputError(
+            f"The model is not saved, because its weight {name} is not finite. "
+            "Lower learning_rate, and train again from the start or from an earlier checkpoint."
+        )
 
 
 def first_not_finite(tensors: Iterable[tuple[str, torch.Tensor]]) -> str | None:
@@ -115,27 +164,47 @@ def restore(
     """
     tensors, filled = model.state_dict(keep_vars=True), set()
     whole = [folder / name for name in files if _SHARD.fullmatch(name) or name == VALUE_HEAD]
-    for file in [folder / TRAINED] if TRAINED in files else whole:
-        for name, tensor in load_file(file).items():
-            if name not in tensors or tensors[name].shape != tensor.shape:
+    stored = {file: _names_in(file) for file in ([folder / TRAINED] if TRAINED in files else whole)}
+    renamed = text_only.renaming(model, [name for names in stored.values() for name in names])
+    for file, names in stored.items():
+        for name in names:
+            # Mapped anew for each, so that the pages of those that have been read do not stay in this process.
+            with safe_open(file, "pt") as opened:
+                own, tensor = tensors.get(renamed.get(name, name)), opened.get_tensor(name)
+            if own is None or own.shape != tensor.shape:
                 raise InputError(
                     f"{file} holds {name} {list(tensor.shape)}, which this model lacks. Use the same model."
                 )
-            tensors[name].copy_(fit(tensors[name], tensor))
-            filled.add(tensors[name])
+            own.copy_(fit(own, tensor))
+            filled.add(own)
+    needed = set(renamed.values() or tensors)  # text never changes a tower, which the text-only class lacks
     for name, weight in model.named_parameters():
-        if weight.requires_grad and weight not in filled:
+        if weight.requires_grad and weight not in filled and name in needed:
             raise InputError(f"{folder} lacks the weight {name}. Use the same model.")
 
 
-def fingerprint(weights: Iterable[tuple[str, torch.Tensor]]) -> str:
-    """Tells one model's named weights from another's, by a sample of each."""
-    checksum = 0
+def _names_in(file: Path) -> list[str]:
+    with safe_open(file, "pt") as opened:
+        return opened.keys()
+
+
+class Fingerprint(NamedTuple):
+    """Tells one model's weights from another's. `text_only` covers those that the text-only class has."""
+
+    whole: str
+    text_only: str
+
+
+def fingerprint(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Fingerprint:
+    """From a sample of each of the model's named `weights`."""
+    text, whole, of_text = set(text_only.names(model).values()), 0, 0
     for name, weight in weights:
         if not set(name.split(".")) & set(_IDLE) and not weight.is_meta:
             flat = weight.detach().flatten()
-            checksum = zlib.crc32(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes(), checksum)
-    return f"{checksum:08x}"
+            sample = flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes()
+            whole = zlib.crc32(sample, whole)
+            of_text = zlib.crc32(sample, of_text) if name in text or not text else of_text
+    return Fingerprint(f"{whole:08x}", f"{of_text:08x}")
 
 
 def _stale(folder: Path, new: Path) -> list[str]:
@@ -164,10 +233,7 @@ def _setting(file: Path, name: str) -> Any:
 
 def _outside_the_adapter(model: Any, trained: Iterable[str], folder: Path) -> list[str]:
     """Trained weights that the saved adapter lacks. Its file may hold some of the base's too, such as biases."""
-    saved: set[str] = set()
-    for file in folder.rglob("adapter_model.safetensors"):
-        with safe_open(file, "pt") as stored:
-            saved.update(stored.keys())
+    saved = {name for file in folder.rglob("adapter_model.safetensors") for name in _names_in(file)}
     own = {*model.peft_config, "v_head"}
     return [
         name for name in trained if not own & set(name.split(".")) and not {name, f"base_model.model.{name}"} & saved

@@ -80,11 +80,15 @@ def sum_in_place(tensors: Iterable[torch.Tensor], *, label: str, bucket_bytes: i
 
 
 def copy_from_first(tensors: Iterable[torch.Tensor], *, label: str, bucket_bytes: int = 2**25) -> None:
-    """Overwrite tensors with rank 0's, whose shapes are the same."""
+    copy_from(0, tensors, label=label, bucket_bytes=bucket_bytes)
+
+
+def copy_from(rank: int, tensors: Iterable[torch.Tensor], *, label: str, bucket_bytes: int = 2**25) -> None:
+    """Overwrite tensors with that rank's, whose shapes are the same."""
     if world.size() > 1:
         with guard.exchange(label):
             for flat in _buckets(tensors, bucket_bytes):
-                dist.broadcast(flat.view(torch.uint8), src=0)
+                dist.broadcast(flat.view(torch.uint8), src=rank)
 
 
 def _buckets(tensors: Iterable[torch.Tensor], limit: int) -> Iterator[torch.Tensor]:

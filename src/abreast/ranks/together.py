@@ -11,6 +11,7 @@ from abreast.ranks import interrupts, world
 from abreast.ranks.collectives import gather_objects
 
 T = TypeVar("T")
+A = TypeVar("A")
 
 
 def together(label: str, work: Callable[[], T], *, interruptible: bool = True, plan: int = 0) -> list[T]:
@@ -40,6 +41,30 @@ def together(label: str, work: Callable[[], T], *, interruptible: bool = True, p
 def on_first(label: str, work: Callable[[], T]) -> T:
     """Run `work` on rank 0 to its end, and give every rank its result or its error."""
     outcomes: list[Any] = together(label, work if world.rank() == 0 else lambda: None, interruptible=False)
+    return outcomes[0]
+
+
+def on_first_asking(label: str, answer: Callable[[str], A], work: Callable[[Callable[[str], A]], T]) -> T:
+    """`on_first`, for work that needs the other ranks: when it calls `ask(name)`, all of them call `answer(name)`."""
+
+    def ask(name: str) -> A:
+        gather_objects(name, label=label)
+        return answer(name)
+
+    def lead() -> T | InputError:
+        outcome: T | InputError
+        try:
+            outcome = work(ask)
+        except InputError as error:
+            outcome = error
+        gather_objects(None, label=label)
+        return outcome
+
+    def follow() -> None:
+        while (name := gather_objects(None, label=label)[0]) is not None:
+            answer(name)
+
+    outcomes: list[Any] = together(label, lead if world.rank() == 0 else follow, interruptible=False)
     return outcomes[0]
 
 

@@ -10,7 +10,7 @@ from abreast.errors import InputError
 from abreast.loop.callbacks import Callbacks
 from abreast.loop.engine import Engine
 from abreast.loop.step import Method, Step
-from abreast.model import loading, probe
+from abreast.model import loading, probe, weights
 from abreast.model.policy import Policy
 from abreast.model.reference import Reference
 from abreast.ranks import shards
@@ -106,4 +106,6 @@ class AnchoredTrainer(Trainer):
     def _facts(self) -> dict[str, Any]:
         if self._reference is None or self.args.sync_ref_model:
             return {}
-        return {"the reference (the model that the run started from)": self._reference.origin}
+        own = ((name, shards.whole(weight)) for name, weight in self._reference.own_weights().items())
+        origin = weights.fingerprint(self._reference.policy.model, own)
+        return {"the reference (the model that the run started from)": origin}

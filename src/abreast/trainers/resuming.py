@@ -31,7 +31,9 @@ def describe(
     """What a checkpoint records of its run. `facts` are the trainer's own."""
     model = engine.policy.model
     frozen = ((name, shards.whole(weight)) for name, weight in model.named_parameters() if not weight.requires_grad)
-    facts = {**facts, "train_dataset": data.fingerprint, "the frozen weights": weights.fingerprint(frozen)}
+    facts = {**facts, "train_dataset": data.fingerprint, "the frozen weights": weights.fingerprint(model, frozen)}
+    prints = {name: fact for name, fact in facts.items() if isinstance(fact, weights.Fingerprint)}
+    facts |= {name: fact.whole for name, fact in prints.items()}
     if engine.exact or engine.policy.dropout:
         facts["the micro-batch"] = f"{engine.limit.rows} rows and {engine.limit.tokens} tokens"
     if _generates(args):
@@ -39,6 +41,7 @@ def describe(
         parts = {**parts, "the generation config": {"eos_token_id": [stops] if isinstance(stops, int) else stops}}
     return {
         "run": {**facts, **options.shaping(args)},
+        "text_only": {name: fact.text_only for name, fact in prints.items()},
         "asked": {name: getattr(args, name, None) for name in _SIZES},
         "sizes": args.sizes()._asdict(),
         "parts": parts,
@@ -53,6 +56,8 @@ def continued_sizes(saved: dict[str, Any], now: dict[str, Any], path: Path) -> S
     changes = {
         name: (value, now["run"].get(name)) for name, value in saved["run"].items() if now["run"].get(name) != value
     }
+    if "parts" not in saved:  # release 0.2.0 wrote it, perhaps from a multimodal checkpoint's text-only class
+        changes = {name: pair for name, pair in changes.items() if (name, pair[0]) not in now["text_only"].items()}
     # Sizes may follow the number of processes, but not a change of the settings behind them.
     if saved["sizes"] != now["sizes"]:
         asked = saved["asked"].items()

@@ -150,11 +150,10 @@ class Trainer(Interface, ABC):
                 raise SystemExit(128 + stop.signal) from None
             finally:
                 self._display.close()
-        self._home.rest()
         if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
             on_first("verify the best checkpoint", lambda: folder.verify(Path(best)))
             weights.restore(self._network, Path(best), folder.listed(Path(best)), shards.like)
-            self._home.rest()
+        self._home.rest()
 
         figures, seconds = report(loop.progress.overall), time.perf_counter() - started
         metrics = _speeds("train", seconds, figures.pop("rows", 0) - rows_before, self.state.global_step - first_step)

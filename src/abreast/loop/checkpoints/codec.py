@@ -1,21 +1,34 @@
 """Nested state as JSON, with its arrays in a safetensors file beside it. Reading it runs no code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from abreast.errors import InputError
+from abreast.model import tensor_files
 
 
-def dump(state: Any, stem: Path) -> None:
+class Encoded(NamedTuple):
+    """State as JSON values, which name its `tensors`."""
+
+    values: Any
+    tensors: dict[str, torch.Tensor]
+
+
+def encode(state: Any, name: str) -> Encoded:
     tensors: dict[str, torch.Tensor] = {}
-    stem.with_suffix(".json").write_text(json.dumps(_encode(state, stem.name, tensors)))
-    save_file(tensors, stem.with_suffix(".safetensors"))
+    return Encoded(_encode(state, name, tensors), tensors)
+
+
+def dump(state: Encoded, stem: Path, fetch: Callable[[str], torch.Tensor]) -> None:
+    """`fetch` gives a tensor of the state whole, by its name. Only one is held at a time."""
+    stem.with_suffix(".json").write_text(json.dumps(state.values))
+    tensor_files.write(stem.with_suffix(".safetensors"), state.tensors, ((name, fetch(name)) for name in state.tensors))
 
 
 def load(stem: Path) -> Any:
@@ -32,7 +45,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         tensors[path] = torch.tensor(value)
         return {"$array": path}
     if isinstance(value, torch.Tensor):
-        tensors[path] = value.detach().contiguous()
+        tensors[path] = value.detach()
         return {"$tensor": path}
     if isinstance(value, list | tuple):
         items = [_encode(item, f"{path}/{number}", tensors) for number, item in enumerate(value)]

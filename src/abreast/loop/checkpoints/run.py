@@ -11,7 +11,9 @@ from abreast.loop import tokens
 from abreast.loop.checkpoints import codec, folder
 from abreast.loop.checkpoints.restart import Launch
 from abreast.loop.loop import Loop, Progress
-from abreast.model import weights
+from abreast.model import text_only, weights
+from abreast.model.network import Network
+from abreast.model.shell import Fetch
 from abreast.ranks import shards, statistics
 from abreast.ranks.together import on_first, together
 
@@ -80,32 +82,30 @@ class Keeper:
         # The step is saved already where an epoch ends on it, or where the run has only just resumed.
         if on_first("save a checkpoint", (path / folder.MANIFEST).exists):
             return path
-        run = None if self._args.save_only_model else _state(loop)
-        with loop.learner.engine.saveable() as model:
+        run = None if self._args.save_only_model else codec.encode(_state(loop), "run")
 
-            def work() -> None:
-                folder.write(path, lambda staging: self._fill(staging, model, state, run))
-                folder.prune(self._output_dir, self._args.save_total_limit, state.best_model_checkpoint)
+        def work(policy: Network, fetch: Fetch) -> None:
+            folder.write(path, lambda staging: self._fill(staging, policy.model, state, run, fetch))
+            folder.prune(self._output_dir, self._args.save_total_limit, state.best_model_checkpoint)
 
-            on_first("save a checkpoint", work)
+        loop.learner.engine.on_first("save a checkpoint", work, run.tensors if run else {})
         return path
 
-    def _fill(self, path: Path, model: Any, state: Any, run: dict[str, Any] | None) -> None:
+    def _fill(self, path: Path, model: Any, state: Any, run: codec.Encoded | None, fetch: Fetch) -> None:
         weights.write(model, self._tokenizer, path, restorable=True)
         (path / "trainer_state.json").write_text(json.dumps(dataclasses.asdict(state), indent=1, default=_plain))
         if run:
             (path / "identity.json").write_text(json.dumps(self._identity, indent=1))
-            codec.dump(run, path / "run")
+            codec.dump(run, path / "run", fetch)
 
 
 def _state(loop: Loop) -> dict[str, Any]:
-    """All ranks call it, since the optimizer's state and the reference may be sharded."""
     packed = {name: statistics.pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")}
     scale = loop.learner.engine.loss_scale
     return {
         "progress": {**vars(loop.progress), **packed},
-        "optimizer": shards.gathered(loop.learner.updater.state()),
-        "method": shards.gathered(loop.learner.method.state()),
+        "optimizer": loop.learner.updater.state(),
+        "method": loop.learner.method.state(),
         "callbacks": loop.callbacks.export(),
         "evaluation_due": loop.callbacks.control.should_evaluate,
         "stop_due": loop.callbacks.control.should_training_stop,
@@ -120,6 +120,7 @@ def restore(loop: Loop, path: Path, *, restarted: bool) -> None:
     run, saved = codec.load(path / "run"), json.loads((path / "trainer_state.json").read_text())
     if "health" not in run:  # release 0.2.0 wrote it, and did not record the optimizer's class
         loop.learner.updater.require_same_kind(run["optimizer"])
+        _rename_text_only(run, loop)
     weights.restore(loop.learner.engine.policy.model, path, folder.listed(path), shards.like)
     vars(loop.learner.health).update(run.get("health", {"updates": saved["global_step"]}))
     loop.tokens = run.get("tokens", {})
@@ -139,6 +140,21 @@ def restore(loop: Loop, path: Path, *, restarted: bool) -> None:
     loop.callbacks.control.should_training_stop = restarted and run.get("stop_due", False)
     if loop.args.restore_callback_states_from_checkpoint:
         loop.callbacks.restore(run["callbacks"])
+
+
+def _rename_text_only(run: dict[str, Any], loop: Loop) -> None:
+    """Where the run trained the model's text-only class, give its state this class's names, and add the towers."""
+    optimizer, method = run["optimizer"], run["method"]
+    stored = [name for group in optimizer["groups"] for name in group["params"]]
+    if not (renamed := text_only.renaming(loop.learner.engine.policy.model, stored)):
+        return
+    optimizer["weights"] = {renamed[name]: state for name, state in optimizer["weights"].items()}
+    if "reference" in method:
+        method["reference"] = {renamed[name]: weight for name, weight in method["reference"].items()}
+    text = set(renamed.values())
+    for group, own in zip(optimizer["groups"], loop.learner.updater.state()["groups"], strict=False):
+        if [renamed[name] for name in group["params"]] == [name for name in own["params"] if name in text]:
+            group["params"] = own["params"]
 
 
 def reads_the_same_tokens(loop: Loop, path: Path) -> bool:

@@ -1,6 +1,6 @@
 """FSDP2: each rank holds a part of every weight, of its gradient and of the optimizer's state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 from abreast.loop import graph
-from abreast.loop.engine import N
+from abreast.loop.engine import N, T
 from abreast.loop.gradients import GradientSum
 from abreast.loop.optimizer import Updater
 from abreast.loop.sharded.lockstep import LockstepEngine
-from abreast.model import blocks
+from abreast.model import blocks, shell
 from abreast.model.embedding import gradient_of
-from abreast.model.shell import Shell
+from abreast.model.shell import Fetch, Shell
 from abreast.ranks import shards
 from abreast.ranks.collectives import sum_in_place
+from abreast.ranks.together import on_first_asking
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,21 @@ class FsdpEngine(LockstepEngine[N]):
     @contextmanager
     def whole(self) -> Iterator[N]:
         """Ranks generate for different lengths of time, so each does from a copy of its own."""
+        named, dtype = shell.tensors(self.policy.model), self.policy.dtype
         with self.shell.emptied_after():
-            self.shell.fill(self.policy.model, shards.whole, products_in=self.policy.dtype)
+            # As narrow as FSDP2 gathers them for training.
+            self.shell.fill(lambda name: shards.whole(named[name], None if dtype == torch.float32 else dtype))
             yield self.shell.network(self.policy)
 
-    @contextmanager
-    def saveable(self) -> Iterator[Any]:
-        with self.shell.emptied_after():
-            self.shell.fill_to_save(self.policy.model, shards.on_host_of_first)
-            yield self.shell.model
+    def on_first(self, label: str, work: Callable[[N, Fetch], T], more: Mapping[str, torch.Tensor] = {}) -> T:
+        named = {**shell.tensors(self.policy.model), **more}
+
+        def streamed(fetch: Fetch) -> T:
+            with self.shell.emptied_after():
+                self.shell.stream(fetch)
+                return work(self.shell.network(self.policy), fetch)
+
+        return on_first_asking(label, lambda name: shards.whole(named[name]), streamed)
 
     def _gradient_sum(self, units: int) -> GradientSum:
         self.before_update()

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from abreast.errors import InputError
+from abreast.model import shell
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -31,13 +32,14 @@ def exported(model: Any, dtype: torch.dtype, *, tied_head: bool = False) -> Name
 def _tensors(module: Any, prefix: str, skipped: set[Any]) -> Named:
     if module in skipped:
         return
-    module = _merged(module)
-    unsaved = module._non_persistent_buffers_set
-    buffers = (named for named in module.named_buffers(recurse=False) if named[0] not in unsaved)
-    for name, tensor in (*module.named_parameters(recurse=False), *buffers):
-        yield prefix + name, tensor.detach()
-    for name, child in module.named_children():
-        yield from _tensors(child, f"{prefix}{name}.", skipped)
+    with shell.loaded(module):
+        module = _merged(module)
+        unsaved = module._non_persistent_buffers_set
+        buffers = (named for named in module.named_buffers(recurse=False) if named[0] not in unsaved)
+        for name, tensor in (*module.named_parameters(recurse=False), *buffers):
+            yield prefix + name, tensor.detach()
+        for name, child in module.named_children():
+            yield from _tensors(child, f"{prefix}{name}.", skipped)
 
 
 @torch.no_grad()

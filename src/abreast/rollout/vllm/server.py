@@ -31,7 +31,7 @@ class Setup:
             device = config["device_config"]["device"]
             return cls(device, dtype, model["max_model_len"], model["logprobs_mode"], transfer.get("backend"))
         except (KeyError, TypeError, AttributeError) as error:
-            raise client.error(f"describes itself in an unknown way ({error!r}). Use vLLM 0.32.") from None
+            raise client.error(f"describes itself in an unknown way ({error!r}). Use vLLM 0.32 to 0.36.") from None
 
     def obstacle(self, sampling: Sampling, temperature: float, regex: str | None) -> str | None:
         """Why the server's log-probs cannot be compared with those of a policy at `temperature`, if they cannot."""

@@ -18,7 +18,7 @@ from abreast.rollout.vllm.client import Client, ServerError
 from abreast.rollout.vllm.export import Named
 
 Weights = Callable[[], Named]
-_FILE_BYTES = 2**31
+_FILE_BYTES = 2**28  # which are held in host memory
 
 
 class Folder:

@@ -1,7 +1,8 @@
-"""A trainer on FSDP2. Only rank 0 ever holds the whole model to load or save it, and in host memory."""
+"""A trainer on FSDP2. Loading, probing and saving go a block at a time, so that no process holds the whole model."""
 
 import ctypes
 import dataclasses
+import itertools
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -17,14 +18,18 @@ from abreast.log import logger
 from abreast.loop.engine import Engine
 from abreast.loop.optimizer import Updater
 from abreast.loop.sharded.fsdp import FsdpEngine, FsdpUpdater
-from abreast.model import blocks
+from abreast.model import blocks, shell
+from abreast.model.loading import saves_adapter
 from abreast.model.network import Network
 from abreast.model.reference import Reference
-from abreast.model.shell import Shell, moved
+from abreast.model.share import QUANTIZED, Share
+from abreast.model.shell import Fetch, Shell, moved
+from abreast.model.tensor_files import Spill
 from abreast.ranks import shards, world
-from abreast.ranks.collectives import any_rank, gather_objects
-from abreast.ranks.together import on_first
+from abreast.ranks.collectives import any_rank
+from abreast.ranks.together import on_first_asking
 from abreast.trainers import setup
+from abreast.trainers.config import Config
 from abreast.trainers.engines.replicas import N, Replicas, fields_of, require_elementwise
 from abreast.trainers.sharding import fsdp
 
@@ -32,41 +37,61 @@ _M_MMAP_THRESHOLD = -3  # glibc's name for the size from which a block is mapped
 
 
 class Fsdp(Replicas):
+    """Between runs of the loop it is at rest: rank 0 can save alone, from a file or from the model's checkpoint."""
+
     _model: Any = None
+    _policy: Any = None
     _resting = _everywhere = _training = False
+    _spill: Spill | None = None
+
+    def __init__(self, args: Config) -> None:
+        super().__init__(args)
+        self._shares: list[Share] = []
+        self._wanted: list[tuple[Any, Path]] = []  # calls of `save_model` that wait for the other ranks
 
     def load_options(self, source: Any) -> dict[str, Any]:
         if not isinstance(source, str | os.PathLike):
             return super().load_options(source)
         if self._args.mapping("model_init_kwargs").get("use_kernels"):
             raise InputError("use_kernels=True is refused with fsdp: the model is loaded before it has a device.")
-        return {"use_kernels": False, "device_map": "meta" if world.rank() else None}
+        self._shares.append(Share(world.rank(), world.size()))
+        return {"use_kernels": False, "device_map": self._shares[-1]}
 
     def serve(self, model: Any, probe: Callable[[Any, torch.dtype], N]) -> N:
         _check(model, fsdp.wrapped_classes(self._args))
         setup.require_same_model(model)
-        return moved(on_first("probe the model", lambda: moved(probe(model, self._args.compute_dtype), None)), model)
+        named, device = shell.tensors(model), setup.device_of(self._args)
+        holders = shards.holders(named)
+
+        def probe_streamed(fetch: Fetch) -> Any:
+            streamed = Shell(model)
+            with streamed.emptied_after():
+                streamed.stream(fetch)
+                return moved(probe(streamed.model, self._args.compute_dtype), None)
+
+        def from_holder(name: str) -> torch.Tensor:
+            return shards.from_holder(named[name], holders[name], device)
+
+        return moved(on_first_asking("probe the model", from_holder, probe_streamed), model)
 
     def settle(self, policy: N, reference: Reference | None, optimizer: Any) -> N:
         if setup.device_of(self._args).type == "cpu":
             _give_freed_memory_back()
         model = self._model = policy.model
-        self._for_generating, self._for_resting = Shell(model), Shell(model)
-        self._wanted: list[tuple[Any, Path]] = []
-        before = dict(model.named_parameters())
-        self._shard(model)
+        self._for_the_loop, self._for_resting = Shell(model), Shell(model)
+        # By identity alone, so that each weight is freed once it is sharded.
+        names = {id(weight): name for name, weight in model.named_parameters()}
+        common = [n for n, w in reference.policy.model.named_parameters() if names.get(id(w)) == n] if reference else []
+        self._shard(policy)
         if reference:
-            common = [name for name, weight in reference.policy.model.named_parameters() if before.get(name) is weight]
-            self._shard(reference.policy.model)
+            self._shard(reference.policy)
             # Frozen weights, such as an adapter's base, are the policy's own shards.
             reference.policy.model.load_state_dict({n: model.get_parameter(n) for n in common}, False, assign=True)
-            reference.origin = gather_objects(reference.origin, label="share the reference's fingerprint")[0]
-        now = {weight: model.get_parameter(name) for name, weight in before.items()}
         for group in optimizer.param_groups if optimizer else ():
-            group["params"] = [now.get(weight, weight) for weight in group["params"]]
-        del before, now
-        self.rest()
-        return dataclasses.replace(policy, sharded=True)
+            group["params"] = [model.get_parameter(names[id(w)]) if id(w) in names else w for w in group["params"]]
+        self._policy = dataclasses.replace(policy, sharded=True)
+        self._rest(untrained=next((share for share in self._shares if share.loaded(model)), None))
+        return self._policy
 
     def begin(self, policy: Network) -> None:
         self._wake()  # a resume may change the weights
@@ -76,25 +101,26 @@ class Fsdp(Replicas):
         self._training = True
         try:
             yield
+            self._wake()  # the last step's requests to save
         finally:
             self._training = False
 
     def engine(self, policy: N, *, evaluation: bool = False) -> Engine[N]:
         plain = fields_of(super().engine(policy, evaluation=evaluation))
-        return FsdpEngine(**plain, shell=self._for_generating, before_update=self._wake)
+        return FsdpEngine(**plain, shell=self._for_the_loop, before_update=self._wake)
 
     def updater(self, model: Any, optimizer: Any, scheduler: Any) -> Updater:
         require_elementwise(optimizer, "fsdp")
         return FsdpUpdater(model, optimizer, scheduler, self._args.max_grad_norm)
 
     def rest(self, *, everywhere: bool = False) -> None:
-        if everywhere:
-            self._for_resting.fill(self._model, shards.whole)
-        else:
-            self._for_resting.fill_to_save(self._model, shards.on_host_of_first)
-        self._resting, self._everywhere = True, everywhere
-        while self._wanted:
-            self.save(self._model, *self._wanted.pop(0))
+        if not everywhere:
+            return self._rest()
+        self._wake()
+        named = shell.tensors(self._model)
+        self._for_resting.fill(lambda name: shards.whole(named[name]))
+        self._resting = self._everywhere = True
+        return None
 
     def alone(self, policy: N) -> N:
         if policy.model is not self._model:
@@ -112,16 +138,49 @@ class Fsdp(Replicas):
             logger.info(f"{folder} is written before the next update, when all ranks can give their shards.")
             self._wanted.append((tokenizer, folder))
 
+    def _rest(self, untrained: Share | None = None) -> None:
+        """The blocks' weights go to a file, unless an adapter is all that is saved, or the checkpoint has them."""
+        self._wake()
+        named = shell.tensors(self._model)
+
+        def keep(fetch: Fetch) -> None:
+            later = untrained.reader() if untrained else None
+            if not (later or saves_adapter(self._model)):
+                later = self._spill_blocks(fetch)
+            self._for_resting.stream(lambda name: fetch(name).cpu(), later)
+
+        on_first_asking("keep the model for saving", lambda name: shards.whole(named[name]), keep)
+        self._resting = True
+
+    def _spill_blocks(self, fetch: Fetch) -> Fetch:
+        try:
+            self._spill = Spill(Path(self._args.output_dir))
+            for name in itertools.chain(*self._for_resting.streamed().values()):
+                self._spill.put(name, fetch(name))
+        except OSError as error:
+            raise InputError(
+                f"With fsdp, {self._args.output_dir} must have room for a copy of the model: {error}. "
+                "Make room, and resume from the last checkpoint."
+            ) from None
+        return self._spill.get
+
     def _wake(self) -> None:
         if any_rank([bool(self._wanted)], label="share requests to save")[0]:
-            self.rest()
+            self.engine(self._policy).on_first("save the model", lambda policy, _: self._save_wanted(policy.model))
+        if self._spill:
+            self._spill.close()
         if self._resting:
             self._for_resting.empty()
-            self._resting = self._everywhere = False
+        self._resting, self._everywhere, self._spill = False, False, None
 
-    def _shard(self, model: Any) -> None:
+    def _save_wanted(self, model: Any) -> None:
+        while self._wanted:
+            super().save(model, *self._wanted.pop(0))
+
+    def _shard(self, network: Network) -> None:
+        model, device = network.model, setup.device_of(self._args)
         with guard.watch("sharding the model"):
-            shards.shard(model, blocks.of(model), setup.device_of(self._args), reshard=fsdp.reshards(self._args))
+            shards.shard(model, blocks.of(model), device, reshard=fsdp.reshards(self._args), dtype=network.dtype)
         model.register_forward_pre_hook(_refuse_outside_the_trainer, prepend=True)
 
 
@@ -146,6 +205,6 @@ def _check(model: Any, wrapped: list[str]) -> None:
     if wrapped and set(wrapped) != found:
         raise InputError(f"fsdp_config: transformer_layer_cls_to_wrap={wrapped} is refused. The blocks are {found}.")
     if getattr(model, "is_quantized", False):
-        raise InputError("fsdp with a quantized model is refused. Use deepspeed, or load the model in bfloat16.")
+        raise InputError(QUANTIZED)
     if getattr(model.config.get_text_config(), "layerdrop", 0):
         raise InputError("fsdp with layerdrop is refused: every rank must run every block. Set layerdrop to 0.")

@@ -65,7 +65,7 @@ class Collector:
     judges: Judges
     cohort_rows: int | None = None
     passes_columns: bool = True
-    publish: Callable[[Policy, int], None] | None = None  # gives a server the weights of a step
+    publish: Callable[[Engine[Policy], int], None] | None = None  # gives a server the weights of a step
 
     def collect(self, prompts: list[Prompt], keys: list[int], generations: int, trainer_state: Any) -> Rollouts:
         """Every rank gets all of it. `keys` has one for each prompt."""
@@ -87,10 +87,9 @@ class Collector:
         )
 
     def _policy(self, step: int) -> AbstractContextManager[Policy]:
-        """A sharded policy is whole only for as long as it must be."""
+        """A sharded policy is gathered whole only for the built-in sampler."""
         if self.publish:
-            with self.engine.whole() as policy:
-                self.publish(policy, step)
+            self.publish(self.engine, step)
         return (
             nullcontext(self.engine.policy) if self.publish or isinstance(self.source, Custom) else self.engine.whole()
         )

@@ -12,8 +12,10 @@ from abreast import guard
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.loop.engine import Engine
 from abreast.model import loading
 from abreast.model.policy import Policy
+from abreast.model.shell import Fetch
 from abreast.ranks.together import on_first
 from abreast.rollout.sampling import Sampling
 from abreast.rollout.vllm.client import Client
@@ -49,23 +51,21 @@ class Serving:
         if args.full_determinism:
             logger.warning("full_determinism does not reach the vLLM server, whose rounding depends on its batches.")
 
-    def update(self, policy: Policy, step: int) -> None:
-        """`policy` has whole weights."""
-
-        def publish() -> str:
+    def update(self, engine: Engine[Policy], step: int) -> None:
+        def publish(policy: Policy, _: Fetch) -> str:
             with guard.watch("sending weights to the vLLM server"):
                 return self._publisher.publish(policy, f"step-{step}")
 
-        self._version = on_first("send weights to the vLLM server", publish)
+        self._version = engine.on_first("send weights to the vLLM server", publish)
 
-    def updater(self) -> Callable[[Policy, int], None]:
+    def updater(self) -> Callable[[Engine[Policy], int], None]:
         """An `update` for one run or one evaluation, within which the weights change only with the step."""
         sent = None
 
-        def update(policy: Policy, step: int) -> None:
+        def update(engine: Engine[Policy], step: int) -> None:
             nonlocal sent
             if sent != step:
-                self.update(policy, step)
+                self.update(engine, step)
             sent = step
 
         return update

@@ -222,8 +222,8 @@ class PPOTrainer(OnlineTrainer):
     def _update_server(self) -> None:
         """For a loop of the script's own, whose `generate` may wait for no other rank."""
         if self.args.on_server:
-            policy = self._home.alone(self._engine().policy)
-            self._connect(policy).update(policy, self.state.global_step)
+            engine = self._engine()
+            self._connect(engine.policy).update(engine, self.state.global_step)
             self._server_is_current = True
 
     def _drop_unfinished_step(self) -> None:
