@@ -74,7 +74,8 @@ class Preview:
         seed = self.args.order_seed if trainer._shuffles() else None
         self._order = feed.Order(self.sizes.items, seed, self.args.dataloader_drop_last)
         self._method = trainer._method(trainer._policy and trainer._engine(), self.sizes)
-        self._batch = batch.items if (batch := self._feed.batch(self._order, 0, 0)) else []
+        batches = (self._feed.batch(self._order, 0, number) for number in itertools.count())
+        self._batch = batch.items if (batch := next(one for one in batches if not (one and one.skipped))) else []
         self.generates = hasattr(trainer, "reward_func_names")
 
     @property
@@ -99,7 +100,7 @@ class Preview:
             records = source.take(range(0, len(source), math.ceil(len(source) / most)))
         disabled, logger.disabled = logger.disabled, True  # each row that is cut would get a warning of its own
         try:
-            return [self._fit(record) for record in records]
+            return [fitting for record in records if (fitting := self._fit(record))]
         finally:
             logger.disabled = disabled
 
@@ -121,8 +122,10 @@ class Preview:
     def reward_functions(self) -> dict[str, Any]:
         return dict(zip(self._trainer.reward_func_names, self._trainer._judges.functions, strict=True))
 
-    def _fit(self, record: Record) -> Fitting:
-        encoded = feed.encode("train_dataset", self._recipe, record)
+    def _fit(self, record: Record) -> Fitting | None:
+        encoded = feed.encode("train_dataset", self._recipe, record, skip=self.args.skip_bad_rows)
+        if isinstance(encoded, feed.Skipped):
+            return None
         items = self._recipe.finish([record], [encoded], "")
         return Fitting(record, self._sequences(encoded), tuple(one for item in items for one in self._sequences(item)))
 

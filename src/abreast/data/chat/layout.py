@@ -210,7 +210,8 @@ class Layout:
         spans: list[Span] = []
         for last, own, limit in runs:
             start = own[0].start if spans else self._start(number, before, last, own[0].start if own else limit)
-            spans.append((start, self._stop(through, own[-1] if own else None, start, limit)))
+            end = own[-1].stop if own else max(start, self._empty_content(number, last, limit))
+            spans.append((start, self._stop(_after(through, own[-1]) if own else None, end, limit)))
         return spans
 
     def _runs(self, number: int) -> list[tuple[Slot | None, list[Slot], int]]:
@@ -229,17 +230,24 @@ class Layout:
         start = last.stop if last else 0
         gap, tail = self.skeleton.text[start:limit], _after(before, last)
         if tail is None or not gap.startswith(tail):
-            plain = {"role": "assistant", "content": mark(_SPARE)}
-            tail = _after(self._render([*self._marked[:number], plain, *self._marked[number + 1 :]]), last) or tail
+            tail = _after(self._with_plain_answer(number), last) or tail
         return limit if tail is None else start + _shared(tail, gap)
 
-    def _stop(self, through: Skeleton | None, last: Slot | None, start: int, limit: int) -> int:
-        """After the first stop token. Without one, after what closes the turn when it is the last."""
-        start = last.stop if last else start
+    def _empty_content(self, number: int, last: Slot | None, limit: int) -> int:
+        """Where a turn that says nothing would say it."""
+        start = last.stop if last else 0
+        return start + _shared(_after(self._with_plain_answer(number), last) or "", self.skeleton.text[start:limit])
+
+    def _with_plain_answer(self, number: int) -> Skeleton | None:
+        plain = {"role": "assistant", "content": mark(_SPARE)}
+        return self._render([*self._marked[:number], plain, *self._marked[number + 1 :]])
+
+    def _stop(self, tail: str | None, start: int, limit: int) -> int:
+        """After the first stop token. Without one, after what is left of the `tail` that it has as the last turn."""
         gap = self.skeleton.text[start:limit]
         if ends := [gap.index(token) + len(token) for token in self._stops if token in gap]:
             return start + min(ends)
-        closing = gap[: _shared(_after(through, last) or "", gap)].rstrip() if last else ""
+        closing = gap[: _shared(tail or "", gap)].rstrip()
         return max(start + len(closing), self._past(start, self._template.markers(gap)[:1]))
 
     def _past(self, start: int, tokens: tuple[str, ...] | list[str]) -> int:

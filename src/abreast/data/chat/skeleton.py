@@ -44,7 +44,7 @@ class Outline:
         marked, content = dict(message), message["content"]
         if not isinstance(content, str):
             marked["content"] = self._mark(number, CONTENT, as_json(content))
-        elif END_THINK in content and role_of(message["role"]) == "assistant":
+        elif "think>" in content and role_of(message["role"]) == "assistant":
             marked["content"] = self._with_reasoning(number, content, trained)
         else:
             marked["content"] = self._mark(number, CONTENT, content)
@@ -61,9 +61,11 @@ class Outline:
 
     def _with_reasoning(self, number: int, content: str, trained: bool) -> str:
         """Templates look for the tags, so those stay. An untrained turn may lose all before its last tag."""
-        head, _, answer = content.partition(END_THINK) if trained else content.rpartition(END_THINK)
-        opening = _REASONING_OPENS.match(head)
+        opening = _REASONING_OPENS.match(content)
         assert opening
+        if END_THINK not in content:
+            return opening[0] + self._mark(number, CONTENT, content[opening.end() :])
+        head, _, answer = content.partition(END_THINK) if trained else content.rpartition(END_THINK)
         reasoning, said = head[opening.end() :].rstrip(), answer.lstrip()
         closing = head[opening.end() + len(reasoning) :] + END_THINK + answer[: len(answer) - len(said)]
         return opening[0] + self._mark(number, REASONING, reasoning) + closing + self._mark(number, CONTENT, said)

@@ -74,25 +74,26 @@ class Writer:
         """`trained` are the numbers of the assistant's turns that must keep their reasoning."""
         template = self.template(options)
         messages = template.adapt(messages)
-        text = template.render(messages, reply, options)
-        outline, general = Outline(messages, trained), {**options, "tools": [TOOL]} if options.get("tools") else options
-        shape, lost = (
-            repr((outline.marked, sorted(trained), reply, general is options or "tools", _but_tools(options))),
-            [],
-        )
+        return self._check(template.render(messages, reply, options), template, messages, trained, reply, options)
+
+    def _check(
+        self, text: str, template: Template, messages: Messages, trained: frozenset[int], reply: bool, options: Options
+    ) -> Written:
+        """Find each piece in `text`. Where one is missing, try again with what trained turns say hidden."""
+        outline, tools = Outline(messages, trained), bool(options.get("tools"))
+        general = options | {"tools": [TOOL]} if tools else options  # a shape is the same for any tools
+        shape = repr((outline.marked, sorted(trained), reply, options | {"tools": tools}))
         for hide in (False, True)[: 1 + bool(trained)]:
-            if (template, shape, hide) not in self._layouts:
-                self._remember(
-                    (template, shape, hide), Layout(template, outline, trained, reply, general, hide), general
-                )
-            layout = self._layouts[template, shape, hide]
+            if not (layout := self._layouts.get((template, shape, hide))):
+                layout = Layout(template, outline, trained, reply, general, hide)
+                self._remember((template, shape, hide), layout, tools)
             try:
                 if hide and layout.lost is None:
                     text = template.render(messages, reply, options, layout.hidden)
                 return Written(layout, layout.locate(text, outline.values), outline)
             except LostError as error:
-                lost.append(error.piece)
-        raise _dropped(outline, lost[-1])
+                lost = error.piece
+        raise _dropped(outline, lost)
 
     def template(self, options: Options) -> Template:
         """The one that these options choose. It is tried with their switches, which may change what it writes."""
@@ -115,11 +116,11 @@ class Writer:
             self._templates[key] = Template(self._tokenizer, source, switches, self._markers)
         return self._templates[key]
 
-    def _remember(self, key: tuple[Template, str, bool], layout: Layout, options: Options) -> None:
+    def _remember(self, key: tuple[Template, str, bool], layout: Layout, tools: bool) -> None:
         if len(self._layouts) >= _MOST_CACHED:
             del self._layouts[next(iter(self._layouts))]
         self._layouts[key] = layout
-        if options.get("tools") and layout.lost is None and TOOL_NAME not in layout.skeleton.text and not self._warned:
+        if tools and layout.lost is None and TOOL_NAME not in layout.skeleton.text and not self._warned:
             self._warned = True
             logger.warning(
                 "The chat template does not write a row's 'tools', so the model is not told of them. "
@@ -128,10 +129,6 @@ class Writer:
 
     def _markers(self, text: str) -> list[str]:
         return [self._added[token] for token in token_ids(self._tokenizer, text).tolist() if token in self._added]
-
-
-def _but_tools(options: Options) -> Options:
-    return {name: value for name, value in options.items() if name != "tools"}
 
 
 def _describe(outline: Outline, piece: int) -> str:
