@@ -40,9 +40,10 @@ def _on(role, text, otherwise=""):
 
 _ANSWER = "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}"
 _INSIDE = (
-    "{% if m.tool_calls %}<|wait|>{% set seen = namespace(done=false) %}{% for r in messages[loop.index:] %}"
+    "{% if m.tool_calls %}{{ m.content if loop.last }}<|wait|>"
+    "{% set seen = namespace(done=false) %}{% for r in messages[loop.index:] %}"
     "{% if r.role != 'tool' %}{% set seen.done = true %}{% elif not seen.done %}[{{ r.content }}]{% endif %}"
-    "{% endfor %}{{ m.content }}{% endif %}"
+    "{% endfor %}{{ m.content if not loop.last }}{% endif %}"
 )
 
 # For each quirk: the template, and the pieces that it has no way to write.

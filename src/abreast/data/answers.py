@@ -26,7 +26,8 @@ def from_openai(row: dict[str, Any]) -> dict[str, Any]:
 
 def opened(row: Mapping[str, Any], said: Any) -> Any:
     """A prompt or a conversation, after the row's `system` column, unless it has a system prompt already."""
-    if not (system := row.get("system")):
+    system = row.get("system")
+    if not system or isinstance(system, int | float):  # a number is the user's own data, or a table's NaN
         return said
     system = fields.text("system", system)
     if isinstance(said, str):

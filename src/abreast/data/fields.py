@@ -34,12 +34,6 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-def messages(name: str, value: Any) -> Messages:
-    from abreast.data import conversation
-
-    return conversation.messages(name, value)
-
-
 def integers(name: str, value: Any, *, length: int | None = None) -> np.ndarray:
     try:
         array = np.asarray(value.tolist() if hasattr(value, "tolist") else value)

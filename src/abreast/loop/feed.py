@@ -22,6 +22,7 @@ from abreast.ranks.together import together
 # A data set within both limits is prepared and checked whole, before the first step.
 WHOLE_ROWS = 100_000
 WHOLE_BYTES = 2**28
+SKIPPED = "Skipped "  # starts the warning that lists a bad row
 _SAMPLE = 1024
 _MOST_BAD_AT_START = 10_000  # rows of a stream, past which a good one is not waited for
 
@@ -220,7 +221,7 @@ def _sift(records: list[Record], encoded: list[Any]) -> tuple[list[Record], list
 
 def _list_skipped(faults: list[str]) -> None:
     for fault in faults:
-        logger.warning(f"Skipped {fault}")
+        logger.warning(SKIPPED + fault)
 
 
 def _all_bad(name: str, rows: int, first: str) -> InputError:

@@ -76,6 +76,7 @@ class Preview:
         self._method = trainer._method(trainer._policy and trainer._engine(), self.sizes)
         batches = (self._feed.batch(self._order, 0, number) for number in itertools.count())
         self._batch = batch.items if (batch := next(one for one in batches if not (one and one.skipped))) else []
+        self.skipped: list[str] = []  # the faults of the bad rows that `fittings` has met
         self.generates = hasattr(trainer, "reward_func_names")
 
     @property
@@ -125,6 +126,7 @@ class Preview:
     def _fit(self, record: Record) -> Fitting | None:
         encoded = feed.encode("train_dataset", self._recipe, record, skip=self.args.skip_bad_rows)
         if isinstance(encoded, feed.Skipped):
+            self.skipped.append(encoded.fault)
             return None
         items = self._recipe.finish([record], [encoded], "")
         return Fitting(record, self._sequences(encoded), tuple(one for item in items for one in self._sequences(item)))

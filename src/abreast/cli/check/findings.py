@@ -10,11 +10,13 @@ from typing import Any
 from abreast.cli import inputs, launch
 from abreast.cli.check import memory, rows
 from abreast.cli.job import Job, speak
+from abreast.data import answers
 from abreast.data.plan import Unit
 from abreast.data.rows import Rows
 from abreast.data.sequence import count_targets, count_tokens
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.loop.feed import SKIPPED
 from abreast.trainers import preview
 from abreast.trainers.preview import Fitting, Preview
 
@@ -33,7 +35,8 @@ def gather(job: Job) -> dict[str, Any]:
     with _warnings() as warnings:
         found = inputs.find(job)
         seen = _preview(found)
-        fittings = seen.fittings(MOST_ROWS)
+        if not (fittings := seen.fittings(MOST_ROWS)):
+            raise InputError(f"None of the rows that check looks at can be used. The first is {seen.skipped[0]}")
         update, hands = seen.first_update()
         with found.naming_rows():
             samples = _samples(seen, job.check.samples) if seen.generates and job.check.samples else None
@@ -49,7 +52,8 @@ def gather(job: Job) -> dict[str, Any]:
         "plan": _plan(seen, hands) | {"tokens": count_tokens(update), "trained_tokens": count_targets(update)},
         "memory": memory.estimate(job, seen, update, hands, max(count_tokens([one.kept]) for one in fittings)),
         "samples": samples,
-        "warnings": warnings + _advice(seen, fittings, samples),
+        "skipped": seen.skipped,
+        "warnings": [text for text in warnings if not text.startswith(SKIPPED)] + _advice(seen, fittings, samples),
     }
 
 
@@ -113,7 +117,8 @@ def _samples(seen: Preview, prompts: int) -> list[dict[str, Any]]:
 def _advice(seen: Preview, fittings: list[Fitting], samples: list[dict[str, Any]] | None) -> list[str]:
     advice, fields = [], fittings[0].record.fields
     spoken = any(isinstance(value, list) for value in fields.values())
-    if isinstance(fields.get("prompt"), str) and not spoken and seen.tokenizer.chat_template:
+    plain = isinstance(fields.get("prompt"), str) or ("chosen" in fields and answers.request(fields))
+    if plain and not spoken and seen.tokenizer.chat_template:
         advice.append("The prompts are plain text, and the model has a chat template. To use it, add --as_chat.")
     groups = [sample["completions"] for sample in samples or ()]
     if groups and all(len(group) > 1 and len({one["reward"] for one in group}) == 1 for group in groups):

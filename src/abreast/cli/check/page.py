@@ -24,6 +24,7 @@ def show(found: dict[str, Any]) -> None:
         "Plan": _plan,
         "Memory": _memory,
         "Rewards": _samples,
+        "Skipped": lambda found: iter(found["skipped"]),
         "Warnings": lambda found: iter(found["warnings"]),
     }
     for title, section in sections.items():
@@ -60,7 +61,9 @@ def _brief(text: str) -> str:
 
 def _lengths(found: dict[str, Any]) -> Lines:
     lengths, data = found["lengths"], found["data"]
-    sample = f", in a sample of {count(data['measured'], 'row')}" * (data["measured"] != data["rows"])
+    sample = f", in a sample of {count(data['measured'], 'row')}" * (
+        data["measured"] + len(found["skipped"]) != data["rows"]
+    )
     yield (
         f"From {lengths['min']:,} to {lengths['max']:,} tokens{sample}. Half have at most {lengths['median']:,}, "
         f"90% at most {lengths['p90']:,}, and 99% at most {lengths['p99']:,}."

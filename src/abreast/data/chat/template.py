@@ -174,9 +174,9 @@ class Template:
 
     def _apply(self, messages: Messages, reply: bool, options: Options) -> str:
         reply = reply and not options.get("continue_final_message")
-        given = {**options, "chat_template": self._source, "tokenize": False, "add_generation_prompt": reply}
+        given = options | {"chat_template": self._source}
         try:
-            return self._tokenizer.apply_chat_template(messages, **given)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **given)
         except _REFUSALS as error:
             raise InputError(f"the chat template refuses these messages: {error!s:.400}") from None
 
