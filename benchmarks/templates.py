@@ -175,7 +175,7 @@ def faults(tokenizer, method, prompt, reply, tokens, places):
     found += [fault for fault, pattern in GARBLED.items() if re.search(pattern, text)]
     if method != "prompt" and re.search(r"think>\s*<think>\s*So Rzz", text):
         found.append("reasoning is opened twice")
-    if re.search(r"developer\W+(\w+\W+)?Be Szz", text) and "developer" not in tokenizer.chat_template:
+    if re.search(r"(?i)developer\W+(\w+\W+)?Be Szz", text) and "developer" not in tokenizer.chat_template:
         found.append("a role is not known")
     if method in ("reward", "prompt"):
         return found
@@ -200,9 +200,8 @@ def faults(tokenizer, method, prompt, reply, tokens, places):
 
 def forms(messages):
     """The conversation in each form that a template might want."""
-    for as_parts, as_text, inline, tool in itertools.product(
-        (0, 1), (0, 1), (0, 1), ("tool", "ipython", "environment")
-    ):
+    choices = (0, 1), (0, 1), (0, 1), ("tool", "ipython", "environment"), ("", None)
+    for as_parts, as_text, inline, tool, nothing in itertools.product(*choices):
         spelled = []
         for given in messages:
             role = {"tool": tool, "function": tool, "developer": "system"}.get(given["role"], given["role"])
@@ -214,8 +213,9 @@ def forms(messages):
             if message.get("tool_calls"):
                 numbers = [int(one["function"]["name"][-1]) for one in message["tool_calls"]]
                 message["tool_calls"] = [call(number, text=as_text) for number in numbers]
-            spelled.append((inline, parts(message) if as_parts and isinstance(message["content"], str) else message))
-        yield inline, [message for _, message in spelled]
+                message["content"] = message["content"] or nothing
+            spelled.append(parts(message) if as_parts and isinstance(message["content"], str) else message)
+        yield inline, spelled
 
 
 def writable(tokenizer, method, prompt, reply):

@@ -67,6 +67,10 @@ QUIRKS = {
         template(content="{{ m.content if 'tool_calls' not in m }}"),
         "reasoning words tags-by-call",
     ),
+    "calls only without content": (
+        template(content="{{ m.content or '' }}", calls="(m.tool_calls if m.get('content') is none else [])"),
+        "reasoning words tags-by-call",
+    ),
     "drops calls": (template(calls="[]"), "reasoning call"),
     "writes one call": (template(calls="(m.tool_calls or [])[:1]"), "reasoning calls"),
     "drops results": (template(turns="messages if m.role != 'tool'"), "reasoning result"),

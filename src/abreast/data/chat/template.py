@@ -26,10 +26,14 @@ _SAID = {"role": "assistant", "content": "a"}
 
 
 class CallForm(NamedTuple):
-    """`arguments` is "dict", "text" for JSON, or "either". `flat` calls have no `function` around them."""
+    """`arguments` is "dict", "text" for JSON, or "either". `flat` calls have no `function` around them.
+
+    With `no_content`, a turn that only calls must have None for its content, and not an empty text.
+    """
 
     arguments: str = "dict"
     flat: bool = False
+    no_content: bool = False
 
 
 class Stops(NamedTuple):
@@ -162,7 +166,10 @@ class Template:
         if "reasoning_content" in message:
             spelled |= dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
         if "tool_calls" in message:
-            spelled["tool_calls"] = [_spelled_call(call, calls or self._calls) for call in message["tool_calls"]]
+            form = calls or self._calls
+            spelled["tool_calls"] = [_spelled_call(call, form) for call in message["tool_calls"]]
+            if form.no_content and not message["content"]:
+                spelled["content"] = None
         return spelled
 
     def _with_tools(self, options: Options) -> Options:
@@ -206,17 +213,17 @@ class Template:
     def _calls(self) -> CallForm:
         marked = Outline([_ASKED, _calling(1, id="a"), {**_lookup()[2], "tool_call_id": "a", "name": "b"}]).marked
         name, arguments = marked[1]["tool_calls"][0]["function"].values()
-        for flat, count in itertools.product((False, True), (3, 2)):
+        for no_content, flat, count in itertools.product((False, True), (False, True), (3, 2)):
             as_dict, as_text = (
-                self._try([self._spell(one, CallForm(form, flat)) for one in marked[:count]])
+                self._try([self._spell(one, CallForm(form, flat, no_content)) for one in marked[:count]])
                 for form in ("dict", "text")
             )
             takes_text = name in as_text and json.dumps(arguments) in as_text
             # A template that prints what it is given would write a dict as Python does.
             if name in as_dict and next(iter(arguments)) in as_dict and not (takes_text and repr(arguments) in as_dict):
-                return CallForm("either" if as_dict == as_text else "dict", flat)
+                return CallForm("either" if as_dict == as_text else "dict", flat, no_content)
             if takes_text:
-                return CallForm("text", flat)
+                return CallForm("text", flat, no_content)
         return CallForm()
 
     def _results(self, content: str, *, linked: bool = False) -> str:
