@@ -17,7 +17,7 @@ from abreast.trainers.sharding import deepspeed, fsdp
 from tests import runs, tiny
 from tests.engines import cases
 from tests.engines.cases import ENGINES, SETTINGS, needs_deepspeed
-from tests.processes import Job, on_ranks
+from tests.processes import Job, on_ranks, refusal_on_ranks
 
 
 def test_under_fsdp_each_rank_keeps_half_and_the_reference_shares_an_adapters_base(tmp_path):
@@ -33,6 +33,11 @@ def test_under_fsdp_each_rank_keeps_half_and_the_reference_shares_an_adapters_ba
         return sum(held.values()) - adapter  # the policy's half of an adapter, and the reference's
 
     assert on_ranks(2, work) == [tiny.model().num_parameters() / 2] * 2
+
+
+def test_under_fsdp_an_adapter_that_is_made_from_the_base_needs_a_loaded_model(tmp_path):
+    folder, pissa = tiny.saved(tiny.model(), tmp_path / "model"), cases.lora(init_lora_weights="pissa")
+    assert "'pissa' is refused" in refusal_on_ranks(2, lambda: runs.sft(None, folder, pissa, fsdp=True))
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")

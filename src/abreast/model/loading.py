@@ -95,6 +95,7 @@ def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
         tokens = len(load_tokenizer(None, name, base, options))
         if tokens > vocabulary(base):
             base.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter's file has the new rows
+    _require_base_weights(base, config)
     own = {key: options[key] for key in (*_ADAPTER_OPTIONS, "ignore_mismatched_sizes") if key in options}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Found missing adapter keys")
@@ -176,12 +177,23 @@ def add_adapter(model: Any, peft_config: Any) -> Any:
             raise InputError("The model has an adapter already. Remove peft_config, or merge that adapter first.")
         import peft
 
+        _require_base_weights(model, peft_config)
         model = peft.get_peft_model(model, peft_config)
     if has_adapter(model):
         config = model.active_peft_config
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise InputError(f"peft_config: this {type(config).__name__} adds or watches tokens. Use plain LoRA.")
     return model
+
+
+def _require_base_weights(model: Any, peft_config: Any) -> None:
+    """PiSSA and its kin make the adapter from the base's weights, of which a process under FSDP2 reads only some."""
+    start = getattr(peft_config, "init_lora_weights", True)
+    if start not in (True, False, "gaussian", "orthogonal") and any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            f"init_lora_weights={start!r} is refused with fsdp and a model's name: it needs all of the base's weights. "
+            "Load the model yourself, and pass that."
+        )
 
 
 def place(model: Any, device: torch.device) -> None:
