@@ -69,7 +69,7 @@ QUIRKS = {
     ),
     "calls only without content": (
         template(content="{{ m.content or '' }}", calls="(m.tool_calls if m.get('content') is none else [])"),
-        "reasoning words tags-by-call",
+        "reasoning words any-tags-by-call",
     ),
     "drops calls": (template(calls="[]"), "reasoning call"),
     "writes one call": (template(calls="(m.tool_calls or [])[:1]"), "reasoning calls"),

@@ -118,6 +118,7 @@ def test_every_piece_is_in_its_place_or_the_row_is_refused(quirk):
             if kind not in ("reasoning", "tags", "tags-by-call") or number in kept
         }
         kinds = {kind for kind, _ in needed.values()}
+        kinds |= {f"any-{kind}" for kind, _ in made.pieces.values()}  # those that may be dropped too
         if kinds & set(unwritable):
             with pytest.raises(InputError, match=r"drops the .* of message \d+ .*skip_bad_rows"):
                 encode(method, encoder, len(tokenizer), messages, first, {"tools": TOOLS * made.tools})
