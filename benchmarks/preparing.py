@@ -61,6 +61,8 @@ def workloads(rows, encoder, size, calls):
         tools = [{"messages": with_tools(row), "tools": TOOLS} for row in rows]
         yield "SFT, tool calls", whole, tools
         yield "SFT, the same, assistant only", spoken, tools
+        runs = [[one for row in draw.sample(tools, 4) for one in row["messages"]] for _ in rows[::4]]
+        yield "SFT, 4 of those in a row", whole, [{"messages": messages, "tools": TOOLS} for messages in runs]
     yield "DPO", Pairs(encoder, size, 1024), judged
     yield "Prompts", Prompts(encoder, size, None, {}), pairs
 

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from abreast import InputError
+from abreast.rollout.reward_model import RewardModel
 from tests import runs, tiny
 from tests.data import templates
 from tests.tiny import turn
@@ -196,3 +197,14 @@ def test_a_prompt_that_a_reward_model_cannot_read_is_refused_before_the_first_st
     }
     with pytest.raises(InputError, match=r"row 1: the reward model .* drops the content 'seven' of message 1"):
         trainer("GRPO", [{"prompt": ASKED}, {"prompt": SYSTEM + ASKED}], arguments=judge)
+
+
+def test_a_reward_model_reads_a_completions_reasoning_and_says_what_it_cannot_read(caplog):
+    def scores(quirk, *completions):
+        return RewardModel(templates.model(tiny.scorer), templates.tokenizer(quirk), 2, {})([ASKED] * 2, completions)
+
+    thoughts = (turn("assistant", f"<think>{thought}</think>cat") for thought in ("sat", "ran"))
+    assert len(set(scores("cuts reasoning", *thoughts))) == 2
+    calls = ([{"content": "", **calling(a=number)[0]}] for number in (1, 2))
+    assert len(scores("drops calls", *calls)) == 2
+    assert sum("may not see all of a completion: the chat template drops" in text for text in caplog.messages) == 1

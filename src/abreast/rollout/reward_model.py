@@ -68,11 +68,13 @@ class RewardModel:
 
     def _chat(self, prompt: Any, completion: Messages) -> list[int]:
         """Prompts are checked beforehand. What the policy happens to write must not end the run."""
-        messages = prompt + conversation.messages("completion", completion)
         try:
+            messages = prompt + conversation.messages("completion", completion)
             return self._encoder.scored(messages, len(prompt), self._template_options).tolist()
-        except DroppedError as error:
+        except InputError as error:
+            ids = self._encoder.unchecked(prompt + completion, self._template_options)
             if not self._warned:
-                logger.warning(f"The reward model {self.__name__} does not see all of a completion: {error.loss}.")
+                loss = f"{error.loss}." if isinstance(error, DroppedError) else error
+                logger.warning(f"The reward model {self.__name__} may not see all of a completion: {loss}")
             self._warned = True
-            return self._encoder.unchecked(messages, self._template_options)
+            return ids

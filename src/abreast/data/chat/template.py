@@ -185,7 +185,10 @@ class Template:
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **given)
         except _REFUSALS as error:
-            raise InputError(f"the chat template refuses these messages: {error!s:.400}") from None
+            raise InputError(
+                f"the chat template refuses these messages: {str(error)[:400].rstrip('.!')}. "
+                "Mend the row, or use another template."
+            ) from None
 
     def _try(self, spelled: Messages, *, reply: bool = False, **options: Any) -> str:
         """The text, which is empty if the template refuses."""
