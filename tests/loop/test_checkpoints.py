@@ -172,7 +172,7 @@ def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint():
     def work():
         def fill_disk(state, _):
             if state.global_step == 3 and ranks.rank() == 0:
-                codec.save_file = lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left on device"))
+                codec.dump = lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left on device"))
 
         runs.sft(arguments={"callbacks": [runs.On(step_end=fill_disk)]}, save_total_limit=1, **SAVING).train()
 

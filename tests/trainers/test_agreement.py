@@ -25,8 +25,8 @@ def test_where_one_rank_fails_the_probe_all_take_the_padded_path():
             trainer = grpo(model)
         return runs.outcome(trainer)
 
-    job = Job(2, work)
-    runs.assert_same(runs.outcome(grpo(tiny.model())), job.results()[1])
+    expected, job = runs.outcome(grpo(tiny.model())), Job(2, work)
+    runs.assert_same(expected, job.results()[1])
     assert "Rank 1 cannot use packed tokens" in job.output
 
 
