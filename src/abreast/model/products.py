@@ -117,7 +117,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _linear(layer: nn.Linear, own: blocks.Forward, in_place: bool, inputs: torch.Tensor) -> torch.Tensor:
-    if inputs.dtype != torch.float32 or not suits_onednn(layer.weight) or torch.is_autocast_enabled("cpu"):
+    plain = inputs.dtype == torch.float32 and inputs.numel() and not torch.is_autocast_enabled("cpu")
+    if not (plain and suits_onednn(layer.weight)):
         return own(inputs)
     operands = inputs.flatten(0, -2), layer.weight, layer.bias
     outputs = _Linear.apply(*operands, in_place) if torch.is_grad_enabled() else product(*operands)
