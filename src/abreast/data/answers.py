@@ -121,8 +121,7 @@ def _without_repeats(prompt: Messages, answers: list[Messages]) -> tuple[Message
 
 def _split(chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:
     """The start that two texts or conversations share, and what is left of each."""
-    pairs = enumerate(zip(chosen, rejected, strict=False))
-    shared = next((place for place, (a, b) in pairs if a != b), min(len(chosen), len(rejected)))
+    shared = conversation.shared_length(chosen, rejected)
     if isinstance(chosen, str):
         shared -= chosen[:shared].endswith(" ")  # a space belongs to the word after it
     else:

@@ -56,6 +56,11 @@ def text_of(message: Message, joint: str = "") -> str:
     return joint.join(part["text"] for part in content) if is_parts(content) else as_json(content)
 
 
+def shared_length(one: str | Messages, other: str | Messages) -> int:
+    """The length of the start that two texts, or two conversations, share."""
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
 def is_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(_is_text_part(part) for part in content)
 

@@ -58,8 +58,7 @@ def auto_class(name: str, options: dict[str, Any], task: Task) -> Any:
 
     `AutoModelForCausalLM` does not know most multimodal checkpoints, and of the others it keeps only the text decoder.
     """
-    file = find_file(name, "config.json", options)
-    config = json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
+    config = _saved_config(name, options)
     family, own_code = config.get("model_type"), config.get("auto_map", {}) if options.get("trust_remote_code") else {}
     for kind in (task, "ImageTextToText") if task == "CausalLM" else (task,):
         if f"AutoModelFor{kind}" in own_code:
@@ -74,6 +73,11 @@ def auto_class(name: str, options: dict[str, Any], task: Task) -> Any:
         return transformers.AutoModelForSequenceClassification
     text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) in (config.get("architectures") or ())
     return transformers.AutoModelForMultimodalLM if multimodal and not text_only else transformers.AutoModelForCausalLM
+
+
+def _saved_config(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    file = find_file(name, "config.json", options)
+    return json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
 
 
 def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
@@ -92,7 +96,7 @@ def _load_adapter(name: str, options: dict[str, Any], task: Task) -> Any:
         auto = transformers.AutoModelForCausalLM
     base = _from_pretrained(auto, base_name, for_base)
     if find_file(name, "tokenizer_config.json", options):
-        tokens = len(load_tokenizer(None, name, base, options))
+        tokens = len(_saved_tokenizer(name, options))
         if tokens > vocabulary(base):
             base.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter's file has the new rows
     _require_base_weights(base, config)
@@ -109,7 +113,7 @@ def _adapts_text_only_class(name: str, where: dict[str, Any], base_name: str, fo
     """An adapter names its weights by the class that it was trained on, and has no effect on the other."""
     import peft
 
-    family = transformers.PreTrainedConfig.get_config_dict(base_name, **_hub_options(for_base))[0]["model_type"]
+    family = _saved_config(base_name, for_base)["model_type"]
     text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
     if text_only in (None, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[family]):
         return False
@@ -138,8 +142,7 @@ def load_tokenizer(given: Any, source: Any, model: Any, options: dict[str, Any])
         own = isinstance(source, str | os.PathLike) and find_file(source, "tokenizer_config.json", options)
         if not (name := os.fspath(source) if own else model.config.name_or_path):
             raise InputError("The model was not loaded by name, so its tokenizer is unknown. Pass processing_class.")
-        chosen = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
-        given = transformers.AutoTokenizer.from_pretrained(name, **chosen)
+        given = _saved_tokenizer(name, options)
     tokenizer = getattr(given, "tokenizer", given) if isinstance(given, transformers.ProcessorMixin) else given
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise InputError(f"processing_class is a {type(given).__name__}. Pass a transformers tokenizer.")
@@ -150,6 +153,11 @@ def load_tokenizer(given: Any, source: Any, model: Any, options: dict[str, Any])
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _saved_tokenizer(name: str, options: dict[str, Any]) -> Any:
+    chosen = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
+    return transformers.AutoTokenizer.from_pretrained(name, **chosen)
 
 
 def _processor_file(source: Any, model: Any, options: dict[str, Any], name: str) -> str | None:

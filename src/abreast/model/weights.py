@@ -44,20 +44,14 @@ _TOKENIZER = (
 
 
 def save(model: Any, tokenizer: Any, folder: Path, advance: Callable[[], None] = lambda: None) -> None:
-    """Make the folder hold this model, or its adapter, in place of any other."""
+    """Make the folder hold this model, or its adapter, in place of any other. See `folders.publish`."""
+    shelves = (folder / f"earlier-model-{number}" for number in itertools.count(1))
+    kept: list[Path] = []
 
     def fill(staging: Path) -> None:
         if has_adapter(model) and (folder / "README.md").is_file():
             shutil.copyfile(folder / "README.md", staging / "README.md")  # peft adds to the one that it finds
         write(model, tokenizer, staging)
-
-    publish(folder, fill, advance)
-
-
-def publish(folder: Path, fill: Callable[[Path], None], advance: Callable[[], None] = lambda: None) -> None:
-    """Replace the folder's model with the one that `fill` writes into an empty folder. See `folders.publish`."""
-    shelves = (folder / f"earlier-model-{number}" for number in itertools.count(1))
-    kept: list[Path] = []
 
     def replaces(new: Path) -> folders.Replaced:
         stale = _stale(folder, new)
@@ -108,7 +102,8 @@ def _write_streamed(model: Any, folder: Path, *, restorable: bool) -> None:
     """The files of `save_pretrained`, a block at a time."""
     model.save_pretrained(folder, state_dict={})
     (folder / "model.safetensors").unlink(missing_ok=True)
-    inner = {module: f"{name}." for name, module in model.named_modules() if module in set(blocks.of(model))}
+    all_blocks = set(blocks.of(model))
+    inner = {module: f"{name}." for name, module in model.named_modules() if module in all_blocks}
     skipped = (*inner.values(), "v_head.")
 
     def part(module: Any) -> dict[str, torch.Tensor]:
@@ -199,7 +194,7 @@ def fingerprint(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Fing
     """From a sample of each of the model's named `weights`."""
     text, whole, of_text = set(text_only.names(model).values()), 0, 0
     for name, weight in weights:
-        if not set(name.split(".")) & set(_IDLE) and not weight.is_meta:
+        if not set(name.split(".")) & set(_IDLE):
             flat = weight.detach().flatten()
             sample = flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes()
             whole = zlib.crc32(sample, whole)

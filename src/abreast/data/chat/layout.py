@@ -19,7 +19,7 @@ from abreast.data.chat.skeleton import (
     mark,
 )
 from abreast.data.chat.template import Options, Template
-from abreast.data.conversation import role_of
+from abreast.data.conversation import role_of, shared_length
 from abreast.data.fields import Messages
 from abreast.errors import InputError
 
@@ -90,7 +90,7 @@ class Layout:
             if early := [one for one in self._pieces if one.start < start and self._owners[one.piece] in self.trained]:
                 raise LostError(early[0].piece)
             tail = _after(self._render(self._marked[:count], reply=True), last)
-            shared = _shared(tail, self.skeleton.text[start:stop]) if tail is not None else stop - start
+            shared = shared_length(tail, self.skeleton.text[start:stop]) if tail is not None else stop - start
             self._prompts[count] = start + shared, (tail or "")[shared:]
         return self._prompts[count]
 
@@ -189,7 +189,7 @@ class Layout:
             return None
         header, before = bare.gaps[bare.first[_SPARE]], full.gaps[full.first[piece]]
         written = before + mark(piece) + full.gaps[full.first[piece] + 1]
-        header = header[: len(header) - _shared(header[::-1], written[::-1])]
+        header = header[: len(header) - shared_length(header[::-1], written[::-1])]
         block = written[len(header) : len(header) + len(written) - len(bare.gaps[bare.first[_SPARE]])]
         gap = self._raw.gaps[own[0]]
         if not (gap.startswith(header) and written.startswith(header) and mark(piece) in block):
@@ -231,12 +231,13 @@ class Layout:
         gap, tail = self.skeleton.text[start:limit], _after(before, last)
         if tail is None or not gap.startswith(tail):
             tail = _after(self._with_plain_answer(number), last) or tail
-        return limit if tail is None else start + _shared(tail, gap)
+        return limit if tail is None else start + shared_length(tail, gap)
 
     def _empty_content(self, number: int, last: Slot | None, limit: int) -> int:
         """Where a turn that says nothing would say it."""
         start = last.stop if last else 0
-        return start + _shared(_after(self._with_plain_answer(number), last) or "", self.skeleton.text[start:limit])
+        tail = _after(self._with_plain_answer(number), last) or ""
+        return start + shared_length(tail, self.skeleton.text[start:limit])
 
     def _with_plain_answer(self, number: int) -> Skeleton | None:
         plain = {"role": "assistant", "content": mark(_SPARE)}
@@ -247,7 +248,7 @@ class Layout:
         gap = self.skeleton.text[start:limit]
         if ends := [gap.index(token) + len(token) for token in self._stops if token in gap]:
             return start + min(ends)
-        closing = gap[: _shared(tail or "", gap)].rstrip()
+        closing = gap[: shared_length(tail or "", gap)].rstrip()
         return max(start + len(closing), self._past(start, self._template.markers(gap)[:1]))
 
     def _past(self, start: int, tokens: tuple[str, ...] | list[str]) -> int:
@@ -265,15 +266,10 @@ def _after(skeleton: Skeleton | None, slot: Slot | None) -> str | None:
     return skeleton.after(slot.piece if slot else None) if skeleton else None
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of the start that two texts share."""
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-
-
 def _difference(old: str, new: str, offset: int) -> Edit:
     """The shortest edit that turns `old`, which starts at `offset`, to `new`."""
-    start = _shared(old, new)
-    end = _shared(old[start:][::-1], new[start:][::-1])
+    start = shared_length(old, new)
+    end = shared_length(old[start:][::-1], new[start:][::-1])
     return Edit(offset + start, offset + len(old) - end, new[start : len(new) - end])
 
 

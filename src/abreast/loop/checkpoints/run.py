@@ -100,6 +100,7 @@ class Keeper:
 
 
 def _state(loop: Loop) -> dict[str, Any]:
+    """All ranks call it, since DeepSpeed's optimizer gathers its state."""
     packed = {name: statistics.pack(getattr(loop.progress, name)) for name in ("unlogged", "overall")}
     scale = loop.learner.engine.loss_scale
     return {

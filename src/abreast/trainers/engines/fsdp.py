@@ -39,7 +39,6 @@ _M_MMAP_THRESHOLD = -3  # glibc's name for the size from which a block is mapped
 class Fsdp(Replicas):
     """Between runs of the loop it is at rest: rank 0 can save alone, from a file or from the model's checkpoint."""
 
-    _model: Any = None
     _policy: Any = None
     _resting = _everywhere = _training = False
     _spill: Spill | None = None
@@ -48,6 +47,10 @@ class Fsdp(Replicas):
         super().__init__(args)
         self._shares: list[Share] = []
         self._wanted: list[tuple[Any, Path]] = []  # calls of `save_model` that wait for the other ranks
+
+    @property
+    def _model(self) -> Any:
+        return self._policy.model
 
     def load_options(self, source: Any) -> dict[str, Any]:
         if not isinstance(source, str | os.PathLike):
@@ -77,7 +80,7 @@ class Fsdp(Replicas):
     def settle(self, policy: N, reference: Reference | None, optimizer: Any) -> N:
         if setup.device_of(self._args).type == "cpu":
             _give_freed_memory_back()
-        model = self._model = policy.model
+        model = policy.model
         self._for_the_loop, self._for_resting = Shell(model), Shell(model)
         # By identity alone, so that each weight is freed once it is sharded.
         names = {id(weight): name for name, weight in model.named_parameters()}
@@ -114,13 +117,13 @@ class Fsdp(Replicas):
         return FsdpUpdater(model, optimizer, scheduler, self._args.max_grad_norm)
 
     def rest(self, *, everywhere: bool = False) -> None:
-        if not everywhere:
-            return self._rest()
-        self._wake()
-        named = shell.tensors(self._model)
-        self._for_resting.fill(lambda name: shards.whole(named[name]))
-        self._resting = self._everywhere = True
-        return None
+        if everywhere:
+            self._wake()
+            named = shell.tensors(self._model)
+            self._for_resting.fill(lambda name: shards.whole(named[name]))
+            self._resting = self._everywhere = True
+        else:
+            self._rest()
 
     def alone(self, policy: N) -> N:
         if policy.model is not self._model:

@@ -58,12 +58,12 @@ class CompletionLog(Annotator):
         self._sample = rows[:_SAMPLE]
         if rows and self._wanted:
             name = f"{'eval_' * evaluation}completions_{state.global_step:05d}.jsonl"
+            path = Path(args.output_dir, "completions", name)
             try:
-                _save(Path(args.output_dir, "completions", name), state.global_step, rows)
+                _save(path, state.global_step, rows)
             except (OSError, TypeError, ValueError, RecursionError) as error:  # a run is worth more than its log
                 if not self._failed:
-                    folder = Path(args.output_dir, "completions")
-                    logger.warning(f"{folder / name} could not be written, and later ones may be missing: {error}.")
+                    logger.warning(f"{path} could not be written, and later ones may be missing: {error}.")
                 self._failed = True
             _tabulate(args, state.global_step, rows)
 
