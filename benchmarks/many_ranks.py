@@ -23,9 +23,10 @@ import numpy as np
 import transformers
 
 import abreast
+from abreast import metrics as statistics
 from abreast.data import plan, source
-from abreast.data.sequence import Sequence
-from abreast.ranks import parcels, statistics, together
+from abreast.data.sample import Sample
+from abreast.ranks import parcels, together
 
 RECORDED = 8  # steps
 
@@ -61,7 +62,7 @@ def global_batch(pairs, workload, ranks):
     for number in range(ranks * workload.rows // workload.group):
         question, answer = draw.choice(pairs)
         for reply in [answer, *(draw.choice(pairs)[1] for _ in range(workload.group - 1))]:
-            rows.append((Sequence.of([number, *question[1:], *reply], [0] * len(question) + [1] * len(reply)),))
+            rows.append((Sample.of([number, *question[1:], *reply], [0] * len(question) + [1] * len(reply)),))
     return rows
 
 

@@ -158,7 +158,7 @@ def encode(encoder, size, method, prompt, reply):
             else Ranked(encoder, size, None).encode(row).sequences
         )
         sequence = pair[0]
-    return sequence.tokens.tolist(), [] if method == "reward" else (sequence.places + 1).tolist()
+    return sequence.tokens.tolist(), [] if method == "reward" else (sequence.loss_positions + 1).tolist()
 
 
 def needed(method, prompt, reply):

@@ -5,8 +5,8 @@ import inspect
 from pathlib import Path
 
 import abreast
-from abreast.trainers.config import Config
-from abreast.trainers.options import INHERITED, Use, use_of
+from abreast.configs.base import Config
+from abreast.configs.options import INHERITED, Use, use_of
 
 OPENING = """# Config fields
 

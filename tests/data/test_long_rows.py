@@ -5,7 +5,8 @@ import tracemalloc
 
 import pytest
 
-from abreast.data import long_text, sequence
+from abreast.data import long_text
+from abreast.data import sample as sequence
 from tests import runs, tiny
 from tests.tiny import turn
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast.data import packing, plan
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 
 
 def row(prompt, prompt_length, completion_length):
     tokens = np.concatenate([np.full(prompt_length, prompt), np.arange(completion_length)])
-    return (Sequence.of(tokens, np.arange(len(tokens)) >= prompt_length),)
+    return (Sample.of(tokens, np.arange(len(tokens)) >= prompt_length),)
 
 
 batches = st.lists(st.builds(row, st.integers(0, 2), st.sampled_from([1, 9]), st.integers(0, 12)), max_size=20)
@@ -28,7 +28,7 @@ def test_every_row_with_a_target_is_computed_once_within_the_limit(rows, limit, 
     for unit in units:
         sequences = [rows[number][0] for number in unit.rows]
         assert len({sequence.tokens[: unit.prefix].tobytes() for sequence in sequences}) == 1
-        assert all(sequence.places[0] >= unit.prefix for sequence in sequences)
+        assert all(sequence.loss_positions[0] >= unit.prefix for sequence in sequences)
         assert all(len(batch) <= limit.rows for batch in unit.batches)
         if not share:
             assert all(len(b) == 1 or sum(len(rows[n][0]) for n in b) <= limit.tokens for b in unit.batches)
@@ -52,7 +52,7 @@ def test_ranks_get_about_the_same_cost():
 
 @given(st.lists(st.integers(2, 30), max_size=40), st.integers(30, 64))
 def test_packing_keeps_every_sequence_and_wastes_little(lengths, length):
-    sequences = [Sequence.of(np.arange(n), np.ones(n, bool)) for n in lengths]
+    sequences = [Sample.of(np.arange(n), np.ones(n, bool)) for n in lengths]
     rows = packing.best_fit(sequences, length)
     filled = [sum(map(len, packed)) for packed in rows]
     assert sorted(id(sequence) for packed in rows for sequence in packed) == sorted(map(id, sequences))
@@ -62,7 +62,7 @@ def test_packing_keeps_every_sequence_and_wastes_little(lengths, length):
 
 
 def test_wrapped_packing_joins_texts_and_keeps_their_masks():
-    whole, answer = Sequence.of([1, 2, 3], [1, 1, 1]), Sequence.of([4, 5, 6], [0, 0, 1])
+    whole, answer = Sample.of([1, 2, 3], [1, 1, 1]), Sample.of([4, 5, 6], [0, 0, 1])
     rows = packing.wrapped([whole, answer, whole], 7)
     assert [(s.tokens.tolist(), s.targets.tolist()) for (s,) in rows] == [
         ([1, 2, 3, 4, 5, 6, 1], [2, 3, 6, 1]),

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.model import causal, head, probe, products
 from abreast.model.layout import lay_out
 from tests import tiny
@@ -27,7 +27,7 @@ def forest():
         for n, m in [(30, 9), (30, 1), (24, 5), (PREFIX, 12)]
     ]
     return [
-        Sequence.of(text, (np.arange(len(text)) > PREFIX) & (np.arange(len(text)) % 5 != 2))
+        Sample.of(text, (np.arange(len(text)) > PREFIX) & (np.arange(len(text)) % 5 != 2))
         for text in [*texts, texts[0]]
     ]
 
@@ -51,14 +51,14 @@ def gradients(model):
 
 def assert_like_plain(policy):
     sequences, model = forest(), policy.model
-    rows = torch.cat([tiny.log_probs(model, s.tokens, policy.temperature)[s.places] for s in sequences])
+    rows = torch.cat([tiny.log_probs(model, s.tokens, policy.temperature)[s.loss_positions] for s in sequences])
     targets = torch.as_tensor(np.concatenate([s.targets for s in sequences]), device=rows.device).long()
     picked, entropy = rows.gather(1, targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
     objective(picked, entropy).backward()
     expected = gradients(model)
 
     with policy.running(learn=True):
-        prefix = policy.prefix(sequences[0].tokens[:PREFIX]) if policy.flat else None
+        prefix = policy.prefix(sequences[0].tokens[:PREFIX]) if policy.packed else None
         parts = [policy.score(batch, prefix) for batch in (sequences[:3], sequences[3:])]
         got = [torch.cat([getattr(part, name) for part in parts]) for name in ("log_probs", "entropy", "correct")]
         objective(*got[:2]).backward()
@@ -80,7 +80,7 @@ def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, mo
     with caplog.at_level("INFO", "abreast"):
         policy = probe.serve(tiny.model(kind).to(device))
     assert policy.head.linear is not None
-    assert policy.flat == (kind in tiny.FLAT) == ("padded path" not in caplog.text)
+    assert policy.packed == (kind in tiny.FLAT) == ("padded path" not in caplog.text)
     assert_like_plain(dataclasses.replace(policy, temperature=0.7))
 
 
@@ -105,7 +105,7 @@ def test_activation_checkpointing_computes_each_block_twice_and_changes_nothing(
 def test_adapters(options, chunked):
     config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
     policy = probe.serve(peft.get_peft_model(tiny.model(), config))
-    assert (policy.flat, policy.head.linear is not None) == (True, chunked)
+    assert (policy.packed, policy.head.linear is not None) == (True, chunked)
     assert_like_plain(dataclasses.replace(policy, recompute_every=1))
 
 
@@ -121,7 +121,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
     model = tiny.model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
     policy = probe.serve(model)
-    assert not policy.flat
+    assert not policy.packed
     assert_like_plain(policy)
 
 
@@ -139,7 +139,7 @@ def test_logits_never_exist_whole(monkeypatch):
     policy, sequences = probe.serve(tiny.model()), forest()
     with torch.profiler.profile(record_shapes=True) as profile, policy.running(learn=True):
         policy.score(sequences).log_probs.sum().backward()
-    places = sum(len(sequence.places) for sequence in sequences)
+    places = sum(len(sequence.loss_positions) for sequence in sequences)
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if places in shape}
     assert max(shape[-1] for shape in shapes if shape[-1] != places) == 70
 
@@ -156,7 +156,7 @@ def test_a_layout_holds_each_shared_start_once(words):
 
 @pytest.mark.parametrize("kind", tiny.FLAT)
 def test_llama_and_its_kin_take_the_lean_block(kind):
-    assert probe.serve(tiny.model(kind)).lean == (kind in ("llama", "mistral", "qwen2", "qwen3"))
+    assert probe.serve(tiny.model(kind)).fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 130])

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast import InputError, ranks
+from abreast.metrics import combine, report
 from abreast.ranks import Max, Mean, Min, Moments, Sum, Values
-from abreast.ranks.statistics import combine, report
 from tests.processes import on_ranks
 
 

@@ -7,12 +7,12 @@ import transformers
 
 from abreast.model import probe
 from abreast.rollout import sampler
-from abreast.rollout.sampling import Draft, Request, Sampling, extend
+from abreast.rollout.sampling import Request, SamplingParams, Sequence, extend
 from tests import tiny
 from tests.model.test_policy import DEVICES
 
 # So many tokens stop a row that rows end at all lengths.
-SAMPLING = Sampling(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
+SAMPLING = SamplingParams(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
 
 
 def requests():
@@ -31,7 +31,7 @@ def complete(policy, sampling=SAMPLING, most_rows=6, asked=None):
 
 def one_at_a_time(model, sampling=SAMPLING):
     """No cache, no batch: a whole forward pass for each token."""
-    drafts = [Draft(request.prompt, key) for request in requests() for key in request.keys]
+    drafts = [Sequence(request.prompt, key) for request in requests() for key in request.keys]
     for draft in drafts:
         while not draft.finished(sampling):
             with torch.no_grad():
@@ -70,13 +70,13 @@ def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
 
 
 def test_a_completion_ends_with_the_models_positions():
-    sampling = Sampling(max_new_tokens=500, stop_tokens=frozenset(), context=128)
+    sampling = SamplingParams(max_new_tokens=500, stop_tokens=frozenset(), context=128)
     assert {len(d.prompt) + len(d.tokens) for d in complete(probe.serve(tiny.model("gpt2")), sampling)} == {128}
 
 
 def frequencies(logits, count=20_000, history=(), **options):
-    drafts = [Draft(np.array([0]), key, list(history)) for key in range(count)]
-    extend(drafts, logits.expand(count, -1), Sampling(99, frozenset({3}), **options))
+    drafts = [Sequence(np.array([0]), key, list(history)) for key in range(count)]
+    extend(drafts, logits.expand(count, -1), SamplingParams(99, frozenset({3}), **options))
     return torch.bincount(torch.tensor([draft.tokens[-1] for draft in drafts]), minlength=len(logits)) / count
 
 
@@ -103,9 +103,9 @@ def test_tokens_are_drawn_with_the_right_probabilities(options, processor):
 
 
 def test_positions_have_independent_noise():
-    drafts = [Draft(np.array([0]), key) for key in range(4000)]
+    drafts = [Sequence(np.array([0]), key) for key in range(4000)]
     for _ in range(2):
-        extend(drafts, torch.zeros(4000, 4), Sampling(9, frozenset()))
+        extend(drafts, torch.zeros(4000, 4), SamplingParams(9, frozenset()))
     pairs = torch.bincount(torch.tensor([4 * draft.tokens[0] + draft.tokens[1] for draft in drafts]), minlength=16)
     assert pairs.min() > 190
     assert pairs.max() < 310

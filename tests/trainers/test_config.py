@@ -8,7 +8,7 @@ import transformers
 
 import abreast
 from abreast import GRPOConfig, InputError, SFTConfig
-from abreast.trainers.options import INHERITED
+from abreast.configs.options import INHERITED
 from tests import runs, tiny
 
 
@@ -81,7 +81,7 @@ def test_a_float32_checkpoint_resumes_on_a_gpu_without_bf16_once_fp16_is_off(mon
 
 def test_a_field_that_a_later_transformers_adds_is_refused_once_set(monkeypatch):
     # A copy, since `delitem` would put the key back last, and the page of fields follows this order.
-    monkeypatch.setattr("abreast.trainers.options.INHERITED", {k: v for k, v in INHERITED.items() if k != "run_name"})
+    monkeypatch.setattr("abreast.configs.options.INHERITED", {k: v for k, v in INHERITED.items() if k != "run_name"})
     assert SFTConfig().run_name is None
     with pytest.raises(InputError, match="run_name='a' is refused"):
         SFTConfig(run_name="a")

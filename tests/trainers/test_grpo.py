@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from abreast import InputError
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.trainers.grpo.uncertain import most_uncertain
 from tests import runs, tiny
 
@@ -93,7 +93,7 @@ def test_the_samplers_entropies_choose_the_same_tokens_as_a_survey():
 
 
 def test_rounding_cannot_split_tokens_with_the_same_past():
-    samples = [Sequence.of([5, first, 9], [0, 1, 1]) for first in (6, 7, 8)]
+    samples = [Sample.of([5, first, 9], [0, 1, 1]) for first in (6, 7, 8)]
     entropies = [np.array([2 + noise, later], np.float32) for noise, later in ((1e-6, 1), (0, 0.5), (-1e-6, 3))]
     assert [mask.tolist() for mask in most_uncertain(samples, entropies, 0.3)] == [[1, 0], [1, 0], [1, 1]]
 

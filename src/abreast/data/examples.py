@@ -9,7 +9,7 @@ import numpy as np
 
 from abreast import user_code
 from abreast.data import answers, conversation, fields
-from abreast.data.sequence import Row, Sequence, common_length, trained_from
+from abreast.data.sample import Row, Sample, common_length, trained_from
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 
@@ -38,7 +38,7 @@ class Examples:
             return self._tokens(held)
         ids, trained = self._form(row, held)
         fields.check_vocabulary("text", ids, self.vocabulary)
-        return (Sequence.bounded(ids, trained, length, keep_end=keep_end),)
+        return (Sample.bounded(ids, trained, length, keep_end=keep_end),)
 
     def _form(self, row: dict[str, Any], held: dict[str, Any]) -> Masked:
         if self.formatter:
@@ -103,7 +103,7 @@ class Examples:
         if lengths.sum() != len(ids) or (lengths < 0).any():
             raise InputError(f"field 'seq_lengths' is {lengths.tolist()}, but must add up to the {len(ids)} tokens.")
         parts = (np.flatnonzero(real[a:b]) + a for a, b in itertools.pairwise([0, *lengths.cumsum()]))
-        return tuple(Sequence.of(ids[part], trained[part], labels[part]) for part in parts if len(part))
+        return tuple(Sample.of(ids[part], trained[part], labels[part]) for part in parts if len(part))
 
     def _need_no_completion(self) -> None:
         if self.completion_only:

@@ -7,7 +7,7 @@ from abreast.data import packing
 from abreast.data.account import account
 from abreast.data.examples import Examples
 from abreast.data.order import shuffled
-from abreast.data.sequence import Row, Sequence, count_targets
+from abreast.data.sample import Row, Sample, count_targets
 from abreast.data.source import Record
 
 
@@ -42,7 +42,7 @@ class Fitted:
         rows = [row for row, (old, new) in zip(rows, targets, strict=True) if new or not old]
         return self._pack(rows, self.max_length) if self.packing and self.max_length else rows
 
-    def _truncate(self, sequence: Sequence) -> Sequence:
+    def _truncate(self, sequence: Sample) -> Sample:
         return sequence if self._splits else sequence.truncated(self.max_length, keep_end=self.keep_end)
 
     def _pack(self, rows: list[Row], length: int) -> list[Row]:

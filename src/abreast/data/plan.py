@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from abreast.data import stems
-from abreast.data.sequence import Row, common_length, count_targets, count_tokens
+from abreast.data.sample import Row, common_length, count_targets, count_tokens
 
 _LONG_START = 64  # tokens
 

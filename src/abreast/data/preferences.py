@@ -12,7 +12,7 @@ from abreast.data import answers, fields
 from abreast.data.account import account
 from abreast.data.conversation import role_of
 from abreast.data.order import shuffled
-from abreast.data.sequence import Row, Sequence, common_length, trained_from
+from abreast.data.sample import Row, Sample, common_length, trained_from
 from abreast.data.source import Record
 from abreast.data.tokenizer import Encoder, Lesson
 from abreast.errors import InputError
@@ -57,7 +57,7 @@ class _Reader:
             )
         starts = [min(own)] * len(own) if len(prompts) == 1 else own
         return tuple(
-            Sequence.bounded(ids, trained_from(start, len(ids)) & mask, self.max_length, keep_end=keep_end)
+            Sample.bounded(ids, trained_from(start, len(ids)) & mask, self.max_length, keep_end=keep_end)
             for ids, mask, start in zip(wholes, masks, starts, strict=True)
         )
 
@@ -127,10 +127,10 @@ class Judged(_Reader):
                 items.append(Item((sequence, self._mismatched(sequence, strangers[side - 1])), label))
         return items
 
-    def _mismatched(self, own: Sequence, other: Sequence) -> Sequence:
-        prompt = own.tokens[: own.places[0] + 1]
+    def _mismatched(self, own: Sample, other: Sample) -> Sample:
+        prompt = own.tokens[: own.loss_positions[0] + 1]
         tokens = np.concatenate([prompt, other.targets])
-        return Sequence.of(tokens, np.arange(len(tokens)) >= len(prompt)).truncated(self.max_length)
+        return Sample.of(tokens, np.arange(len(tokens)) >= len(prompt)).truncated(self.max_length)
 
 
 @dataclass(frozen=True)
@@ -170,14 +170,14 @@ class Ranked(_Reader):
             fields.check_vocabulary("text", ids, self.vocabulary)
         return texts
 
-    def _scored(self, ids: np.ndarray) -> Sequence:
+    def _scored(self, ids: np.ndarray) -> Sample:
         """transformers reads a decoder at its last token that is not the pad token, so train it there."""
         if not len(ids):
             raise InputError("one of its texts has no tokens. Fill it, or remove the row.")
-        text = Sequence.bounded(ids, np.zeros(len(ids), bool), self.max_length)
+        text = Sample.bounded(ids, np.zeros(len(ids), bool), self.max_length)
         real = np.flatnonzero(text.tokens != self.pad)
         place = (real[-1:] if len(real) else np.zeros(1)).astype(np.int32)
-        return Sequence(text.tokens, place, np.zeros(1, np.int32), text.clipped)
+        return Sample(text.tokens, place, np.zeros(1, np.int32), text.clipped)
 
 
 def _learnable(row: Row) -> int:

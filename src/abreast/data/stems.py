@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from abreast.data.sequence import Row, Sequence, common_length
+from abreast.data.sample import Row, Sample, common_length
 
 # Texts are told apart by this many tokens at a time. A shorter common start is not worth a fork.
 LEAST_SHARED = 8
@@ -19,15 +19,15 @@ class Trunk:
     branches: list["Trunk | int"]
 
 
-def reach(sequence: Sequence) -> int:
+def reach(sequence: Sample) -> int:
     """How many of its tokens a model must read: those up to the last place."""
-    return int(sequence.places[-1]) + 1 if len(sequence.places) else 0
+    return int(sequence.loss_positions[-1]) + 1 if len(sequence.loss_positions) else 0
 
 
 def stem(rows: Iterable[Row], *, scored: bool = False) -> np.ndarray:
     """The start that all the rows' sequences share. It stops short of their first place; if `scored`, of their last."""
-    sequences = [sequence for row in rows for sequence in row if len(sequence.places)]
-    starts = [sequence.tokens[: sequence.places[-1 if scored else 0]] for sequence in sequences]
+    sequences = [sequence for row in rows for sequence in row if len(sequence.loss_positions)]
+    starts = [sequence.tokens[: sequence.loss_positions[-1 if scored else 0]] for sequence in sequences]
     return starts[0] if len(starts) == 1 else starts[0][: common_length(*starts)]
 
 

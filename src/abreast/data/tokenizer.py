@@ -10,7 +10,7 @@ from abreast.data.chat.writer import Writer
 from abreast.data.conversation import role_of
 from abreast.data.fields import Messages
 from abreast.data.long_text import token_ids, token_offsets
-from abreast.data.sequence import common_length
+from abreast.data.sample import common_length
 from abreast.errors import InputError
 
 

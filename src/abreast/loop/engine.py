@@ -12,15 +12,15 @@ import torch
 
 from abreast.data import plan
 from abreast.data.keys import key, seeded
-from abreast.data.sequence import Row
+from abreast.data.sample import Row
 from abreast.loop.gradients import FixedPointSum, FloatSum, GradientSum
 from abreast.loop.passes import Passes, on_host
 from abreast.loop.scaling import LossScale
 from abreast.loop.step import Loss, Step
+from abreast.metrics import Mean, Metrics, Sum, combine
 from abreast.model.network import Network
 from abreast.model.shell import Fetch
 from abreast.ranks import world
-from abreast.ranks.statistics import Mean, Statistics, Sum, combine
 from abreast.ranks.together import on_first, together
 from abreast.timing import phase
 
@@ -73,17 +73,17 @@ class Engine(Generic[N]):
             digest = _digest(rows, units, hands)
             return _in_order(together(label, local, interruptible=self._interruptible, plan=digest))
 
-    def evaluate(self, step: Step) -> Statistics:
-        def read(numbers: tuple[int, ...], scores: Any) -> Statistics:
+    def evaluate(self, step: Step) -> Metrics:
+        def read(numbers: tuple[int, ...], scores: Any) -> Metrics:
             return _figures(step.loss(numbers, scores))
 
         return _totals(step, self.survey("merge statistics", step.rows, read), step.weight)
 
-    def learn(self, step: Step, number: int) -> Statistics:
+    def learn(self, step: Step, number: int) -> Metrics:
         """Leave the gradient of the step's loss in the weights' `grad`, the same on every rank."""
         units, hands = self._plan(step.rows, step.settled)
         total = self._gradient_sum(len(units))
-        figures: dict[int | None, list[Statistics]] = defaultdict(list)
+        figures: dict[int | None, list[Metrics]] = defaultdict(list)
 
         def visit(unit: int | None, numbers: tuple[int, ...], scores: Any) -> torch.Tensor:
             loss = step.loss(numbers, scores)
@@ -96,7 +96,7 @@ class Engine(Generic[N]):
                 yield
             total.end_unit()
 
-        def local() -> dict[int, list[Statistics]]:
+        def local() -> dict[int, list[Metrics]]:
             with self.policy.running(learn=True), total.gathering():
                 self._run(Passes(self.policy, step.rows, units, visit, total.backward, around), hands)
             return {unit: [combine(figures[unit])] for unit in hands[world.rank()]}
@@ -147,11 +147,11 @@ def _digest(rows: list[Row], units: list[plan.Unit], hands: list[list[int]]) -> 
     return digest
 
 
-def _figures(loss: Loss) -> Statistics:
+def _figures(loss: Loss) -> Metrics:
     return {**{name: _Share(share.detach()) for name, share in loss.shares.items()}, **loss.statistics}
 
 
-def _totals(step: Step, figures: list[Statistics], weight: float) -> Statistics:
+def _totals(step: Step, figures: list[Metrics], weight: float) -> Metrics:
     """Once its shares are added up, a figure becomes one term of a mean over steps."""
     merged = combine(figures)
     means = {name: Mean(part.total * weight, weight) for name, part in merged.items() if isinstance(part, _Share)}

@@ -14,9 +14,9 @@ from abreast.loop.callbacks import Callbacks
 from abreast.loop.engine import Engine
 from abreast.loop.optimizer import Updater
 from abreast.loop.step import Method, Step
+from abreast.metrics import Mean, Metrics, Sum
 from abreast.model.weights import first_not_finite
 from abreast.ranks import shards
-from abreast.ranks.statistics import Mean, Statistics, Sum
 from abreast.ranks.together import together
 from abreast.timing import phase
 
@@ -27,7 +27,7 @@ _LOWER_THE_RATE = "Lower learning_rate, and check the optimizer's settings and t
 class Learned(NamedTuple):
     """`latest` holds figures that are logged as they last stood, not merged over steps."""
 
-    statistics: Statistics
+    statistics: Metrics
     latest: dict[str, float]
     rows: int
     tokens: int  # that went through the model
@@ -96,7 +96,7 @@ class Learner:
                 "ended while the loss scale was still falling. Train for more steps, or in bf16 or float32."
             )
 
-    def _update(self, step: Step, statistics: Statistics) -> tuple[Statistics, dict[str, float]]:
+    def _update(self, step: Step, statistics: Metrics) -> tuple[Metrics, dict[str, float]]:
         """Apply the gradient, unless there is none, it is not finite, or the method objects."""
         number, norm = self.callbacks.state.global_step + 1, self.updater.clip()
         latest = {"learning_rate": self.updater.learning_rate}
@@ -126,7 +126,7 @@ class Learner:
         self.updater.clear()
         return statistics, latest
 
-    def _diagnosis(self, statistics: Statistics) -> str:
+    def _diagnosis(self, statistics: Metrics) -> str:
         """Why the gradient that the weights still hold is not finite, and what to do. All ranks call it."""
         named = list(self.engine.policy.model.named_parameters())
         narrow = "Train in bf16 or float32, since fp16 may be too narrow for this model. " if self.args.fp16 else ""

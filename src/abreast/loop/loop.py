@@ -13,7 +13,7 @@ from abreast.loop.callbacks import Callbacks
 from abreast.loop.feed import Batch, Feed, Order
 from abreast.loop.learner import Learner
 from abreast.loop.schedule import ENDLESS, Schedule
-from abreast.ranks.statistics import Statistics, Sum, combine, report
+from abreast.metrics import Metrics, Sum, combine, report
 
 
 @dataclass
@@ -25,9 +25,9 @@ class Progress:
     part: int = 0
     steps_in_epoch: int = 0
     mark: str = ""  # of the batch that the last step used
-    unlogged: Statistics = field(default_factory=dict)
+    unlogged: Metrics = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
-    overall: Statistics = field(default_factory=dict)
+    overall: Metrics = field(default_factory=dict)
 
 
 @dataclass

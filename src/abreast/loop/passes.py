@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map
 from abreast import guard
 from abreast.data import stems
 from abreast.data.plan import Unit
-from abreast.data.sequence import Row
+from abreast.data.sample import Row
+from abreast.metrics import Metric
 from abreast.model.network import Network
 from abreast.model.tree import Prefix
-from abreast.ranks.statistics import Statistic
 
 # What a pass costs beyond its tokens, in tokens. Units get a trunk only where it saves more.
 PASS_COST = {"cpu": 96, "other": 2048}
@@ -91,7 +91,7 @@ def on_host(results: Any) -> Any:
     def read(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.cpu().numpy()
-        return leaf.on_host() if isinstance(leaf, Statistic) else leaf
+        return leaf.on_host() if isinstance(leaf, Metric) else leaf
 
     return tree_map(read, results)
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast.data.sequence import Row
-from abreast.ranks.statistics import Statistics
+from abreast.data.sample import Row
+from abreast.metrics import Metrics
 
 
 class Loss(NamedTuple):
     """A micro-batch's shares of the step's figures, of which `"loss"` is minimised, and its statistics."""
 
     shares: dict[str, torch.Tensor]
-    statistics: Statistics
+    statistics: Metrics
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Step:
     loss: Callable[[tuple[int, ...], Any], Loss]
     weight: float
     tokens: int
-    statistics: Statistics = field(default_factory=dict)
+    statistics: Metrics = field(default_factory=dict)
     # Given the merged statistics: what is wrong with the step, if its update must be skipped.
-    objection: Callable[[Statistics], str | None] = lambda _: None
+    objection: Callable[[Metrics], str | None] = lambda _: None
     # Rows whose gradient is known to be zero. Learning leaves them out, so `statistics` must speak for them.
     settled: frozenset[int] = frozenset()
     # Where sampled tokens feed several steps, the first step has all their `tokens`. Each then gives its rows' here.
@@ -58,7 +58,7 @@ class Method(ABC):
     def evaluation(self, batch: list[Any]) -> Step:
         return self.step(batch, 0)
 
-    def after(self, statistics: Statistics) -> Statistics | None:
+    def after(self, statistics: Metrics) -> Metrics | None:
         """Called after each update. Returns the statistics to log, or None to make another update in the same step."""
         return statistics
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, get_args
 
 from abreast import timing
+from abreast.metrics import Metrics, report
 from abreast.ranks.collectives import gather_objects
-from abreast.ranks.statistics import Statistics, report
 
 _PHASES = get_args(timing.Phase)
 
@@ -17,7 +17,7 @@ class Stopwatch:
         self._by_rank: dict[str, list[float]] = {}
         self.latest: dict[str, Any] = {}  # for the progress bar
 
-    def count(self, tokens: int, statistics: Statistics) -> None:
+    def count(self, tokens: int, statistics: Metrics) -> None:
         """A step is complete."""
         self._steps, self._tokens = self._steps + 1, self._tokens + tokens
         self.stop()

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.data.stems import LEAST_SHARED
 from abreast.model import attention
 from abreast.model.network import Network
@@ -25,7 +25,7 @@ _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 class Baseline:
     """`sequences` form a small tree. `expected` has a score for each of their loss positions."""
 
-    sequences: list[Sequence]
+    sequences: list[Sample]
     expected: torch.Tensor
     tolerance: float
 
@@ -49,12 +49,12 @@ class Baseline:
         )
 
 
-def _tree(vocabulary: int) -> list[Sequence]:
+def _tree(vocabulary: int) -> list[Sample]:
     """Over a third of the loss positions lie on later branches, so that a fault of those alone shows in `_gap`."""
     draw = np.random.default_rng(0)
     shared, branches = draw.integers(vocabulary, size=LEAST_SHARED + 3), ((None, 4), (None, 12), (PREFIX, 12))
     texts = [np.concatenate([shared[:start], draw.integers(vocabulary, size=own)]) for start, own in branches]
-    return [Sequence.of(text, np.arange(len(text)) > PREFIX) for text in texts]
+    return [Sample.of(text, np.arange(len(text)) > PREFIX) for text in texts]
 
 
 def _gap(got: torch.Tensor, expected: torch.Tensor) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.data.sequence import common_length
+from abreast.data.sample import common_length
 from abreast.data.stems import LEAST_SHARED
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.data.stems import reach
 from abreast.model import attention, blocks, embedding, experts, llama, products
 from abreast.model.layout import Segment, lay_out
@@ -29,8 +29,8 @@ class Network(ABC):
     """Whether `flat` tokens and `lean` blocks serve a model is for `abreast.model.probe` to find out."""
 
     model: Any
-    flat: bool = False
-    lean: bool = False
+    packed: bool = False
+    fused: bool = False
     dtype: torch.dtype = torch.float32
     dropout: bool = False
     routed: bool = False
@@ -42,7 +42,7 @@ class Network(ABC):
     in_use: ClassVar[list[Any]] = []  # the models that are `running`
 
     @abstractmethod
-    def score(self, sequences: list[Sequence], prefix: Prefix | None = None) -> Any:
+    def score(self, sequences: list[Sample], prefix: Prefix | None = None) -> Any:
         """Score sequences that all start with `prefix`. The result's first field has a number for each place."""
 
     @property
@@ -52,7 +52,7 @@ class Network(ABC):
     @property
     def shares_prefixes(self) -> bool:
         # A router's loss needs every token in a micro-batch, and a shared prefix lies outside them.
-        return self.flat and not self.routed
+        return self.packed and not self.routed
 
     @property
     def lends_outputs(self) -> bool:
@@ -75,7 +75,7 @@ class Network(ABC):
             stack.callback(self.model.train, self.model.training)
             self.model.train(learn and self.dropout)
             stack.enter_context(torch.set_grad_enabled(learn))
-            if self.flat:
+            if self.packed:
                 stack.enter_context(attention.using(self.model, attention.FLAT))
             if self.dtype != torch.float32:
                 stack.enter_context(blocks.replaced(experts.autocast(self.model, self.dtype, decode=decode)))
@@ -100,7 +100,7 @@ class Network(ABC):
 
     def _shortcuts(self, learn: bool, decode: bool) -> dict[torch.nn.Module, blocks.Forward]:
         """Faster forwards for the model's modules, with the same results."""
-        shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.lean else {}
+        shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.fused else {}
         if self.device.type == "cpu" and self.dtype == torch.float32:
             shortcuts |= products.faster(self.model, in_place=not self.sharded)
         if decode and (self.dtype != torch.float32 or not self.sharded):
@@ -113,8 +113,8 @@ class Network(ABC):
         with self.autocast():
             return self.model(**inputs, use_cache=False, return_dict=True)
 
-    def _lay(self, sequences: list[Sequence], prefix: Prefix | None) -> Laid:
-        if not self.flat:
+    def _lay(self, sequences: list[Sample], prefix: Prefix | None) -> Laid:
+        if not self.packed:
             inputs, paths = self._padded(sequences)
             return Laid(inputs, self._tensor(_places(sequences, paths)), paths)
         start = prefix.length if prefix else 0
@@ -126,7 +126,7 @@ class Network(ABC):
         inputs = self._flat_inputs(layout.tokens, layout.positions, TreeView(layout.segments, after=prefix), read)
         return Laid(inputs, self._tensor(places), layout.paths)
 
-    def _padded(self, sequences: list[Sequence]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def _padded(self, sequences: list[Sample]) -> tuple[dict[str, Any], list[np.ndarray]]:
         lengths = np.array([len(sequence) for sequence in sequences])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(real.shape, np.int64)
@@ -141,7 +141,7 @@ class Network(ABC):
         ids = self._tensor(tokens[None])
         # Without a mask, transformers would search the positions for packing, and wait for the device to do so.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "abreast_view": view}
-        if self.lean and read is not None and len(read) < len(tokens):
+        if self.fused and read is not None and len(read) < len(tokens):
             inputs["abreast_read"] = self._tensor(read)
         return {**inputs, "position_ids": self._tensor(positions[None])}
 
@@ -149,5 +149,5 @@ class Network(ABC):
         return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
 
 
-def _places(sequences: list[Sequence], paths: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([path[sequence.places] for path, sequence in zip(paths, sequences, strict=True)])
+def _places(sequences: list[Sample], paths: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([path[sequence.loss_positions] for path, sequence in zip(paths, sequences, strict=True)])

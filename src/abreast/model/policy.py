@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.model import attention
 from abreast.model.head import Head
 from abreast.model.network import Network
@@ -23,7 +23,7 @@ class Routing(NamedTuple):
     decisions: int
 
 
-class Scores(NamedTuple):
+class Outputs(NamedTuple):
     """One entry for each target of each sequence, end to end. The first five are those of `Head.score`."""
 
     log_probs: torch.Tensor
@@ -52,7 +52,7 @@ class Policy(Network):
         """The logits after each of `tokens`, whose past `view` holds."""
         return self.head.logits(self._call(self._flat_inputs(tokens, positions, view))[0])
 
-    def score(self, sequences: list[Sequence], prefix: Prefix | None = None) -> Scores:
+    def score(self, sequences: list[Sample], prefix: Prefix | None = None) -> Outputs:
         inputs, places, paths = self._lay(sequences, prefix)
         hidden, output = self._call({**inputs, "output_hidden_states": self.valued})
         if prefix and prefix.outputs is not None:
@@ -62,7 +62,7 @@ class Policy(Network):
         values = self.model.v_head(output.hidden_states[-1].flatten(0, -2)[places])[:, 0] if self.valued else None
         routing = self._routing(output.router_logits, self._tensor(np.concatenate(paths))) if self.routed else None
         figures = self.head.score(hidden, targets, self.temperature, in_place=not self.sharded)
-        return Scores(*figures, hidden, values, routing)
+        return Outputs(*figures, hidden, values, routing)
 
     def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """Run the model but for its head, which gets no tokens. Returns what it would have got, and the output."""

@@ -46,7 +46,7 @@ def _fastest(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = No
     _warn_of_dynamic_rope(model)
     if obstacle := obstacle or _obstacle(model):
         return _padded(network, dtype, obstacle)
-    baseline, flat = Baseline.of(plain), dataclasses.replace(network, flat=True)
+    baseline, flat = Baseline.of(plain), dataclasses.replace(network, packed=True)
     if obstacle := _disagreement(flat, baseline):
         return _padded(network, dtype, obstacle)
     name, own = model.config.model_type, model.config.get_text_config()._attn_implementation
@@ -55,9 +55,9 @@ def _fastest(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = No
         f"with abreast's attention in place of attn_implementation={own!r}."
     )
     lean = llama.fits(model)
-    if lean and (obstacle := _disagreement(dataclasses.replace(flat, lean=True), baseline)):
+    if lean and (obstacle := _disagreement(dataclasses.replace(flat, fused=True), baseline)):
         logger.warning(f"This {name} model keeps its own blocks, which are slower. With fused ones, {obstacle}.")
-    fastest = dataclasses.replace(flat, lean=lean and not obstacle, dtype=dtype)
+    fastest = dataclasses.replace(flat, fused=lean and not obstacle, dtype=dtype)
     if dtype != network.dtype and network.device.type == "cuda":
         # A kernel's trial waits for the device, so it takes place here and not in the first micro-batch.
         _attempt(fastest, baseline)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.model.network import Network
 from abreast.model.tree import Prefix
 
@@ -24,7 +24,7 @@ class Scorer(Network):
         """The layer with which a decoder scores every token."""
         return getattr(self.model, "score", None)
 
-    def score(self, sequences: list[Sequence], prefix: Prefix | None = None) -> Rewards:
+    def score(self, sequences: list[Sample], prefix: Prefix | None = None) -> Rewards:
         inputs, places, _ = self._lay(sequences, prefix)
         if self.token_head is None:
             with self.autocast():

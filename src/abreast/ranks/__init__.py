@@ -4,8 +4,8 @@ Every rank must make the same calls in the same order. What each passes may diff
 Without a process group, they act on the one process.
 """
 
-from abreast.ranks.collectives import gather, gather_objects, quantile, reduce
-from abreast.ranks.statistics import Max, Mean, Min, Moments, Sum, Values, merge
+from abreast.metrics import Max, Mean, Min, Moments, Sum, Values
+from abreast.ranks.collectives import gather, gather_objects, merge, quantile, reduce
 from abreast.ranks.world import rank, size
 
 __all__ = [

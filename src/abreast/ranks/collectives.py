@@ -3,7 +3,7 @@
 import functools
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from abreast import guard, timing
 from abreast.errors import InputError
+from abreast.metrics import Metric, Metrics, combine
 from abreast.ranks import parcels, world
 from abreast.ranks.quantiles import exact_quantile
 
@@ -69,6 +70,11 @@ def reduce(tensor: torch.Tensor, reduction: str = "sum", *, label: str = "reduce
 def quantile(values: torch.Tensor, q: float, *, label: str = "quantile") -> torch.Tensor | None:
     """The exact `q`-quantile of all ranks' values, or None where no rank has any."""
     return exact_quantile(gather(values.flatten(), label=label), q)
+
+
+def merge(statistics: Mapping[str, Metric], *, label: str = "merge statistics") -> Metrics:
+    """Merge all ranks' statistics in one exchange. Ranks may hold different names, or none."""
+    return combine(gather_objects(combine([statistics]), label=label))
 
 
 def sum_in_place(tensors: Iterable[torch.Tensor], *, label: str, bucket_bytes: int = 2**25) -> None:

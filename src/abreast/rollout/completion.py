@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from abreast.data import fields
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.errors import InputError
-from abreast.rollout.sampling import Draft, Sampling
+from abreast.rollout.sampling import SamplingParams, Sequence
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -38,7 +38,7 @@ class Completion:
     dialogue: Dialogue | None = None
 
     @classmethod
-    def sampled(cls, draft: Draft, sampling: Sampling, **more: Any) -> Self:
+    def sampled(cls, draft: Sequence, sampling: SamplingParams, **more: Any) -> Self:
         tokens, written = np.array(draft.tokens, np.int32), np.ones(len(draft.tokens), bool)
         for span in draft.inserted:
             written[span] = False
@@ -48,9 +48,9 @@ class Completion:
     def sampled_at(self, trained: np.ndarray) -> np.ndarray | None:
         return None if self.log_probs is None else self.log_probs[trained]
 
-    def sequence(self, trained: np.ndarray) -> Sequence:
+    def sequence(self, trained: np.ndarray) -> Sample:
         mask = np.concatenate([np.zeros(len(self.prompt), bool), trained])
-        return Sequence.of(np.concatenate([self.prompt, self.tokens]), mask)
+        return Sample.of(np.concatenate([self.prompt, self.tokens]), mask)
 
 
 def _spread(values: list[float], written: np.ndarray) -> np.ndarray | None:

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from abreast.data.sequence import common_length
+from abreast.data.sample import common_length
 from abreast.data.stems import LEAST_SHARED
 from abreast.model.policy import Policy
 from abreast.model.tree import Prefix
 from abreast.rollout import graphs
 from abreast.rollout.cache import DecodeView, Shape, Shelf
-from abreast.rollout.sampling import Draft
+from abreast.rollout.sampling import Sequence
 
 T = TypeVar("T")
 _REMEMBERED = 16  # groups in flight with which a new prompt is compared
@@ -24,7 +24,7 @@ _SHARE_OF_FREE_MEMORY = 0.4
 class _Group(NamedTuple):
     """Drafts that began alike. All but the last of the tokens they then had are `stored`: a row decodes that one."""
 
-    drafts: list[Draft]
+    drafts: list[Sequence]
     stored: np.ndarray
 
 
@@ -32,14 +32,14 @@ class Decoder:
     """Use it inside `policy.running`. Rows are in the order of their slots, and gain `longest` tokens at most."""
 
     def __init__(self, policy: Policy, most_rows: int, longest: int) -> None:
-        self.rows: list[Draft] = []
+        self.rows: list[Sequence] = []
         self._policy, self._most_rows, self._longest = policy, most_rows, longest
         self._groups: list[_Group] = []
         self._prompts, self._own = Shelf(), Shelf()
         self._free = _free_bytes(policy.device) * _SHARE_OF_FREE_MEMORY
         self._graphs = graphs.Graphs(policy.model, policy.dtype) if graphs.available(policy.device) else None
 
-    def has_room(self, group: list[Draft]) -> bool:
+    def has_room(self, group: list[Sequence]) -> bool:
         """Whether the group may join, and all rows then grow to their full length. The first always may."""
         rows = len(self.rows) + len(group)
         if not self.rows or rows > self._most_rows:
@@ -49,7 +49,7 @@ class Decoder:
         per_token = sum(tensor.nbytes for tensor in held) if self._free < math.inf else 0
         return (rows * self._longest + (len(self._groups) + 1) * prompt) * per_token <= self._free
 
-    def admit(self, group: list[Draft], past: Prefix | None = None) -> None:
+    def admit(self, group: list[Sequence], past: Prefix | None = None) -> None:
         """Take in drafts that have the same tokens so far. What `past` or another prompt holds is reused."""
         stored = _text(group[0])[:-1]
         known = past.first(min(past.length, len(stored))) if past else self._shared_start(stored)
@@ -79,7 +79,7 @@ class Decoder:
         logits = self._graphs.run(self._logits, shape, inputs, lambda: self._prompts.moves + self._own.moves)
         return logits[: len(self.rows)]
 
-    def past(self, draft: Draft) -> Prefix:
+    def past(self, draft: Sequence) -> Prefix:
         """A copy of the keys and values of all its tokens but the last, which a step has just given it."""
         slot, group = next((slot, group) for slot, group in enumerate(self._groups) if draft in group.drafts)
         length = len(draft.prompt) + len(draft.tokens) - 1
@@ -88,7 +88,7 @@ class Decoder:
         joined = {layer: [torch.cat(pair, 2) for pair in zip(prompt[layer], own[layer], strict=True)] for layer in own}
         return Prefix(length, {layer: (keys, values) for layer, (keys, values) in joined.items()})
 
-    def retire(self, leaves: Callable[[Draft], bool]) -> None:
+    def retire(self, leaves: Callable[[Sequence], bool]) -> None:
         if leaving := set(filter(leaves, self.rows)):
             for group in self._groups:
                 group.drafts[:] = [draft for draft in group.drafts if draft not in leaving]
@@ -106,7 +106,7 @@ class Decoder:
         return Prefix(length, self._prompts.read(slot, length)) if length >= LEAST_SHARED else None
 
 
-def _text(draft: Draft) -> np.ndarray:
+def _text(draft: Sequence) -> np.ndarray:
     return np.concatenate([draft.prompt, np.array(draft.tokens, draft.prompt.dtype)])
 
 

@@ -7,10 +7,12 @@ import transformers
 
 from abreast.model.loading import has_adapter
 from abreast.model.policy import Policy
-from abreast.rollout.sampling import Draft, Sampling, extend
+from abreast.rollout.sampling import SamplingParams, Sequence, extend
 
 
-def complete_plainly(policy: Policy, group: list[Draft], sampling: Sampling, advance: Callable[[], None]) -> None:
+def complete_plainly(
+    policy: Policy, group: list[Sequence], sampling: SamplingParams, advance: Callable[[], None]
+) -> None:
     """Complete drafts that have the same tokens so far, and so need no padding."""
 
     def force(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

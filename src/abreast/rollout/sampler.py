@@ -10,13 +10,13 @@ from abreast.model.policy import Policy
 from abreast.model.tree import Prefix
 from abreast.rollout.decoder import Decoder
 from abreast.rollout.plain import complete_plainly
-from abreast.rollout.sampling import Draft, Request, Sampling, extend
+from abreast.rollout.sampling import Request, SamplingParams, Sequence, extend
 from abreast.rollout.writer import Ended, Write, one_turn
 
 
 def complete(
-    policy: Policy, requests: list[Request], sampling: Sampling, most_rows: int, advance: Callable[[], None]
-) -> list[list[Draft]]:
+    policy: Policy, requests: list[Request], sampling: SamplingParams, most_rows: int, advance: Callable[[], None]
+) -> list[list[Sequence]]:
     """Each request's completions."""
     return one_turn(Sampler(sampling, most_rows, advance), policy, requests)
 
@@ -25,21 +25,23 @@ def complete(
 class Sampler:
     """`advance` is called after every token."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     most_rows: int
     advance: Callable[[], None]
 
     @contextmanager
-    def writing(self, policy: Policy, drafts: list[Draft]) -> Iterator[Write]:
+    def writing(self, policy: Policy, drafts: list[Sequence]) -> Iterator[Write]:
         # One autocast around it all, so that weights are cast once and not for every token.
         with policy.running(learn=False, decode=True), policy.autocast():
-            if policy.flat:
+            if policy.packed:
                 longest = max((draft.room(self.sampling) for draft in drafts), default=0)
                 yield functools.partial(self._decode, Decoder(policy, self.most_rows, longest), {})
             else:
                 yield functools.partial(self._generate, policy)
 
-    def _decode(self, decoder: Decoder, pasts: dict[Draft, Prefix], groups: list[list[Draft]], ended: Ended) -> None:
+    def _decode(
+        self, decoder: Decoder, pasts: dict[Sequence, Prefix], groups: list[list[Sequence]], ended: Ended
+    ) -> None:
         """`pasts` holds the keys and values of drafts from one turn to the next."""
         waiting = deque((group, pasts.pop(group[0], None)) for group in self._cut(groups))
         pasts.clear()
@@ -53,12 +55,12 @@ class Sampler:
                 decoder.retire(set(finished).__contains__)
             self.advance()
 
-    def _generate(self, policy: Policy, groups: list[list[Draft]], ended: Ended) -> None:
+    def _generate(self, policy: Policy, groups: list[list[Sequence]], ended: Ended) -> None:
         for group in self._cut(groups):
             complete_plainly(policy, group, self.sampling, self.advance)
             for draft in group:
                 ended(draft)
 
-    def _cut(self, groups: list[list[Draft]]) -> list[list[Draft]]:
+    def _cut(self, groups: list[list[Sequence]]) -> list[list[Sequence]]:
         most = self.most_rows
         return [group[start : start + most] for group in groups for start in range(0, len(group), most)]

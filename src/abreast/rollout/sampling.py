@@ -12,7 +12,7 @@ from abreast.data.keys import uniform
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """All that shapes a completion. The settings saved with a model play no part."""
 
     max_new_tokens: int
@@ -30,7 +30,7 @@ class Sampling:
     @property
     def filters(self) -> bool:
         """Whether anything but the temperature stands between the logits and the choice."""
-        return self != Sampling(self.max_new_tokens, self.stop_tokens, self.temperature, context=self.context)
+        return self != SamplingParams(self.max_new_tokens, self.stop_tokens, self.temperature, context=self.context)
 
 
 class Request(NamedTuple):
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False)
-class Draft:
+class Sequence:
     """A completion as it grows.
 
     For each token that the policy wrote, `log_probs` has its log-prob, and `entropy` the built-in sampler's entropy.
@@ -70,18 +70,18 @@ class Draft:
         self.inserted.append(slice(len(self.tokens), len(self.tokens) + len(tokens)))
         self.tokens += tokens
 
-    def room(self, sampling: Sampling) -> int:
+    def room(self, sampling: SamplingParams) -> int:
         wanted = self.max_new_tokens or sampling.max_new_tokens
         return min(wanted, sampling.context - len(self.prompt)) if sampling.context else wanted
 
-    def stopped(self, sampling: Sampling) -> bool:
+    def stopped(self, sampling: SamplingParams) -> bool:
         return self.turn_length > 0 and self.tokens[-1] in sampling.stop_tokens
 
-    def finished(self, sampling: Sampling) -> bool:
+    def finished(self, sampling: SamplingParams) -> bool:
         return self.stopped(sampling) or len(self.tokens) >= self.room(sampling)
 
 
-def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> None:
+def extend(drafts: list[Sequence], logits: torch.Tensor, sampling: SamplingParams) -> None:
     """Give each draft its next token, from its row of `logits`. The host waits for the device once."""
     top = logits.amax(-1, keepdim=True)
     gaps = logits - top
@@ -105,7 +105,7 @@ def extend(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> Non
         draft.log_probs.append(log_prob)
 
 
-def _draw(drafts: list[Draft], weights: torch.Tensor) -> torch.Tensor:
+def _draw(drafts: list[Sequence], weights: torch.Tensor) -> torch.Tensor:
     """Gumbel-max in two levels, a block and then a token in it, which takes 2√V noise values.
 
     Rounding changes the choice only where the two best nearly tie. With a cumulative sum, any boundary could.
@@ -124,7 +124,7 @@ def _draw(drafts: list[Draft], weights: torch.Tensor) -> torch.Tensor:
     return first + (within / inner).argmax(-1)
 
 
-def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> torch.Tensor | None:
+def _filter(drafts: list[Sequence], logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor | None:
     """The logits after penalties, temperature and cut-offs; or None where only the temperature applies."""
     cuts = []
     if sampling.top_k:
@@ -154,7 +154,7 @@ def _filter(drafts: list[Draft], logits: torch.Tensor, sampling: Sampling) -> to
     return logits
 
 
-def _seen(drafts: list[Draft], logits: torch.Tensor) -> torch.Tensor:
+def _seen(drafts: list[Sequence], logits: torch.Tensor) -> torch.Tensor:
     """Each draft's tokens so far. Repeating them to fill the row adds none."""
     histories = [draft.text.astype(np.int64) for draft in drafts]
     longest = max(map(len, histories))

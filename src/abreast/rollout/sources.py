@@ -14,7 +14,7 @@ from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.rollout.background import Watch
 from abreast.rollout.completion import Completion, from_rollout_func
-from abreast.rollout.sampling import Draft, Request
+from abreast.rollout.sampling import Request, Sequence
 from abreast.rollout.writer import Writer, one_turn
 
 Deliver = Callable[[int, list[Completion]], None]
@@ -41,7 +41,7 @@ class Sampled:
             for prompt, prompt_key in zip(prompts, keys, strict=True)
         ]
 
-        def finish(number: int, group: list[Draft]) -> None:
+        def finish(number: int, group: list[Sequence]) -> None:
             deliver(number, [Completion.sampled(draft, self.writer.sampling) for draft in group])
 
         with _reserved(policy.model):

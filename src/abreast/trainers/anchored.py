@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
+from abreast.configs import options
+from abreast.configs.base import Config
+from abreast.configs.options import option
 from abreast.errors import InputError
 from abreast.loop.callbacks import Callbacks
 from abreast.loop.engine import Engine
 from abreast.loop.step import Method, Step
+from abreast.metrics import Metrics
 from abreast.model import loading, probe, weights
 from abreast.model.policy import Policy
 from abreast.model.reference import Reference
 from abreast.ranks import shards
-from abreast.ranks.statistics import Statistics
-from abreast.trainers import experts, options, setup
-from abreast.trainers.config import Config
-from abreast.trainers.options import option
+from abreast.trainers import experts, setup
 from abreast.trainers.trainer import Trainer
 
 
@@ -48,7 +49,7 @@ class AnchoredMethod(Method):
     reference: Reference | None
     callbacks: Callbacks
 
-    def after(self, statistics: Statistics) -> Statistics | None:
+    def after(self, statistics: Metrics) -> Metrics | None:
         due = (self.callbacks.state.global_step + 1) % self.args.ref_model_sync_steps == 0
         if self.reference and self.args.sync_ref_model and due:
             self.reference.approach(self.args.ref_model_mixup_alpha)

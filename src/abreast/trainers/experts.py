@@ -6,7 +6,7 @@ from typing import Any
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
-from abreast.model.policy import Scores
+from abreast.model.policy import Outputs
 from abreast.objectives.routing import balance
 from abreast.trainers.surveys import flat
 
@@ -27,7 +27,7 @@ def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
     if not weight:
         return step
 
-    def read(_: tuple[int, ...], scores: Scores) -> tuple[Any, int]:
+    def read(_: tuple[int, ...], scores: Outputs) -> tuple[Any, int]:
         assert scores.routing
         return scores.routing.choices, scores.routing.decisions
 
@@ -35,7 +35,7 @@ def balanced(step: Step, engine: Engine[Any], weight: float) -> Step:
     choices: Any = sum(counts for counts, _ in surveyed)
     decisions = sum(number for _, number in surveyed)
 
-    def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+    def loss(numbers: tuple[int, ...], scores: Outputs) -> Loss:
         assert scores.routing
         shares, statistics = step.loss(numbers, scores)
         share = balance(scores.routing.probabilities, flat([choices], scores), decisions)

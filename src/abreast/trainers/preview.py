@@ -11,7 +11,7 @@ import transformers
 from abreast.data import plan
 from abreast.data.preferences import Item
 from abreast.data.prompts import Prompt
-from abreast.data.sequence import Row, Sequence
+from abreast.data.sample import Row, Sample
 from abreast.data.source import Record, Stream, open_source
 from abreast.log import logger
 from abreast.loop import feed
@@ -135,7 +135,7 @@ class Preview:
         """Of what any recipe makes of a row, the sequences that are the row's own."""
         if isinstance(item, Prompt | np.ndarray):
             tokens = item.tokens if isinstance(item, Prompt) else item
-            return (Sequence.of(tokens, np.zeros(len(tokens), bool)),)
+            return (Sample.of(tokens, np.zeros(len(tokens), bool)),)
         if isinstance(item, Item):
             return item.sequences[:1] if self._recipe.regroups else item.sequences  # KTO adds a stranger's answer
         return item[0] if item and isinstance(item[0], tuple) else item  # and has labels beside its sequences
@@ -144,4 +144,4 @@ class Preview:
         if not isinstance(item, Prompt):
             return [self._sequences(item)]
         tokens = np.concatenate([item.tokens, np.zeros(self.longest_completion, np.int32)])
-        return [(Sequence.of(tokens, np.arange(len(tokens)) >= len(item.tokens)),)] * self.args.num_generations
+        return [(Sample.of(tokens, np.arange(len(tokens)) >= len(item.tokens)),)] * self.args.num_generations

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from abreast.configs import options
+from abreast.configs.base import Config, Sizes
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import tokens
@@ -10,8 +12,7 @@ from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
 from abreast.model import weights
 from abreast.ranks import shards
-from abreast.trainers import identity, options
-from abreast.trainers.config import Config, Sizes
+from abreast.trainers import identity
 
 _LENGTH = ("max_steps", "num_train_epochs")
 _SIZES = (

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.configs import options
+from abreast.configs.options import option
 from abreast.errors import InputError
 from abreast.loop.step import Loss, Step
-from abreast.model.policy import Scores
+from abreast.metrics import Max, Mean, Metrics, Min
+from abreast.model.policy import Outputs
 from abreast.objectives import advantages, policy
-from abreast.ranks.statistics import Max, Mean, Min, Statistics
-from abreast.trainers import options
 from abreast.trainers.online.config import OnlineConfig
 from abreast.trainers.online.method import GroupMethod
 from abreast.trainers.online.rollouts import Rollouts
-from abreast.trainers.online.samples import Sample, mismatch_of, rows_of, tokens_of
+from abreast.trainers.online.samples import OnlineSample, mismatch_of, rows_of, tokens_of
 from abreast.trainers.online.trainer import OnlineTrainer
-from abreast.trainers.options import option
 
 
 @dataclass(repr=False)
@@ -47,7 +47,7 @@ class RLOO(GroupMethod):
         return bool(self.args.beta)
 
     def _advantages(
-        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[Sample]
+        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[OnlineSample]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.args.reward_clip_range:
             totals = totals.clamp(*self.args.reward_clip_range)
@@ -55,18 +55,16 @@ class RLOO(GroupMethod):
             totals = totals - self.args.beta * torch.tensor([_kl(sample) for sample in samples]).view_as(totals)
         return advantages.leave_one_out(totals, normalize=self.args.normalize_advantages)
 
-    def _step(self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray]) -> Step:
+    def _step(self, samples: list[OnlineSample], generated: list[OnlineSample], entropies: list[np.ndarray]) -> Step:
         args = self.args
         trust = policy.Trust(args.epsilon, args.epsilon if args.epsilon_high is None else args.epsilon_high)
 
-        def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+        def loss(numbers: tuple[int, ...], scores: Outputs) -> Loss:
             chosen = [samples[number] for number in numbers]
             tokens = tokens_of(chosen, scores)
             actions = tokens.as_actions()
             losses, notes = policy.clipped(actions, actions.log_ratio.exp(), trust)
-            statistics: Statistics = {
-                name: Mean.of(note) for name, note in {"entropy": scores.entropy, **notes}.items()
-            }
+            statistics: Metrics = {name: Mean.of(note) for name, note in {"entropy": scores.entropy, **notes}.items()}
             statistics["clip_ratio/low_min"] = Min.of(notes["clip_ratio/low_mean"].float())
             statistics["clip_ratio/high_max"] = Max.of(notes["clip_ratio/high_mean"].float())
             if mismatch := mismatch_of(chosen, scores, tokens, args):

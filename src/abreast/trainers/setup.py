@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model import blocks, loading
@@ -19,7 +20,6 @@ from abreast.ranks import world
 from abreast.ranks.collectives import copy_from_first, gather_objects
 from abreast.ranks.together import require_same
 from abreast.trainers import experts
-from abreast.trainers.config import Config
 
 N = TypeVar("N", bound=Network)
 _FAST_PATHS = {"flat": "packed tokens", "lean": "fused blocks", "head": "the tiled head"}
@@ -100,13 +100,13 @@ def make_network(model: Any, args: Config, serve: Callable[[Any], N]) -> N:
 def agree_on_path(network: N) -> N:
     """The fastest way to run the model that passed the probe on every rank's hardware. The plan depends on it."""
     head = getattr(network, "head", None)
-    passed = {"flat": network.flat, "lean": network.lean, "head": bool(head and head.linear)}
+    passed = {"flat": network.packed, "lean": network.fused, "head": bool(head and head.linear)}
     ranks = gather_objects(passed, label="agree on the model's path")
     for rank, theirs in enumerate(ranks):
         if lost := [_FAST_PATHS[name] for name in passed if passed[name] and not theirs[name]]:
             logger.warning(f"Rank {rank} cannot use {' or '.join(lost)}, so no rank does. See that rank's device.")
             passed = {name: passed[name] and theirs[name] for name in passed}
-    network = dataclasses.replace(network, flat=passed["flat"], lean=passed["lean"])
+    network = dataclasses.replace(network, packed=passed["flat"], fused=passed["lean"])
     if head and not passed["head"]:
         whole_logits: dict[str, Any] = {"head": dataclasses.replace(head, linear=None, scale=1.0, softcap=None)}
         return dataclasses.replace(network, **whole_logits)

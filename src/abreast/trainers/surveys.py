@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast.data.sequence import Row
+from abreast.data.sample import Row
 from abreast.loop.engine import Engine
-from abreast.model.policy import Policy, Scores
+from abreast.model.policy import Outputs, Policy
 
 # By (row, place in the row): tensors in a micro-batch, and arrays once the survey has brought them to the host.
 BySequence = dict[tuple[int, int], Any]
 
 
 def survey(engine: Engine[Policy], rows: list[Row], *names: str, policy: Policy | None = None) -> list[np.ndarray]:
-    """The named `Scores` of every sequence in the rows, on all ranks: [target], or [name, target] for several."""
+    """The named `Outputs` of every sequence in the rows, on all ranks: [target], or [name, target] for several."""
 
-    def read(numbers: tuple[int, ...], scores: Scores) -> BySequence:
+    def read(numbers: tuple[int, ...], scores: Outputs) -> BySequence:
         return by_sequence(rows, numbers, torch.stack([getattr(scores, name) for name in names]))
 
     label = f"survey the {'reference' if policy else 'policy'}"
@@ -39,6 +39,6 @@ def in_order(rows: list[Row], parts: list[BySequence], figures: int) -> list[np.
     return [found.get((number, place), nothing) for number, row in enumerate(rows) for place in range(len(row))]
 
 
-def flat(arrays: list[Any], scores: Scores) -> torch.Tensor:
+def flat(arrays: list[Any], scores: Outputs) -> torch.Tensor:
     """The arrays end to end, beside the scores."""
     return torch.from_numpy(np.concatenate(arrays)).to(scores.log_probs.device, non_blocking=True)

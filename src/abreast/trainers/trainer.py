@@ -12,6 +12,8 @@ import transformers
 from transformers.trainer_utils import TrainOutput
 
 from abreast import guard, timing
+from abreast.configs import options
+from abreast.configs.base import Config, Sizes
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop import feed
@@ -22,15 +24,14 @@ from abreast.loop.loop import Loop
 from abreast.loop.optimizer import Updater, make_optimizer, make_scheduler
 from abreast.loop.schedule import schedule
 from abreast.loop.step import Method
+from abreast.metrics import Metrics, Sum, combine, report
 from abreast.model import loading, probe, weights
 from abreast.model.network import Network
 from abreast.model.reference import Reference
 from abreast.ranks import interrupts, shards
-from abreast.ranks.statistics import Statistics, Sum, combine, report
 from abreast.ranks.together import on_first, require_same, together
-from abreast.trainers import engines, identity, options, resuming, setup
+from abreast.trainers import engines, identity, resuming, setup
 from abreast.trainers.accelerator import Accelerator
-from abreast.trainers.config import Config, Sizes
 from abreast.trainers.interface import Interface
 
 
@@ -237,7 +238,7 @@ class Trainer(Interface, ABC):
         started, rows = time.perf_counter(), self._feed(f"eval_dataset{part and [part]}", data)
         sizes, engine = self._sizes or self.args.sizes(), self._engine(evaluation=True)
         method, order = self._method(engine, sizes), feed.Order(self._evaluation_items(sizes))
-        statistics: Statistics = {}
+        statistics: Metrics = {}
         batches = samples = 0
         with setup.deterministic_kernels(self.args.full_determinism):
             while batch := rows.batch(order, 0, batches):

@@ -13,7 +13,7 @@ from abreast.cli.job import Job, speak
 from abreast.data import answers
 from abreast.data.plan import Unit
 from abreast.data.rows import Rows
-from abreast.data.sequence import count_targets, count_tokens
+from abreast.data.sample import count_targets, count_tokens
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop.feed import SKIPPED

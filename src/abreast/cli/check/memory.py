@@ -5,7 +5,7 @@ from typing import Any
 
 from abreast.cli.job import Job
 from abreast.data.plan import Unit
-from abreast.data.sequence import Row, count_tokens
+from abreast.data.sample import Row, count_tokens
 from abreast.rollout.reward_model import RewardModel
 from abreast.trainers.preview import Preview
 

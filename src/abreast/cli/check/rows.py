@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.data.sequence import Sequence, count_targets, count_tokens
+from abreast.data.sample import Sample, count_targets, count_tokens
 from abreast.trainers.preview import Fitting
 
 _BINS = 8
@@ -71,14 +71,14 @@ def _names(fitting: Fitting, method: str) -> list[str]:
     return [""] * max(len(fitting.whole), len(fitting.kept))
 
 
-def _trained(sequence: Sequence, method: str) -> list[bool]:
+def _trained(sequence: Sample, method: str) -> list[bool]:
     """A language model learns the token after each place. A reward model's score is read at the place itself."""
     mask = np.zeros(len(sequence), bool)
-    mask[sequence.places + (method != "reward")] = True
+    mask[sequence.loss_positions + (method != "reward")] = True
     return mask.tolist()
 
 
-def _spans(sequence: Sequence, tokenizer: Any, trained: list[bool]) -> list[dict[str, Any]]:
+def _spans(sequence: Sample, tokenizer: Any, trained: list[bool]) -> list[dict[str, Any]]:
     """Each is decoded with what precedes it, since some tokenizers drop the space that a text starts with."""
     spans, end, before = [], 0, ""
     for marked, run in itertools.groupby(trained):

@@ -51,7 +51,7 @@ def short(method: Method) -> str:
 
 def _whole(method: Method, *more: type) -> str:
     from abreast.cli.flags.sorting import FOR_SCRIPTS, groups_of
-    from abreast.trainers.options import Use, use_of
+    from abreast.configs.options import Use, use_of
 
     *own, config = groups_of(method)
     fields = [field for field in dataclasses.fields(config) if field.init and field.name not in FOR_SCRIPTS]

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from abreast import metrics as statistics
 from abreast.errors import InputError
 from abreast.loop import tokens
 from abreast.loop.checkpoints import codec, folder
@@ -14,7 +15,7 @@ from abreast.loop.loop import Loop, Progress
 from abreast.model import text_only, weights
 from abreast.model.network import Network
 from abreast.model.shell import Fetch
-from abreast.ranks import shards, statistics
+from abreast.ranks import shards
 from abreast.ranks.together import on_first, together
 
 _COUNTERS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")

@@ -4,12 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 
 from abreast.data import plan
-from abreast.data.sequence import Row, count_tokens
+from abreast.data.sample import Row, count_tokens
 from abreast.loop.engine import Engine, N
 from abreast.loop.passes import Passes
 from abreast.loop.step import Step
+from abreast.metrics import Metrics
 from abreast.ranks import world
-from abreast.ranks.statistics import Statistics
 from abreast.ranks.together import together
 
 
@@ -21,7 +21,7 @@ class LockstepEngine(Engine[N]):
     outlasts a micro-batch: its backward pass would be one that other ranks do not make.
     """
 
-    def learn(self, step: Step, number: int) -> Statistics:
+    def learn(self, step: Step, number: int) -> Metrics:
         self._heed_signals()
         return super().learn(step, number)
 

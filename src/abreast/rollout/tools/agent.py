@@ -13,7 +13,7 @@ from abreast.model.policy import Policy
 from abreast.rollout.background import Watch
 from abreast.rollout.completion import Dialogue
 from abreast.rollout.reward_call import accepted
-from abreast.rollout.sampling import Draft
+from abreast.rollout.sampling import Sequence
 from abreast.rollout.sources import Deliver
 from abreast.rollout.tools.calls import Caller, as_text, call_now
 from abreast.rollout.tools.dialect import Dialect
@@ -66,7 +66,7 @@ class Agent:
         except InputError as error:
             raise InputError(f"With what reset returned for {prompt.record.where}, {error}") from None
         options = {name: value for name, value in fields.template_options(row).items() if name != "tools"}
-        return Episode(group, Draft(tokens, key(seed, sample)), Dialogue(opening), kit, environment, options)
+        return Episode(group, Sequence(tokens, key(seed, sample)), Dialogue(opening), kit, environment, options)
 
     def _reset(self, environment: Any, row: dict[str, Any]) -> str:
         name = f"{type(environment).__name__}.reset"

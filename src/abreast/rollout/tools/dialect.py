@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from abreast.data.fields import Messages
-from abreast.data.sequence import common_length
+from abreast.data.sample import common_length
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.rollout.tools import notations

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-from abreast.data.sequence import common_length
+from abreast.data.sample import common_length
 
 NAME, ARGUMENTS = "zq_name", {"zq_first": "zq_one", "zq_second": "zq_two"}
 Call = tuple[Any, Any]  # a name and its arguments, unless the model has erred

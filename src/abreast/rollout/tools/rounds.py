@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from abreast.rollout.completion import Completion, Dialogue
-from abreast.rollout.sampling import Draft, Sampling
+from abreast.rollout.sampling import SamplingParams, Sequence
 from abreast.rollout.sources import Deliver
 from abreast.rollout.tools.calls import Caller, Pending
 from abreast.rollout.tools.dialect import Dialect
@@ -16,13 +16,13 @@ from abreast.rollout.writer import Write
 @dataclass(frozen=True)
 class Episode:
     group: int
-    draft: Draft
+    draft: Sequence
     dialogue: Dialogue
     kit: Kit
     environment: Any
     template_options: dict[str, Any]
 
-    def completion(self, sampling: Sampling) -> Completion:
+    def completion(self, sampling: SamplingParams) -> Completion:
         extra = {} if self.environment is None else {"environments": self.environment}
         return Completion.sampled(self.draft, sampling, extra=extra, dialogue=self.dialogue)
 
@@ -33,7 +33,7 @@ class Rounds:
     def __init__(
         self,
         episodes: list[Episode],
-        sampling: Sampling,
+        sampling: SamplingParams,
         dialect: Dialect,
         caller: Caller,
         most_rounds: float,
@@ -43,10 +43,10 @@ class Rounds:
         self._most_rounds, self._deliver = most_rounds, deliver
         self._episodes = {episode.draft: episode for episode in episodes}
         self._unfinished = Counter(episode.group for episode in episodes)
-        self._waiting: dict[Draft, list[Pending]] = {}
+        self._waiting: dict[Sequence, list[Pending]] = {}
 
     def play(self, episodes: list[Episode], write: Write) -> None:
-        alike: dict[tuple[int, bytes], list[Draft]] = defaultdict(list)
+        alike: dict[tuple[int, bytes], list[Sequence]] = defaultdict(list)
         for episode in episodes:
             alike[episode.group, episode.draft.prompt.tobytes()].append(episode.draft)
         groups = list(alike.values())
@@ -55,7 +55,7 @@ class Rounds:
             waiting, self._waiting = self._waiting, {}
             groups = [[draft] for draft, calls in waiting.items() if self._hand_back(self._episodes[draft], calls)]
 
-    def _end_turn(self, draft: Draft) -> bool:
+    def _end_turn(self, draft: Sequence) -> bool:
         episode, text, length = self._episodes[draft], draft.text.tolist(), draft.turn_length
         message = self._dialect.message(text[:-length], text[-length:], episode.kit.schemas)
         episode.dialogue.messages.append(message)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.log import logger
 from abreast.model.policy import Policy
 from abreast.rollout.vllm.client import Client
@@ -84,7 +84,7 @@ class Publisher:
     def _ask_policy(self, policy: Policy) -> np.ndarray:
         plain, sequence = (
             dataclasses.replace(policy, temperature=1.0),
-            Sequence.of(self._probe, [True] * len(self._probe)),
+            Sample.of(self._probe, [True] * len(self._probe)),
         )
         with plain.running(learn=False):
             return plain.score([sequence]).log_probs.cpu().numpy()

@@ -11,7 +11,7 @@ from typing import Any
 from abreast import threads
 from abreast.data.keys import key
 from abreast.model.policy import Policy
-from abreast.rollout.sampling import Draft, Sampling
+from abreast.rollout.sampling import SamplingParams, Sequence
 from abreast.rollout.vllm.client import Client
 from abreast.rollout.writer import Ended, Write
 
@@ -24,7 +24,7 @@ class Remote:
     """`version` gives the name of the weights that the server should hold."""
 
     client: Client
-    sampling: Sampling
+    sampling: SamplingParams
     most_rows: int
     advance: Callable[[], None]
     version: Callable[[], str]
@@ -32,7 +32,7 @@ class Remote:
     with_log_probs: bool = True
 
     @contextmanager
-    def writing(self, policy: Policy, drafts: list[Draft]) -> Iterator[Write]:
+    def writing(self, policy: Policy, drafts: list[Sequence]) -> Iterator[Write]:
         if full := [len(draft.prompt) for draft in drafts if draft.room(self.sampling) < 1]:
             raise self.client.error(
                 f"holds {self.sampling.context:,} tokens, and a prompt has {full[0]:,}. Raise its --max-model-len."
@@ -51,9 +51,9 @@ class Remote:
                 "run is using it. Give the run a server of its own, and resume."
             )
 
-    def _write(self, pool: threads.Pool, groups: list[list[Draft]], ended: Ended) -> None:
+    def _write(self, pool: threads.Pool, groups: list[list[Sequence]], ended: Ended) -> None:
         """Threads only read the replies. Drafts change on this one."""
-        events: queue.SimpleQueue[tuple[Draft, Any]] = queue.SimpleQueue()
+        events: queue.SimpleQueue[tuple[Sequence, Any]] = queue.SimpleQueue()
         running = {draft: None for group in groups for draft in group}
         for draft in running:
             pool.submit(functools.partial(self._listen, draft, self._request(draft), events))
@@ -69,14 +69,14 @@ class Remote:
                 del running[draft]
                 ended(draft)
 
-    def _listen(self, draft: Draft, request: dict[str, Any], events: "queue.SimpleQueue[tuple[Draft, Any]]") -> None:
+    def _listen(self, draft: Sequence, request: dict[str, Any], events: "queue.SimpleQueue[tuple[Sequence, Any]]") -> None:
         try:
             for event in self.client.stream("/v1/completions", request):
                 events.put((draft, event))
         except Exception as error:
             events.put((draft, error))
 
-    def _extend(self, draft: Draft, event: dict[str, Any]) -> bool:
+    def _extend(self, draft: Sequence, event: dict[str, Any]) -> bool:
         """Whether the draft's turn has ended."""
         if not event.get("choices"):
             raise self.client.error(f"failed while it generated: {event!r:.400}.")
@@ -89,7 +89,7 @@ class Remote:
             raise self.client.error(f"gave up a completion ({reason}). Another run may be using it.")
         return bool(reason)
 
-    def _request(self, draft: Draft) -> dict[str, Any]:
+    def _request(self, draft: Sequence) -> dict[str, Any]:
         """Every setting is given, since the server would take a missing one from the model's saved settings."""
         sampling, room = self.sampling, draft.room(self.sampling) - len(draft.tokens)
         return {

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from abreast.rollout.sampling import Sampling
+from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.vllm.client import Client
 
 
@@ -33,7 +33,7 @@ class Setup:
         except (KeyError, TypeError, AttributeError) as error:
             raise client.error(f"describes itself in an unknown way ({error!r}). Use vLLM 0.32 to 0.36.") from None
 
-    def obstacle(self, sampling: Sampling, temperature: float, regex: str | None) -> str | None:
+    def obstacle(self, sampling: SamplingParams, temperature: float, regex: str | None) -> str | None:
         """Why the server's log-probs cannot be compared with those of a policy at `temperature`, if they cannot."""
         if regex:
             return "they are taken among the tokens that vllm_structured_outputs_regex allows"

@@ -1,8 +1,8 @@
 """Where a trainer's weights live, and which engine trains them."""
 
+from abreast.configs.base import Config
 from abreast.log import logger
 from abreast.ranks import world
-from abreast.trainers.config import Config
 from abreast.trainers.engines.fsdp import Fsdp
 from abreast.trainers.engines.replicas import Replicas
 from abreast.trainers.engines.zero import DeepSpeed

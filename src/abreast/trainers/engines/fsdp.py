@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from abreast import guard
+from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.loop.engine import Engine
@@ -29,7 +30,6 @@ from abreast.ranks import shards, world
 from abreast.ranks.collectives import any_rank
 from abreast.ranks.together import on_first_asking
 from abreast.trainers import setup
-from abreast.trainers.config import Config
 from abreast.trainers.engines.replicas import N, Replicas, fields_of, require_elementwise
 from abreast.trainers.sharding import fsdp
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from abreast import guard
+from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.optimizer import Updater
@@ -19,7 +20,6 @@ from abreast.model.reference import Reference
 from abreast.ranks import shards, world, zero
 from abreast.ranks.collectives import copy_from_first
 from abreast.trainers import setup
-from abreast.trainers.config import Config
 
 N = TypeVar("N", bound=Network)
 # These update each element by itself, and so give the same result on a part of a weight as on the whole.

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from abreast.configs import options
+from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.entropy import Controller
 from abreast.objectives.policy import VARIANTS, Trust
-from abreast.trainers import options
 from abreast.trainers.online.config import OnlineConfig
-from abreast.trainers.options import Use, option
 
 
 @dataclass(repr=False)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from abreast.loop.step import Loss
-from abreast.model.policy import Scores
+from abreast.metrics import Max, Mean, Metrics, Min
+from abreast.model.policy import Outputs
 from abreast.objectives import policy
-from abreast.ranks.statistics import Max, Mean, Min, Statistics
 from abreast.trainers.grpo.config import GRPOConfig
-from abreast.trainers.online.samples import Sample, mismatch_of, tokens_of
+from abreast.trainers.online.samples import OnlineSample, mismatch_of, tokens_of
 from abreast.trainers.surveys import flat
 
 
@@ -22,7 +22,7 @@ class StepLoss:
     """
 
     args: GRPOConfig
-    samples: list[Sample]
+    samples: list[OnlineSample]
     chosen: list[np.ndarray]
     chosen_count: int
     weights: torch.Tensor
@@ -30,7 +30,7 @@ class StepLoss:
     entropy_weight: float | None
     external: bool
 
-    def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
+    def __call__(self, numbers: tuple[int, ...], scores: Outputs) -> Loss:
         args, samples = self.args, [self.samples[number] for number in numbers]
         tokens = tokens_of(samples, scores)
         losses, statistics = self._surrogate(samples, scores, tokens)
@@ -56,24 +56,24 @@ class StepLoss:
         )
 
     def _surrogate(
-        self, samples: list[Sample], scores: Scores, tokens: policy.Tokens
-    ) -> tuple[torch.Tensor, Statistics]:
+        self, samples: list[OnlineSample], scores: Outputs, tokens: policy.Tokens
+    ) -> tuple[torch.Tensor, Metrics]:
         args, mismatch = self.args, mismatch_of(samples, scores, tokens, self.args)
         tokens = replace(tokens, weights=mismatch.tokens) if mismatch else tokens
         ratio = policy.importance_ratio(tokens, args.importance_sampling_level)
         losses, notes = policy.VARIANTS[args.loss_type].surrogate(tokens, ratio, args.trust())
-        statistics: Statistics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
+        statistics: Metrics = {"entropy": Mean.of(scores.entropy), **self._describe(tokens, notes)}
         if not mismatch:
             return losses, statistics
         # vespo has taken the weights into its own, so only their mask is left to apply.
         weights = mismatch.tokens > 0 if args.loss_type == "vespo" else mismatch.tokens
         return losses * weights, statistics | mismatch.statistics
 
-    def _describe(self, tokens: policy.Tokens, notes: dict[str, torch.Tensor]) -> Statistics:
+    def _describe(self, tokens: policy.Tokens, notes: dict[str, torch.Tensor]) -> Metrics:
         """Where a sequence has one ratio, each sequence counts once."""
         by_sequence = {name: tokens.sequence_mean(note.float()) for name, note in notes.items()}
         one_ratio = self.args.importance_sampling_level == "sequence" or self.args.loss_type == "vespo"
-        statistics: Statistics = {name: Mean.of(note) for name, note in (by_sequence if one_ratio else notes).items()}
+        statistics: Metrics = {name: Mean.of(note) for name, note in (by_sequence if one_ratio else notes).items()}
         if "clip_ratio/low_mean" in notes:
             statistics["clip_ratio/low_min"] = Min.of(by_sequence["clip_ratio/low_mean"])
             statistics["clip_ratio/high_max"] = Max.of(by_sequence["clip_ratio/high_mean"])

@@ -8,9 +8,9 @@ import torch
 from abreast.data.prompts import Prompt
 from abreast.log import logger
 from abreast.loop.step import Step
+from abreast.metrics import Mean, Metrics
 from abreast.objectives import advantages, policy
 from abreast.objectives.entropy import Bonus
-from abreast.ranks.statistics import Mean, Statistics
 from abreast.rollout.sources import Custom
 from abreast.rollout.tools.calls import needs_main_thread
 from abreast.trainers.grpo.config import GRPOConfig
@@ -18,7 +18,7 @@ from abreast.trainers.grpo.loss import StepLoss
 from abreast.trainers.grpo.uncertain import most_uncertain
 from abreast.trainers.online.method import GroupMethod
 from abreast.trainers.online.rollouts import Rollouts
-from abreast.trainers.online.samples import Sample, rows_of
+from abreast.trainers.online.samples import OnlineSample, rows_of
 from abreast.trainers.surveys import survey
 
 
@@ -26,7 +26,7 @@ from abreast.trainers.surveys import survey
 class GRPO(GroupMethod):
     args: GRPOConfig
 
-    def after(self, statistics: Statistics) -> Statistics | None:
+    def after(self, statistics: Metrics) -> Metrics | None:
         if entropy := statistics.get("bonus_entropy"):
             if controller := self.args.entropy_controller():
                 self.carried["bonus"] = vars(self._bonus().after(entropy.value, controller))
@@ -36,7 +36,7 @@ class GRPO(GroupMethod):
     def _needs_all_rows(self) -> bool:
         return bool(self.args.beta or self.args.entropy_coef or self.args.use_adaptive_entropy)
 
-    def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Statistics]:
+    def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Metrics]:
         rollouts, totals, statistics = super()._collect(batch, evaluation=evaluation)
         messages = [message for one in rollouts.completions if one.dialogue for message in one.dialogue.messages]
         if self.args.max_concurrent_tools > 1 and (tool := needs_main_thread(messages)):
@@ -47,13 +47,13 @@ class GRPO(GroupMethod):
         return Bonus(**self.carried.get("bonus", {"coefficient": self.args.entropy_coef}))
 
     def _advantages(
-        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[Sample]
+        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[OnlineSample]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.args.multi_objective_aggregation == "sum_then_normalize":
             return advantages.sum_then_normalize(rollouts.rewards, self._reward_weights(), self.args.scale_rewards)
         return advantages.normalize_then_sum(rollouts.rewards, self._reward_weights())
 
-    def _step(self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray]) -> Step:
+    def _step(self, samples: list[OnlineSample], generated: list[OnlineSample], entropies: list[np.ndarray]) -> Step:
         args, rows, lengths = self.args, rows_of(samples), [len(sample.sequence.targets) for sample in samples]
         if args.top_entropy_quantile < 1:
             entropies = entropies or survey(self.engine, rows, "entropy")

@@ -9,7 +9,7 @@ from abreast.data.prompts import Prompts
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.ranks.together import require_same
-from abreast.rollout.sampling import Sampling
+from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.sources import Source
 from abreast.rollout.tools.agent import Agent
 from abreast.rollout.tools.dialect import Dialect
@@ -85,7 +85,7 @@ class GRPOTrainer(OnlineTrainer):
         plain = super()._recipe(evaluation=evaluation)
         return Tasks(**vars(plain), toolbox=self._toolbox) if self._toolbox else plain
 
-    def _source(self, sampling: Sampling) -> Source:
+    def _source(self, sampling: SamplingParams) -> Source:
         if not self._toolbox:
             return super()._source(sampling)
         tasks = Tasks(**vars(super()._recipe(evaluation=False)), toolbox=self._toolbox)

@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from abreast.configs import options
+from abreast.configs.base import Config, Sizes
+from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.log import count
-from abreast.rollout.sampling import Sampling
-from abreast.trainers import options
-from abreast.trainers.config import Config, Sizes
+from abreast.rollout.sampling import SamplingParams
 from abreast.trainers.online.vllm_config import VllmConfig
-from abreast.trainers.options import Use, option
 
 _BATCHING = "the sampler always batches continuously, with a cache of its own"
 # These ask for what the sampler does anyway, or concern padding and caches that it does not have.
 _NEUTRAL = [("num_beams", 1), ("num_return_sequences", 1), ("synced_gpus", False), ("remove_padding", True)]
 _MOOT = ("pad_token_id", "bos_token_id", "use_cache", "pad_to_multiple_of")
-_SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)} - {"stop_tokens", "context"}
+_SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_tokens", "context"}
 
 
 @dataclass(repr=False)
@@ -79,7 +79,7 @@ class OnlineConfig(VllmConfig):
             raise InputError("generation_batch_size and steps_per_generation name one setting. Give only one of them.")
         self.sampling([], None, 1)
 
-    def sampling(self, stop_tokens: list[int], context: int | None, longest: int, **overrides: Any) -> Sampling:
+    def sampling(self, stop_tokens: list[int], context: int | None, longest: int, **overrides: Any) -> SamplingParams:
         """The sampler's settings. Without max_completion_length, a completion may have `longest` tokens."""
         given = {**self.mapping("generation_kwargs"), **overrides}
         stops = given.pop("eos_token_id", stop_tokens)
@@ -94,7 +94,7 @@ class OnlineConfig(VllmConfig):
         settings.setdefault("max_new_tokens", self.max_completion_length or longest)
         settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # scripts say "all" with 0, 0.0 and -1
         settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
-        sampling = Sampling(
+        sampling = SamplingParams(
             stop_tokens=frozenset(np.ravel([] if stops is None else stops).tolist()),
             context=context,
             **settings,

@@ -3,7 +3,7 @@
 import torch
 
 from abreast.errors import InputError
-from abreast.ranks.statistics import Max, Mean, Min, Moments, Statistics, combine
+from abreast.metrics import Max, Mean, Metrics, Min, Moments, combine
 from abreast.rollout.completion import Completion
 from abreast.rollout.rewards import Verdict
 
@@ -12,7 +12,7 @@ _OTHERS = "reward reward_std loss entropy kl grad_norm learning_rate num_tokens 
 
 def describe(
     completions: list[Completion], names: list[str], rewards: torch.Tensor, verdicts: list[Verdict]
-) -> Statistics:
+) -> Metrics:
     """`rewards` is [completion, function], for the functions with these `names`."""
     own = combine([_lengths(completions), _tools(completions), _rewards(names, rewards)])
     # A value counts by the completions of its call, so that a mean is the same however they are dealt.
@@ -22,10 +22,10 @@ def describe(
     return own | logged
 
 
-def _lengths(completions: list[Completion]) -> Statistics:
+def _lengths(completions: list[Completion]) -> Metrics:
     lengths = torch.tensor([int(completion.written.sum()) for completion in completions], dtype=torch.float64)
     truncated = torch.tensor([completion.truncated for completion in completions])
-    statistics: Statistics = {"completions/clipped_ratio": Mean.of(truncated.double())}
+    statistics: Metrics = {"completions/clipped_ratio": Mean.of(truncated.double())}
     for name, values in (("length", lengths), ("terminated_length", lengths[~truncated])):
         statistics[f"completions/mean_{name}"] = Mean.of(values)
         statistics[f"completions/min_{name}"] = Min.of(values)
@@ -33,18 +33,18 @@ def _lengths(completions: list[Completion]) -> Statistics:
     return statistics
 
 
-def _tools(completions: list[Completion]) -> Statistics:
+def _tools(completions: list[Completion]) -> Metrics:
     dialogues = [completion.dialogue for completion in completions if completion.dialogue]
     calls, failures = sum(one.calls for one in dialogues), sum(one.failures for one in dialogues)
-    figures: Statistics = {
+    figures: Metrics = {
         "tools/call_frequency": Mean(calls, len(dialogues)),
         "tools/failure_frequency": Mean(failures, calls),
     }
     return figures if dialogues else {}
 
 
-def _rewards(names: list[str], rewards: torch.Tensor) -> Statistics:
-    statistics: Statistics = {}
+def _rewards(names: list[str], rewards: torch.Tensor) -> Metrics:
+    statistics: Metrics = {}
     for name, column in zip(names, rewards.T, strict=True):
         given = column[~column.isnan()]
         statistics |= {f"rewards/{name}/mean": Mean.of(given), f"rewards/{name}/std": Moments.of(given)}

@@ -12,16 +12,16 @@ import torch
 
 from abreast.data.keys import key
 from abreast.data.prompts import Prompt
-from abreast.data.sequence import count_tokens
+from abreast.data.sample import count_tokens
 from abreast.log import count, logger
 from abreast.loop.step import Step
+from abreast.metrics import Mean, Metrics, Moments
 from abreast.objectives import advantages
-from abreast.ranks.statistics import Mean, Moments, Statistics
 from abreast.trainers.anchored import AnchoredMethod
 from abreast.trainers.online.completion_log import CompletionLog
 from abreast.trainers.online.mismatch import GapWarning
 from abreast.trainers.online.rollouts import Collector, Rollouts
-from abreast.trainers.online.samples import Sample, rows_of, with_gap
+from abreast.trainers.online.samples import OnlineSample, rows_of, with_gap
 from abreast.trainers.online.settled import settle
 from abreast.trainers.surveys import survey
 
@@ -35,7 +35,7 @@ class OnlineMethod(AnchoredMethod):
     step_size: int
     carried: dict[str, Any]
 
-    def after(self, statistics: Statistics) -> Statistics | None:
+    def after(self, statistics: Metrics) -> Metrics | None:
         if not self.engine.policy.dropout:  # which the sampler runs without
             self._gap_warning.check(statistics, self.callbacks.state.global_step + 1)
         return super().after(statistics)
@@ -44,7 +44,7 @@ class OnlineMethod(AnchoredMethod):
     def _gap_warning(self) -> GapWarning:
         return GapWarning()
 
-    def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Statistics]:
+    def _collect(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Rollouts, torch.Tensor, Metrics]:
         """The rollouts, each completion's total reward as [group, completion], and their statistics."""
         args, state = self.args, self.callbacks.state
         if evaluation:
@@ -72,12 +72,12 @@ class OnlineMethod(AnchoredMethod):
 class GroupMethod(OnlineMethod):
     @abstractmethod
     def _advantages(
-        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[Sample]
+        self, rollouts: Rollouts, totals: torch.Tensor, samples: list[OnlineSample]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The advantages, and the spread of the rewards behind each, as [group, completion]."""
 
     @abstractmethod
-    def _step(self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray]) -> Step:
+    def _step(self, samples: list[OnlineSample], generated: list[OnlineSample], entropies: list[np.ndarray]) -> Step:
         """A step on some of the `generated` samples. `entropies` are the policy's, where the sampler knows them."""
 
     def _needs_old(self) -> bool:
@@ -107,16 +107,16 @@ class GroupMethod(OnlineMethod):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.carried.update(state, samples=[Sample.from_state(sample) for sample in state["samples"]])
+        self.carried.update(state, samples=[OnlineSample.from_state(sample) for sample in state["samples"]])
         del self.carried["reference"]
 
-    def _first_step(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Step, list[Sample]]:
+    def _first_step(self, batch: list[Prompt], *, evaluation: bool) -> tuple[Step, list[OnlineSample]]:
         """Sample. Returns the first step, and the samples if more steps will use them."""
         rollouts, totals, statistics = self._collect(batch, evaluation=evaluation)
         samples, entropies = [], []
         for completion in rollouts.completions:
             trained = completion.written & (not (self.args.mask_truncated_completions and completion.truncated))
-            samples.append(Sample(completion.sequence(trained), sampled=completion.sampled_at(trained)))
+            samples.append(OnlineSample(completion.sequence(trained), sampled=completion.sampled_at(trained)))
             if completion.entropy is not None:
                 entropies.append(completion.entropy[trained])
         parts = [samples] if evaluation else self._parts(samples)
@@ -134,14 +134,19 @@ class GroupMethod(OnlineMethod):
         return (_reusing(step), samples) if reused else (step, [])
 
     def _lean_step(
-        self, samples: list[Sample], generated: list[Sample], entropies: list[np.ndarray], *, evaluation: bool
+        self,
+        samples: list[OnlineSample],
+        generated: list[OnlineSample],
+        entropies: list[np.ndarray],
+        *,
+        evaluation: bool,
     ) -> Step:
         step = self._balanced(self._step(samples, generated, entropies))
         if not (evaluation or self._needs_all_rows()):
             step = settle(step, samples, entropies, self.engine)
         return with_gap(step, samples)
 
-    def _survey(self, samples: list[Sample], old: bool) -> None:
+    def _survey(self, samples: list[OnlineSample], old: bool) -> None:
         """Note log-probs now, before the policy or the reference moves."""
         if old:
             for sample, log_probs in zip(samples, survey(self.engine, rows_of(samples), "log_probs"), strict=True):
@@ -151,7 +156,7 @@ class GroupMethod(OnlineMethod):
             for sample, log_probs in zip(samples, surveyed, strict=True):
                 sample.reference = log_probs
 
-    def _parts(self, samples: list[Sample]) -> list[list[Sample]]:
+    def _parts(self, samples: list[OnlineSample]) -> list[list[OnlineSample]]:
         return [samples[start : start + self.step_size] for start in range(0, len(samples), self.step_size)]
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from abreast.log import logger
+from abreast.metrics import Max, Mean, Metrics, Min
 from abreast.objectives.mismatch import Correction
-from abreast.ranks.statistics import Max, Mean, Min, Statistics
 
 _GAP = "sampling/sampling_logp_difference"
 LARGE_GAP = 0.1  # nats a token. Rounding to bf16 gives about 0.02.
 
 
-def gap_statistics(log_probs: torch.Tensor, sampled: np.ndarray) -> Statistics:
+def gap_statistics(log_probs: torch.Tensor, sampled: np.ndarray) -> Metrics:
     """The distance between the trainer's and the sampler's log-probs, on the tokens where `sampled` is a number."""
     if not (count := int(np.isfinite(sampled).sum())):
         return {}
@@ -27,7 +27,7 @@ class GapWarning:
 
     _given = False
 
-    def check(self, statistics: Statistics, step: int) -> None:
+    def check(self, statistics: Metrics, step: int) -> None:
         mean = statistics.get(f"{_GAP}/mean")
         if mean and mean.value > LARGE_GAP and not self._given:
             self._given = True
@@ -43,7 +43,7 @@ class Mismatch(NamedTuple):
 
     tokens: torch.Tensor
     sequences: torch.Tensor
-    statistics: Statistics
+    statistics: Metrics
 
 
 def correct(
@@ -56,7 +56,7 @@ def correct(
 
     gap = (old - sampled).nan_to_num(0.0)
     raw, bounded = correction.ratios(by_sequence(gap) if correction.by_sequence else gap)
-    statistics: Statistics = {}
+    statistics: Metrics = {}
     for name, ratio in (("importance_sampling_ratio", bounded), ("raw_importance_sampling_ratio", raw)):
         statistics |= {f"sampling/{name}/{kind.__name__.lower()}": kind.of(ratio) for kind in (Min, Mean, Max)}
     statistics["sampling/frac_modified_importance_sampling_ratio"] = Mean.of(bounded != raw)

@@ -15,14 +15,14 @@ from abreast.data.keys import seeded
 from abreast.data.prompts import Prompt
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
+from abreast.metrics import Metrics
 from abreast.model.policy import Policy
 from abreast.ranks import world
-from abreast.ranks.statistics import Statistics
 from abreast.ranks.together import together
 from abreast.rollout.completion import Completion
 from abreast.rollout.reward_call import Columns
 from abreast.rollout.rewards import Hearing, Judges, Verdict
-from abreast.rollout.sampling import Sampling
+from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.sources import Custom, Source
 from abreast.trainers.online import figures
 
@@ -38,7 +38,7 @@ class Rollouts:
     replies: list[Any]
     rewards: torch.Tensor  # [group, completion, function]
     extra: dict[str, list[Any]]
-    statistics: Statistics
+    statistics: Metrics
 
     @property
     def tokens(self) -> int:
@@ -61,7 +61,7 @@ class Collector:
     engine: Engine[Policy]
     source: Source
     tokenizer: Any
-    sampling: Sampling
+    sampling: SamplingParams
     judges: Judges
     cohort_rows: int | None = None
     passes_columns: bool = True

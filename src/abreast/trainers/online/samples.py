@@ -6,11 +6,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from abreast.data.sequence import Row, Sequence
+from abreast.data.sample import Row, Sample
 from abreast.loop.step import Loss, Step
-from abreast.model.policy import Scores
+from abreast.metrics import combine
+from abreast.model.policy import Outputs
 from abreast.objectives.policy import Tokens
-from abreast.ranks.statistics import combine
 from abreast.trainers.online.mismatch import Mismatch, correct, gap_statistics
 from abreast.trainers.online.vllm_config import VllmConfig
 from abreast.trainers.surveys import flat
@@ -20,18 +20,18 @@ from abreast.trainers.surveys import flat
 class Stored:
     """A sequence with figures about it, which a checkpoint can hold."""
 
-    sequence: Sequence
+    sequence: Sample
 
     def state(self) -> dict[str, Any]:
-        return {**vars(self), "sequence": vars(self.sequence)}
+        return {**vars(self), "sequence": {k: v for k, v in vars(self.sequence).items() if k != "per_token"}}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**{**state, "sequence": Sequence(**state["sequence"])})
+        return cls(**{**state, "sequence": Sample(*state["sequence"].values())})
 
 
 @dataclass
-class Sample(Stored):
+class OnlineSample(Stored):
     """The arrays have a log-prob for each target: the sampler's, the trainer's when it sampled, and the reference's.
 
     `sampled` is None where the sampler gave none. `old` is None while the policy is the one that sampled.
@@ -43,11 +43,11 @@ class Sample(Stored):
     reference: np.ndarray | None = None
 
 
-def rows_of(samples: list[Sample]) -> list[Row]:
+def rows_of(samples: list[OnlineSample]) -> list[Row]:
     return [(sample.sequence,) for sample in samples]
 
 
-def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:
+def tokens_of(samples: list[OnlineSample], scores: Outputs) -> Tokens:
     lengths = [len(sample.sequence.targets) for sample in samples]
     return Tokens(
         scores.log_probs,
@@ -58,7 +58,7 @@ def tokens_of(samples: list[Sample], scores: Scores) -> Tokens:
     )
 
 
-def mismatch_of(samples: list[Sample], scores: Scores, tokens: Tokens, args: VllmConfig) -> Mismatch | None:
+def mismatch_of(samples: list[OnlineSample], scores: Outputs, tokens: Tokens, args: VllmConfig) -> Mismatch | None:
     """None unless the samples come from a server, with its log-probs, and the correction is on."""
     if not (correction := args.correction()) or any(sample.sampled is None for sample in samples):
         return None
@@ -66,20 +66,20 @@ def mismatch_of(samples: list[Sample], scores: Scores, tokens: Tokens, args: Vll
     return correct(tokens.old_log_probs, sampled, tokens.owner, len(samples), correction)
 
 
-def with_gap(step: Step, samples: list[Sample]) -> Step:
+def with_gap(step: Step, samples: list[OnlineSample]) -> Step:
     """The step, which also logs the gap between sampler and trainer on all tokens that the trainer scores."""
     if surveyed := [sample.old for sample in samples if sample.old is not None]:
         gap = gap_statistics(torch.from_numpy(np.concatenate(surveyed)), _sampled(samples))
         return replace(step, statistics=combine([step.statistics, gap]))
 
-    def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+    def loss(numbers: tuple[int, ...], scores: Outputs) -> Loss:
         shares, statistics = step.loss(numbers, scores)
         return Loss(shares, statistics | gap_statistics(scores.log_probs, _sampled([samples[n] for n in numbers])))
 
     return replace(step, loss=loss)
 
 
-def _sampled(samples: list[Sample]) -> np.ndarray:
+def _sampled(samples: list[OnlineSample]) -> np.ndarray:
     return np.concatenate(
         [
             np.full(len(one.sequence.targets), np.nan, np.float32) if one.sampled is None else one.sampled

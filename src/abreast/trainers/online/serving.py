@@ -17,7 +17,7 @@ from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.model.shell import Fetch
 from abreast.ranks.together import on_first
-from abreast.rollout.sampling import Sampling
+from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.vllm.client import Client
 from abreast.rollout.vllm.publisher import PROBE, Publisher
 from abreast.rollout.vllm.remote import Remote
@@ -70,7 +70,7 @@ class Serving:
 
         return update
 
-    def writer(self, sampling: Sampling) -> Remote:
+    def writer(self, sampling: SamplingParams) -> Remote:
         args, regex = self._args, self._args.vllm_structured_outputs_regex
         obstacle = self._setup.obstacle(sampling, self._temperature, regex)
         if obstacle and args.correction():

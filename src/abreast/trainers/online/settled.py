@@ -8,12 +8,12 @@ import torch
 
 from abreast.loop.engine import Engine
 from abreast.loop.step import Step
-from abreast.model.policy import Policy, Scores
-from abreast.ranks.statistics import Statistics, combine
-from abreast.trainers.online.samples import Sample, rows_of
+from abreast.metrics import Metrics, combine
+from abreast.model.policy import Outputs, Policy
+from abreast.trainers.online.samples import OnlineSample, rows_of
 
 
-def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engine: Engine[Policy]) -> Step:
+def settle(step: Step, samples: list[OnlineSample], entropies: list[np.ndarray], engine: Engine[Policy]) -> Step:
     """For a step whose every term is a multiple of the advantage. `entropies` are the sampler's, while on-policy."""
     scored = [number for number, sample in enumerate(samples) if len(sample.sequence.targets)]
     idle = [number for number in scored if not samples[number].advantage]
@@ -23,7 +23,7 @@ def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engin
     if not idle or engine.policy.dropout or engine.policy.routed:
         return step
 
-    def read(numbers: tuple[int, ...], scores: Scores) -> Statistics:
+    def read(numbers: tuple[int, ...], scores: Outputs) -> Metrics:
         return step.loss(tuple(idle[number] for number in numbers), scores).statistics
 
     if entropies:
@@ -34,10 +34,10 @@ def settle(step: Step, samples: list[Sample], entropies: list[np.ndarray], engin
     return dataclasses.replace(step, settled=frozenset(idle), statistics=combine([*parts, step.statistics]))
 
 
-def _on_policy(samples: list[Sample], entropies: list[np.ndarray]) -> Scores:
+def _on_policy(samples: list[OnlineSample], entropies: list[np.ndarray]) -> Outputs:
     """What a pass would give, as far as the statistics can tell: these entropies, and a ratio of 1."""
     entropy = torch.from_numpy(np.concatenate(entropies))
     old = [sample.old for sample in samples if sample.old is not None]
-    unread: dict[str, Any] = dict.fromkeys(Scores._fields)
+    unread: dict[str, Any] = dict.fromkeys(Outputs._fields)
     log_probs = torch.from_numpy(np.concatenate(old)) if old else torch.zeros_like(entropy)
-    return Scores(**unread)._replace(log_probs=log_probs, entropy=entropy)
+    return Outputs(**unread)._replace(log_probs=log_probs, entropy=entropy)

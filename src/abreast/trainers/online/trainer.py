@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from abreast import guard
+from abreast.configs.base import Sizes
 from abreast.data.prompts import Prompts
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -15,11 +16,10 @@ from abreast.model import loading, probe
 from abreast.model.policy import Policy
 from abreast.rollout.reward_model import RewardModel
 from abreast.rollout.sampler import Sampler
-from abreast.rollout.sampling import Sampling
+from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.sources import Custom, Sampled, Source
 from abreast.rollout.writer import Writer
 from abreast.trainers.anchored import AnchoredTrainer
-from abreast.trainers.config import Sizes
 from abreast.trainers.online.completion_log import CompletionLog
 from abreast.trainers.online.judges import make_judges
 from abreast.trainers.online.method import OnlineMethod
@@ -43,7 +43,7 @@ class OnlineTrainer(AnchoredTrainer):
         ends = Encoder(tokenizer).stop_tokens(self.args.mapping("chat_template_kwargs"))
         self._stops = loading.stop_tokens(self._network, tokenizer.eos_token_id, *ends)
 
-    def _sampling(self, **overrides: Any) -> Sampling:
+    def _sampling(self, **overrides: Any) -> SamplingParams:
         longest = getattr(self._network.config.get_text_config(), "max_position_embeddings", None)
         if not (self.args.max_completion_length or longest):
             raise InputError("max_completion_length=None is refused: this model states no length of its own. Set one.")
@@ -78,12 +78,12 @@ class OnlineTrainer(AnchoredTrainer):
         self._serving = self._serving or Serving(self.args, policy, self.processing_class)
         return self._serving
 
-    def _writer(self, sampling: Sampling) -> Writer:
+    def _writer(self, sampling: SamplingParams) -> Writer:
         if self._serving:
             return self._serving.writer(sampling)
         return Sampler(sampling, self.args.max_rows_in_flight, guard.advance)
 
-    def _source(self, sampling: Sampling) -> Source:
+    def _source(self, sampling: SamplingParams) -> Source:
         if custom := self.rollout_func:
             if self.args.vllm_structured_outputs_regex:
                 raise InputError("vllm_structured_outputs_regex is refused with rollout_func, which does the sampling.")

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, fields
 from urllib.parse import urlsplit
 
+from abreast.configs import options
+from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.mismatch import MODES, Correction
-from abreast.trainers import options
 from abreast.trainers.anchored import AnchoredConfig
-from abreast.trainers.options import Use, option
 
 _OWN_FLAGS = "no vLLM engine runs inside the trainer, and a server is started with flags of its own"
 _BOUNDS = tuple(f"vllm_importance_sampling_{name}" for name in ("mode", "clip_max", "clip_min", "cap"))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from abreast.data import fields
-from abreast.data.sequence import Sequence
+from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.ranks import world
 from abreast.trainers.ppo.experience import Scored
@@ -65,7 +65,7 @@ def _sample(
     if not math.isfinite(value):
         raise InputError(f"rewards[{number}] is {score!r:.60}, where one finite number is needed.")
     return Scored(
-        Sequence.of(np.concatenate([query, response]), np.concatenate([np.zeros(len(query), bool), trained])), value
+        Sample.of(np.concatenate([query, response]), np.concatenate([np.zeros(len(query), bool), trained])), value
     )
 
 
@@ -79,7 +79,7 @@ def arrays(finished: Round) -> dict[str, Any]:
         "ppo/policy/advantages": np.concatenate([one.advantages for one in experience]),
         "ppo/policy/ratio": np.concatenate([finished.ratios[place] for place in finished.arrival]),
     }
-    starts = np.array([one.sequence.places[0] + 1 for one in experience], float)
+    starts = np.array([one.sequence.loss_positions[0] + 1 for one in experience], float)
     for name, lengths in (
         ("queries", starts),
         ("responses", np.array([len(one.sequence) for one in experience]) - starts),

@@ -5,13 +5,13 @@ import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from abreast.configs import options
+from abreast.configs.base import Sizes
+from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.ppo import PENALTIES
 from abreast.ranks import world
-from abreast.trainers import options
-from abreast.trainers.config import Sizes
 from abreast.trainers.online.config import OnlineConfig
-from abreast.trainers.options import Use, option
 
 _ONE_BATCH = "a PPO step samples one batch, and ppo_epochs says how often it is trained on"
 _NOTE = "A note for the tracker, and for the script."

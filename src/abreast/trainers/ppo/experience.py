@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from abreast.data.sequence import Row, Sequence
+from abreast.data.sample import Row, Sample
 from abreast.loop.engine import Engine
 from abreast.model import head
-from abreast.model.policy import Policy, Scores
+from abreast.model.policy import Outputs, Policy
 from abreast.objectives import ppo
 from abreast.trainers.online.samples import Stored
 from abreast.trainers.ppo.config import PPOConfig
@@ -18,12 +18,12 @@ from abreast.trainers.surveys import BySequence, by_sequence, in_order, survey
 
 
 class Scored(NamedTuple):
-    sequence: Sequence
+    sequence: Sample
     score: float
     sampled: np.ndarray | None = None  # the sampler's log-probs of the targets
 
     def digest(self) -> bytes:
-        parts = (self.sequence.tokens, self.sequence.places, np.float64(self.score))
+        parts = (self.sequence.tokens, self.sequence.loss_positions, np.float64(self.score))
         return hashlib.blake2b(b"/".join(part.tobytes() for part in parts), digest_size=16).digest()
 
 
@@ -46,7 +46,7 @@ def estimate(
     """Every sample must have a target."""
     log_probs, values, references, kls = _survey(samples, engine, reference, args.kl_penalty)
     # [sequence, time], from each response's first target. Masked tokens have neither reward nor value.
-    times = [sample.sequence.places - sample.sequence.places[0] for sample in samples]
+    times = [sample.sequence.loss_positions - sample.sequence.loss_positions[0] for sample in samples]
     mask = np.zeros((len(samples), max(time[-1] for time in times) + 1), bool)
     for row, time in zip(mask, times, strict=True):
         row[time] = True
@@ -85,7 +85,7 @@ def _survey(samples: list[Scored], engine: Engine[Policy], reference: Policy, pe
             [ppo.PENALTIES[penalty](a - b) for a, b in zip(log_probs, references, strict=True)],
         )
 
-    def read(numbers: tuple[int, ...], own: Scores) -> BySequence:
+    def read(numbers: tuple[int, ...], own: Outputs) -> BySequence:
         assert own.values is not None
         with reference.running(learn=False):
             other = reference.score([samples[number].sequence for number in numbers])

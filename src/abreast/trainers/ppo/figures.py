@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from abreast.model.policy import Scores
+from abreast.metrics import Mean, Metrics, Moments, combine
+from abreast.model.policy import Outputs
 from abreast.objectives import ppo
-from abreast.ranks.statistics import Mean, Moments, Statistics, combine
 from abreast.trainers.online.mismatch import Mismatch, correct, gap_statistics
 from abreast.trainers.ppo.config import PPOConfig
 from abreast.trainers.ppo.experience import Experience, Scored
@@ -13,8 +13,8 @@ from abreast.trainers.surveys import flat
 
 
 def losses(
-    chosen: list[Experience], scores: Scores, args: PPOConfig
-) -> tuple[dict[str, torch.Tensor], Statistics, torch.Tensor]:
+    chosen: list[Experience], scores: Outputs, args: PPOConfig
+) -> tuple[dict[str, torch.Tensor], Metrics, torch.Tensor]:
     """Sums of the losses over a micro-batch's tokens, its statistics, and its ratios."""
     assert scores.values is not None
     old, old_values, advantages, returns = (
@@ -43,23 +43,23 @@ def losses(
         "ppo/loss/policy": policy.loss.sum(),
         "ppo/loss/value": value.loss.sum(),
     }
-    statistics: Statistics = {f"ppo/{name}": Mean.of(values) for name, values in figures.items()}
+    statistics: Metrics = {f"ppo/{name}": Mean.of(values) for name, values in figures.items()}
     return sums, statistics | (mismatch.statistics if mismatch else {}), ratio.detach()
 
 
-def _mismatch(chosen: list[Experience], scores: Scores, old: torch.Tensor, args: PPOConfig) -> Mismatch | None:
+def _mismatch(chosen: list[Experience], scores: Outputs, old: torch.Tensor, args: PPOConfig) -> Mismatch | None:
     if not (correction := args.correction()) or any(one.sampled is None for one in chosen):
         return None
     owner = flat([np.repeat(np.arange(len(chosen)), [len(one.log_probs) for one in chosen])], scores)
     return correct(old, flat([one.sampled for one in chosen], scores), owner, len(chosen), correction)
 
 
-def describe(samples: list[Scored], experience: list[Experience], kl_coef: float) -> Statistics:
+def describe(samples: list[Scored], experience: list[Experience], kl_coef: float) -> Metrics:
     def joined(name: str) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([getattr(one, name) for one in experience])).double()
 
     scores = torch.tensor([sample.score for sample in samples], dtype=torch.float64)
-    statistics: Statistics = {
+    statistics: Metrics = {
         "objective/kl": Mean(joined("kl").sum(), len(samples)),
         "objective/kl_coef": Mean(kl_coef),
         "objective/entropy": Mean(-joined("log_probs").sum(), len(samples)),
@@ -78,7 +78,7 @@ def describe(samples: list[Scored], experience: list[Experience], kl_coef: float
     return combine([statistics])
 
 
-def explained(statistics: Statistics) -> Statistics:
+def explained(statistics: Metrics) -> Metrics:
     """The share of the returns' variance that the values explain, where they vary."""
     error, variance = statistics.get("ppo/val/error"), statistics.get("ppo/returns/var")
     return (

@@ -10,11 +10,11 @@ import torch
 
 from abreast.data.keys import key
 from abreast.data.order import shuffled
-from abreast.data.sequence import Row, count_targets, count_tokens
+from abreast.data.sample import Row, count_targets, count_tokens
 from abreast.loop.step import Loss, Step
-from abreast.model.policy import Scores
+from abreast.metrics import Mean, Metrics, Moments, Values, combine, pack, unpack
+from abreast.model.policy import Outputs
 from abreast.objectives import ppo
-from abreast.ranks.statistics import Mean, Moments, Statistics, Values, combine, pack, unpack
 from abreast.trainers.online.method import OnlineMethod
 from abreast.trainers.ppo import figures
 from abreast.trainers.ppo.config import PPOConfig
@@ -30,11 +30,11 @@ class Round:
     experience: list[Experience]
     arrival: list[int]
     tokens: int
-    statistics: Statistics
+    statistics: Metrics
     ratios: list[np.ndarray]
-    running: Statistics  # the moments of all scores so far, these included
+    running: Metrics  # the moments of all scores so far, these included
     updates: int = 0
-    this_epoch: Statistics = dataclasses.field(default_factory=dict)
+    this_epoch: Metrics = dataclasses.field(default_factory=dict)
 
     def state(self) -> dict[str, Any]:
         packed = {name: pack(getattr(self, name)) for name in _STATISTICS}
@@ -67,7 +67,7 @@ class PPO(OnlineMethod):
         step = self._update(current, list(range(len(current.experience))), ratios=False)
         return dataclasses.replace(step, statistics=current.statistics)
 
-    def after(self, statistics: Statistics) -> Statistics | None:
+    def after(self, statistics: Metrics) -> Metrics | None:
         args, current = self.args, self.carried["round"]
         for name in [name for name in statistics if name.startswith("ratio/")]:
             current.ratios[int(name.removeprefix("ratio/"))] = statistics.pop(name).value.numpy()
@@ -115,7 +115,7 @@ class PPO(OnlineMethod):
         ratios = [np.ones_like(one.log_probs) for one in experience]
         return Round(experience, np.argsort(order).tolist(), tokens, statistics, ratios, {"scores": running})
 
-    def _sample(self, prompts: list[Any], evaluation: bool) -> tuple[list[Scored], int, Statistics]:
+    def _sample(self, prompts: list[Any], evaluation: bool) -> tuple[list[Scored], int, Metrics]:
         rollouts, totals, statistics = self._collect(prompts, evaluation=evaluation)
         self.completion_log.record(rollouts, self.collector.judges.names, None, evaluation=evaluation)
         samples = [
@@ -148,14 +148,14 @@ class PPO(OnlineMethod):
         rows: list[Row] = [(current.experience[member].sequence,) for member in members]
         args, targets = self.args, count_targets(rows)
 
-        def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+        def loss(numbers: tuple[int, ...], scores: Outputs) -> Loss:
             chosen = [current.experience[members[number]] for number in numbers]
             shares, statistics, ratio = figures.losses(chosen, scores, args)
             for number, part in zip(numbers, ratio.split([len(one.log_probs) for one in chosen]), strict=True):
                 statistics |= {f"ratio/{members[number]}": Values(part)} if ratios else {}
             return Loss({name: total / targets for name, total in shares.items()}, statistics)
 
-        def objection(statistics: Statistics) -> str | None:
+        def objection(statistics: Metrics) -> str | None:
             ratio = statistics["ppo/policy/ratio_mean"].value
             return f"a mean ratio of {ratio:.3g}, above ratio_threshold" if ratio > args.ratio_threshold else None
 

@@ -15,7 +15,7 @@ from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.ranks import world
 from abreast.rollout.sampler import Sampler
-from abreast.rollout.sampling import Draft, Request, Sampling
+from abreast.rollout.sampling import Request, SamplingParams, Sequence
 from abreast.rollout.writer import Writer, one_turn
 from abreast.trainers.online.serving import Serving
 from abreast.trainers.ppo.brought import read_tokens
@@ -29,11 +29,11 @@ class Responder:
     """
 
     policy: Policy
-    sampling: Callable[..., Sampling]
+    sampling: Callable[..., SamplingParams]
     most_rows: int
     with_query: bool
     serving: Serving | None = None
-    note: Callable[[Draft], None] = lambda _: None
+    note: Callable[[Sequence], None] = lambda _: None
 
     def respond(
         self,
@@ -64,7 +64,7 @@ class Responder:
                 texts[number] = draft.prompt.tolist() * self.with_query + draft.tokens
         return [torch.tensor(texts[number], device=self.policy.device) for number in range(len(queries))]
 
-    def _writer(self, sampling: Sampling) -> Writer:
+    def _writer(self, sampling: SamplingParams) -> Writer:
         if self.serving:
             return dataclasses.replace(self.serving.writer(sampling), most_rows=self.most_rows)
         return Sampler(sampling, self.most_rows, guard.advance)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from abreast.rollout.sampling import Draft
+from abreast.rollout.sampling import Sequence
 from abreast.trainers.ppo.experience import Scored
 
 
@@ -12,7 +12,7 @@ class ServedResponses:
     def __init__(self) -> None:
         self._log_probs: dict[bytes, np.ndarray] = {}
 
-    def note(self, draft: Draft) -> None:
+    def note(self, draft: Sequence) -> None:
         if draft.log_probs:
             unknown = np.full(len(draft.prompt) - 1, np.nan)
             self._log_probs[draft.text.tobytes()] = np.concatenate([unknown, draft.log_probs], dtype=np.float32)
@@ -22,7 +22,7 @@ class ServedResponses:
         known, self._log_probs = self._log_probs, {}
         attached = []
         for sample in samples:
-            tokens, places = sample.sequence.tokens, sample.sequence.places
+            tokens, places = sample.sequence.tokens, sample.sequence.loss_positions
             log_probs = known.get(tokens.tobytes(), np.full(len(tokens), np.nan, np.float32))
             attached.append(sample._replace(sampled=log_probs[places]))
         return attached

@@ -17,12 +17,12 @@ from abreast.loop.engine import Engine
 from abreast.loop.learner import Learner
 from abreast.loop.optimizer import make_optimizer
 from abreast.loop.schedule import ENDLESS
+from abreast.metrics import Mean, Moments, report
 from abreast.model import loading
 from abreast.model.policy import Policy
 from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
 from abreast.ranks import world
 from abreast.ranks.collectives import gather_objects
-from abreast.ranks.statistics import Mean, Moments, report
 from abreast.ranks.together import together
 from abreast.trainers import setup
 from abreast.trainers.online import judges

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.configs import options
+from abreast.configs.options import Use, option
 from abreast.data.plan import Limit
 from abreast.data.preferences import Item
-from abreast.data.sequence import Row, Sequence
+from abreast.data.sample import Row, Sample
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.feed import Feed
 from abreast.model import loading
 from abreast.model.policy import Policy
-from abreast.trainers import options, setup, tokens
+from abreast.trainers import setup, tokens
 from abreast.trainers.anchored import AnchoredConfig, AnchoredMethod, AnchoredTrainer
-from abreast.trainers.options import Use, option
 from abreast.trainers.surveys import survey
 
 _PRECOMPUTED_AT_ONCE = 1024
@@ -57,7 +58,7 @@ class PreferenceMethod(AnchoredMethod):
 class Sums:
     """Adds a micro-batch's figures per token up by sequence."""
 
-    def __init__(self, sequences: list[Sequence], device: torch.device) -> None:
+    def __init__(self, sequences: list[Sample], device: torch.device) -> None:
         self.lengths = torch.tensor([len(sequence.targets) for sequence in sequences])
         self.owner = torch.repeat_interleave(self.lengths).to(device, non_blocking=True)
         self.lengths = self.lengths.to(device, non_blocking=True)

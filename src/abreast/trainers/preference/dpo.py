@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.configs import options
+from abreast.configs.base import Sizes
+from abreast.configs.options import Use, option
 from abreast.data.preferences import Item, Pairs
-from abreast.data.sequence import Row, count_tokens
+from abreast.data.sample import Row, count_tokens
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
+from abreast.metrics import Mean, Metrics
 from abreast.model import loading
-from abreast.model.policy import Policy, Scores
+from abreast.model.policy import Outputs, Policy
 from abreast.objectives import preference
-from abreast.ranks.statistics import Mean, Statistics
-from abreast.trainers import options
-from abreast.trainers.config import Sizes
-from abreast.trainers.options import Use, option
 from abreast.trainers.preference.common import PreferenceConfig, PreferenceMethod, PreferenceTrainer, Sums
 from abreast.trainers.surveys import flat, survey
 
@@ -109,7 +109,7 @@ class _StepLoss:
     partners: dict[str, torch.Tensor]
     chosen_tokens: int
 
-    def __call__(self, numbers: tuple[int, ...], scores: Scores) -> Loss:
+    def __call__(self, numbers: tuple[int, ...], scores: Outputs) -> Loss:
         args, device = self.args, scores.log_probs.device
         sums = Sums([sequence for number in numbers for sequence in self.rows[number]], device)
         emphasis, reference = (
@@ -142,10 +142,10 @@ class _StepLoss:
             return preference.aot_unpaired(pairs.ratios, partners[kind], pairs.beta, pairs.smoothing)
         return preference.PAIRWISE[kind](pairs)
 
-    def _describe(self, scores: Scores, sums: Sums, ratios: torch.Tensor, emphasis: torch.Tensor) -> Statistics:
+    def _describe(self, scores: Outputs, sums: Sums, ratios: torch.Tensor, emphasis: torch.Tensor) -> Metrics:
         rewards, tokens = self.args.beta * ratios, sums.lengths.view(-1, 2).sum(0)
         log_probs, logits = (sums(values).view(-1, 2) for values in (scores.log_probs * emphasis, scores.mean_logit))
-        statistics: Statistics = {
+        statistics: Metrics = {
             "entropy": Mean.of(scores.entropy),
             "mean_token_accuracy": Mean(sums(scores.correct.float())[::2].sum(), tokens[0]),
             "rewards/accuracies": Mean.of(preference.lead(rewards) > 0),

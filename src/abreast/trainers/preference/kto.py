@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from abreast.configs import options
+from abreast.configs.base import Sizes
+from abreast.configs.options import option
 from abreast.data.keys import key
 from abreast.data.preferences import Item, Judged
-from abreast.data.sequence import count_tokens
+from abreast.data.sample import count_tokens
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Step
+from abreast.metrics import Mean, Metrics
 from abreast.model import loading
-from abreast.model.policy import Policy, Scores
+from abreast.model.policy import Outputs, Policy
 from abreast.objectives import preference
-from abreast.ranks.statistics import Mean, Statistics
-from abreast.trainers import options
-from abreast.trainers.config import Sizes
-from abreast.trainers.options import option
 from abreast.trainers.preference.common import PreferenceConfig, PreferenceMethod, PreferenceTrainer, Sums
 from abreast.trainers.surveys import flat, survey
 
@@ -46,7 +46,7 @@ class KTO(PreferenceMethod):
         references, kl = self._references(batch, _OWN), self._kl(batch) if args.loss_type == "kto" and batch else 0.0
         good = sum(item.desirable for item in batch)
 
-        def loss(numbers: tuple[int, ...], scores: Scores) -> Loss:
+        def loss(numbers: tuple[int, ...], scores: Outputs) -> Loss:
             sums = Sums([rows[number][0] for number in numbers], scores.log_probs.device)
             desirable = flat([[batch[number].desirable for number in numbers]], scores)
             ratios = sums(scores.log_probs - flat([references[number][0] for number in numbers], scores))
@@ -65,8 +65,8 @@ class KTO(PreferenceMethod):
         return max(0.0, float(np.mean([(own - reference).sum(dtype=np.float64) for own, (reference,) in pairs])))
 
 
-def _describe(scores: Scores, sums: Sums, rewards: torch.Tensor, desirable: torch.Tensor) -> Statistics:
-    statistics: Statistics = {"entropy": Mean.of(scores.entropy)}
+def _describe(scores: Outputs, sums: Sums, rewards: torch.Tensor, desirable: torch.Tensor) -> Metrics:
+    statistics: Metrics = {"entropy": Mean.of(scores.entropy)}
     for name, mask in (("chosen", desirable), ("rejected", ~desirable)):
         statistics[f"rewards/{name}"] = Mean((rewards * mask).sum(), mask.sum())
         statistics[f"logps/{name}"] = Mean((sums(scores.log_probs.detach()) * mask).sum(), mask.sum())

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
+from abreast.configs import options
+from abreast.configs.base import Config, Sizes
+from abreast.configs.options import Use, option
 from abreast.data.preferences import Item, Ranked
-from abreast.data.sequence import count_tokens
+from abreast.data.sample import count_tokens
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Method, Step
+from abreast.metrics import Max, Mean, Metrics, Min
 from abreast.model import loading, probe
 from abreast.model.scorer import Rewards, Scorer
 from abreast.objectives import preference
-from abreast.ranks.statistics import Max, Mean, Min, Statistics
-from abreast.trainers import options, setup, tokens
-from abreast.trainers.config import Config, Sizes
-from abreast.trainers.options import Use, option
+from abreast.trainers import setup, tokens
 from abreast.trainers.trainer import Trainer
 
 
@@ -54,7 +55,7 @@ class Ranking(Method):
         def loss(numbers: tuple[int, ...], scores: Rewards) -> Loss:
             rewards = scores.rewards.view(-1, 2)
             margins = torch.tensor([batch[number].margin for number in numbers]).to(rewards.device, non_blocking=True)
-            statistics: Statistics = {
+            statistics: Metrics = {
                 "accuracy": Mean.of(preference.lead(rewards) > 0),
                 "margin": Mean.of(preference.lead(rewards)),
                 **{f"{kind.__name__.lower()}_reward": kind.of(rewards) for kind in (Min, Mean, Max)},

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from abreast.configs import options
+from abreast.configs.base import Config
+from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.likelihood import LOSSES
-from abreast.trainers import options
-from abreast.trainers.config import Config
-from abreast.trainers.options import Use, option
 
 
 @dataclass(repr=False)

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
+from abreast.configs.base import Sizes
 from abreast.data.examples import Examples
 from abreast.data.fitting import Fitted
-from abreast.data.sequence import Row, count_targets, count_tokens
+from abreast.data.sample import Row, count_targets, count_tokens
 from abreast.data.tokenizer import Encoder
 from abreast.loop.engine import Engine
 from abreast.loop.step import Loss, Method, Step
+from abreast.metrics import Mean
 from abreast.model import loading
-from abreast.model.policy import Scores
+from abreast.model.policy import Outputs
 from abreast.objectives.likelihood import LOSSES
-from abreast.ranks.statistics import Mean
 from abreast.trainers import experts, setup, tokens
-from abreast.trainers.config import Sizes
 from abreast.trainers.sft.config import SFTConfig
 from abreast.trainers.trainer import Trainer
 
@@ -33,7 +33,7 @@ class Supervised(Method):
     def step(self, batch: list[Row], part: int) -> Step:
         targets = count_targets(batch)
 
-        def loss(_: tuple[int, ...], scores: Scores) -> Loss:
+        def loss(_: tuple[int, ...], scores: Outputs) -> Loss:
             statistics = {"entropy": Mean.of(scores.entropy), "mean_token_accuracy": Mean.of(scores.correct)}
             return Loss({"loss": self.objective(scores.log_probs).sum() / targets}, {**statistics})
 

@@ -11,12 +11,12 @@ import torch
 from transformers import TrainingArguments
 
 from abreast import guard
+from abreast.configs import options
+from abreast.configs.options import Use, option
 from abreast.data.plan import Limit
 from abreast.errors import InputError
 from abreast.log import count
 from abreast.ranks import world
-from abreast.trainers import options
-from abreast.trainers.options import Use, option
 from abreast.trainers.sharding import deepspeed, fsdp
 from abreast.trainers.sharding.files import switched_on
 

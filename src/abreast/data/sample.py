@@ -1,11 +1,13 @@
 """What a model is trained on."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from abreast.errors import InputError
 
 _NEVER_CLIPPED = 2**16  # tokens
 
@@ -18,13 +20,14 @@ class Clipped(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence:
+class Sample:
     """Tokens, and what is to be predicted: the output at `places[i]` should give `targets[i]`."""
 
     tokens: np.ndarray
-    places: np.ndarray
+    loss_positions: np.ndarray
     targets: np.ndarray
     clipped: Clipped = Clipped()  # noqa: RUF009
+    per_token: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike, labels: ArrayLike | None = None) -> Self:
@@ -42,7 +45,7 @@ class Sequence:
         part = slice(-most, None) if keep_end else slice(most)
         kept = cls.of(tokens[part].copy(), trained[part])
         lost = Clipped(len(tokens) - most, int(np.count_nonzero(trained[1:])) - len(kept.targets))
-        return cls(kept.tokens, kept.places, kept.targets, lost)
+        return cls(kept.tokens, kept.loss_positions, kept.targets, lost)
 
     @property
     def full_length(self) -> int:
@@ -57,17 +60,26 @@ class Sequence:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Every rank is sent every sequence, so leave out what follows from the tokens, and use few bytes for those."""
-        places, first = self.places, int(self.places[0]) if len(self.places) else 0
+        if self.per_token:
+            return type(self), tuple(vars(self).values())
+        places, first = self.loss_positions, int(self.loss_positions[0]) if len(self.loss_positions) else 0
         whole = np.array_equal(places, np.arange(first, first + len(places)))
         plain = np.array_equal(self.targets, self.tokens[first + 1 : first + 1 + len(places)])
         if self.clipped.tokens or not (whole and plain):
             return _from_arrays, (self.clipped, *map(_packed, (self.tokens, places, self.targets)))
         return _from_span, (_packed(self.tokens), first, len(places))
 
+    def with_values(self, **per_token: np.ndarray) -> Self:
+        """A copy that also holds these arrays, each with one value for each target."""
+        for name, values in per_token.items():
+            if len(values) != len(self.targets):
+                raise InputError(f"{name} has {len(values)} values for a sample of {len(self.targets)} targets.")
+        return replace(self, per_token={**self.per_token, **per_token})
+
     def cut(self, start: int, stop: int) -> Self:
         """Tokens `start` to `stop`, with the targets that lie among them."""
-        kept = (self.places >= start) & (self.places < stop - 1)
-        return type(self)(self.tokens[start:stop].copy(), self.places[kept] - start, self.targets[kept])
+        kept = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
+        return type(self)(self.tokens[start:stop].copy(), self.loss_positions[kept] - start, self.targets[kept])
 
     def truncated(self, length: int | None, *, keep_end: bool = False) -> Self:
         if length is None or len(self) <= length:
@@ -88,17 +100,17 @@ def _unpacked(packed: _Packed) -> np.ndarray:
     return np.frombuffer(*packed).astype(np.int32)
 
 
-def _from_arrays(clipped: Clipped, tokens: _Packed, places: _Packed, targets: _Packed) -> Sequence:
-    return Sequence(_unpacked(tokens), _unpacked(places), _unpacked(targets), clipped)
+def _from_arrays(clipped: Clipped, tokens: _Packed, places: _Packed, targets: _Packed) -> Sample:
+    return Sample(_unpacked(tokens), _unpacked(places), _unpacked(targets), clipped)
 
 
-def _from_span(packed: _Packed, first: int, count: int) -> Sequence:
+def _from_span(packed: _Packed, first: int, count: int) -> Sample:
     tokens = _unpacked(packed)
-    return Sequence(tokens, np.arange(first, first + count, dtype=np.int32), tokens[first + 1 : first + 1 + count])
+    return Sample(tokens, np.arange(first, first + count, dtype=np.int32), tokens[first + 1 : first + 1 + count])
 
 
 # Sequences that count as one row of a batch and stay in one micro-batch: an example, or a pack of them.
-Row = tuple[Sequence, ...]
+Row = tuple[Sample, ...]
 
 
 def count_tokens(rows: Iterable[Row]) -> int:

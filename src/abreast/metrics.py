@@ -11,14 +11,13 @@ from typing import Any, ClassVar, Self
 import torch
 
 from abreast.errors import InputError
-from abreast.ranks.collectives import gather_objects
 
 Number = Any  # a Python number, or a tensor with one element
 _PLAIN = frozenset({int, float, bool, type(None)})
 
 
 @dataclass(frozen=True)
-class Statistic:
+class Metric:
     def __add__(self, other: Self) -> Self:
         raise NotImplementedError
 
@@ -36,7 +35,7 @@ class Statistic:
 
 
 @dataclass(frozen=True)
-class Sum(Statistic):
+class Sum(Metric):
     """A total."""
 
     total: Number
@@ -50,7 +49,7 @@ class Sum(Statistic):
 
 
 @dataclass(frozen=True)
-class Mean(Statistic):
+class Mean(Metric):
     """`total / count`."""
 
     total: Number
@@ -69,7 +68,7 @@ class Mean(Statistic):
 
 
 @dataclass(frozen=True)
-class _Extreme(Statistic):
+class _Extreme(Metric):
     extreme: Number | None
 
     _pick: ClassVar[Any]
@@ -101,7 +100,7 @@ class Max(_Extreme):
 
 
 @dataclass(frozen=True)
-class Moments(Statistic):
+class Moments(Metric):
     """A mean and a spread. Its `value` is the sample standard deviation."""
 
     count: Number
@@ -128,7 +127,7 @@ class Moments(Statistic):
 
 
 @dataclass(frozen=True, eq=False)
-class Values(Statistic):
+class Values(Metric):
     """Every value, in order."""
 
     values: torch.Tensor
@@ -145,12 +144,12 @@ class Values(Statistic):
         return type(self)(self.value.detach().to("cpu", copy=True))
 
 
-Statistics = dict[str, Statistic]
+Metrics = dict[str, Metric]
 
 
-def combine(parts: Iterable[Mapping[str, Statistic]]) -> Statistics:
+def combine(parts: Iterable[Mapping[str, Metric]]) -> Metrics:
     """Merge, in order, statistics that are all on this rank. Parts may hold different names."""
-    merged: Statistics = {}
+    merged: Metrics = {}
     for part in parts:
         for name, statistic in part.items():
             if name in merged and type(merged[name]) is not type(statistic):
@@ -160,21 +159,16 @@ def combine(parts: Iterable[Mapping[str, Statistic]]) -> Statistics:
     return merged
 
 
-def merge(statistics: Mapping[str, Statistic], *, label: str = "merge statistics") -> Statistics:
-    """Merge all ranks' statistics in one exchange. Ranks may hold different names, or none."""
-    return combine(gather_objects(combine([statistics]), label=label))
-
-
-def report(statistics: Mapping[str, Statistic]) -> dict[str, Any]:
+def report(statistics: Mapping[str, Metric]) -> dict[str, Any]:
     """The figures, leaving out those that the data do not give."""
     return {name: value for name, statistic in statistics.items() if (value := statistic.value) is not None}
 
 
-def pack(statistics: Mapping[str, Statistic]) -> dict[str, list[Any]]:
+def pack(statistics: Mapping[str, Metric]) -> dict[str, list[Any]]:
     """Plain data, for a checkpoint."""
     return {name: [type(statistic).__name__, *vars(statistic).values()] for name, statistic in statistics.items()}
 
 
-def unpack(packed: Mapping[str, list[Any]]) -> Statistics:
+def unpack(packed: Mapping[str, list[Any]]) -> Metrics:
     kinds = {kind.__name__: kind for kind in (Sum, Mean, Min, Max, Moments, Values)}
     return {name: kinds[kind](*numbers) for name, (kind, *numbers) in packed.items()}
