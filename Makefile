@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: quickstart test check benchmark gpu
+.PHONY: quickstart test test-quick check benchmark parity gpu
 
 quickstart: $(VENV)/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/quickstart.py
@@ -12,6 +12,9 @@ quickstart: $(VENV)/installed
 # Two at a time, since many tests wait: for a deadline, or for another rank.
 test: $(VENV)/installed
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+test-quick: $(VENV)/installed
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
 
 check: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,22 +1,26 @@
 """Post-train language models: no hangs, the same run on any number of processes, and fast."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from abreast.core import set_seed
     from abreast.errors import InputError
     from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
-    from abreast.trainers.grpo.config import GRPOConfig
-    from abreast.trainers.grpo.trainer import GRPOTrainer
-    from abreast.trainers.ppo.config import PPOConfig
-    from abreast.trainers.ppo.trainer import PPOTrainer
-    from abreast.trainers.preference.dpo import DPOConfig, DPOTrainer
-    from abreast.trainers.preference.kto import KTOConfig, KTOTrainer
-    from abreast.trainers.preference.reward import RewardConfig, RewardTrainer
-    from abreast.trainers.rloo import RLOOConfig, RLOOTrainer
-    from abreast.trainers.sft.config import SFTConfig
-    from abreast.trainers.sft.trainer import SFTTrainer
+    from abreast.configs.offline import DPOConfig
+    from abreast.configs.offline import KTOConfig
+    from abreast.configs.offline import RewardConfig
+    from abreast.configs.offline import SFTConfig
+    from abreast.configs.grpo import GRPOConfig
+    from abreast.configs.grpo import RLOOConfig
+    from abreast.configs.ppo import PPOConfig
+    from abreast.trainers.preference import DPOTrainer
+    from abreast.trainers.preference import KTOTrainer
+    from abreast.trainers.preference import RewardTrainer
+    from abreast.trainers.sft import SFTTrainer
+    from abreast.trainers.grpo import GRPOTrainer
+    from abreast.trainers.grpo import RLOOTrainer
+    from abreast.trainers.ppo import PPOTrainer
 
 __all__ = [
     "AutoModelForCausalLMWithValueHead",
@@ -40,32 +44,33 @@ __all__ = [
 ]
 
 # Names are imported when first used: transformers takes seconds to load, and the command and the guard do without it.
-_HOMES = {
+_MODULE_OF = {
     "AutoModelForCausalLMWithValueHead": "model.value_head",
-    "DPOConfig": "trainers.preference.dpo",
-    "DPOTrainer": "trainers.preference.dpo",
-    "GRPOConfig": "trainers.grpo.config",
-    "GRPOTrainer": "trainers.grpo.trainer",
+    "DPOConfig": "configs.offline",
+    "DPOTrainer": "trainers.preference",
+    "GRPOConfig": "configs.grpo",
+    "GRPOTrainer": "trainers.grpo",
     "InputError": "errors",
-    "KTOConfig": "trainers.preference.kto",
-    "KTOTrainer": "trainers.preference.kto",
-    "PPOConfig": "trainers.ppo.config",
-    "PPOTrainer": "trainers.ppo.trainer",
-    "RLOOConfig": "trainers.rloo",
-    "RLOOTrainer": "trainers.rloo",
-    "RewardConfig": "trainers.preference.reward",
-    "RewardTrainer": "trainers.preference.reward",
-    "SFTConfig": "trainers.sft.config",
-    "SFTTrainer": "trainers.sft.trainer",
+    "KTOConfig": "configs.offline",
+    "KTOTrainer": "trainers.preference",
+    "PPOConfig": "configs.ppo",
+    "PPOTrainer": "trainers.ppo",
+    "RLOOConfig": "configs.grpo",
+    "RLOOTrainer": "trainers.grpo",
+    "RewardConfig": "configs.offline",
+    "RewardTrainer": "trainers.preference",
+    "SFTConfig": "configs.offline",
+    "SFTTrainer": "trainers.sft",
     "create_reference_model": "model.value_head",
     "set_seed": "core",
 }
+_SUBMODULES = ("core", "extend", "guard", "objectives", "ranks", "rewards")
 
 
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)
-    if name in ("core", "guard", "ranks", "rewards"):
+def __getattr__(name: str) -> object:
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"abreast.{_MODULE_OF[name]}"), name)
+    if name in _SUBMODULES:
         return importlib.import_module(f"abreast.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("abreast")
@@ -73,4 +78,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "core", "guard", "ranks", "rewards"]
+    return [*__all__, *_SUBMODULES]

@@ -1,5 +1,6 @@
 """Calling a user's code, so that `sys.exit()` in it cannot end a run as a success."""
 
+import functools
 import os
 import sysconfig
 import traceback
@@ -31,6 +32,13 @@ async def awaited(who: str, result: Awaitable[T]) -> T:
         return await result
     except SystemExit as request:
         raise _exit_error(who, request) from request
+
+
+def name_of(function: object) -> str:
+    """What to call a user's function, partial or callable object in a message."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def is_running(frame: FrameType | None) -> bool:

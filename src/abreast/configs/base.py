@@ -5,41 +5,42 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from transformers import TrainingArguments
 
 from abreast import guard
-from abreast.configs import options
+from abreast.configs import options, sharding
 from abreast.configs.options import Use, option
 from abreast.data.plan import Limit
 from abreast.errors import InputError
 from abreast.log import count
 from abreast.ranks import world
-from abreast.trainers.sharding import deepspeed, fsdp
-from abreast.trainers.sharding.files import switched_on
 
 # These step inside the backward pass, or need to be told when the model is evaluated.
 _UNSERVED_OPTIMIZERS = ("layerwise", "lomo", "schedule_free")
 
 
 class Sizes(NamedTuple):
-    """`step` is the global batch. `items` rows of the data set are read at a time, and make `rows` to train on."""
-
-    step: int
-    items: int
-    rows: int
+    step: int  # rows in a step: the global batch
+    items: int  # read from the data set at a time
+    rows: int  # that those items give, such as the completions of prompts
 
 
 @dataclass(repr=False)
 class Config(TrainingArguments):
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
+    """`TrainingArguments`, with the fields that every trainer adds."""
+
+    _VALID_DICT_FIELDS = [  # noqa: RUF012
         *TrainingArguments._VALID_DICT_FIELDS,
         "activation_checkpointing_kwargs",
         "model_init_kwargs",
     ]
     _CHECKPOINTS_BY_DEFAULT: ClassVar[bool] = True
+
+    if TYPE_CHECKING:  # TrainingArguments fills it in
+        output_dir: str = ""
 
     global_batch_size: int | None = option(
         None, "Rows in a step, on any number of processes. Unset, the batch grows with the processes.", Use.FREE
@@ -49,8 +50,8 @@ class Config(TrainingArguments):
     )
     skip_bad_rows: bool = option(False, "Leave out rows that would be an error, and list them in the log.", Use.FREE)
     logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
-    bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")
-    fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")
+    bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")  # type: ignore[assignment]
+    fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")  # type: ignore[assignment]
     activation_checkpointing: bool | None = option(None, "Save memory by computing twice. On by default.", Use.FREE)
     gradient_checkpointing: bool | None = option(None, "Another name for activation_checkpointing.", Use.FREE)
     activation_checkpointing_kwargs: dict[str, Any] | str | None = option(None, "Takes every_n_layers.", Use.FREE)
@@ -64,12 +65,11 @@ class Config(TrainingArguments):
     pad_to_multiple_of: int | str | None = option("auto", "tokens are laid flat, without padding", Use.UNNEEDED)
 
     def __post_init__(self) -> None:
-        self._settle_aliases()
+        self._resolve_aliases()
         options.refuse_unsupported(self)
         options.refuse_non_finite(self)
-        fsdp.settle(self)
-        deepspeed.settle(self)
-        self._settle_device()
+        sharding.resolve(self)
+        self._resolve_device()
         # Both must come first: TrainingArguments joins the process group.
         guard.install(output_dir=self.output_dir or "trainer_output", timeout=self.ddp_timeout)
         if self.ddp_backend != "mpi":
@@ -77,7 +77,7 @@ class Config(TrainingArguments):
             world.join(self.ddp_backend or world.backend_for(device), self.ddp_timeout)
         with _hiding_engines(self):
             super().__post_init__()
-        self._n_gpu: int = min(self._n_gpu, 1)
+        self._n_gpu = min(self._n_gpu, 1)
         self.validate()
 
     def validate(self) -> None:
@@ -101,34 +101,31 @@ class Config(TrainingArguments):
                 f"activation_checkpointing_kwargs: {', '.join(unknown)} is refused. It takes every_n_layers."
             )
         self._check_accumulation()
-        self._check_engine()
+        sharding.validate(self)
 
     def unneeded(self) -> dict[str, str]:
         """The settings that were given and have no effect, with the reason for each."""
-        return options.changed(self, Use.UNNEEDED) | fsdp.unneeded(self) | deepspeed.unneeded(self)
-
-    def _check_engine(self) -> None:
-        fsdp.settle(self)
-        deepspeed.settle(self)
-        if self.fsdp and self.deepspeed:
-            raise InputError("fsdp and deepspeed exclude each other. Choose one.")
-        if self.full_determinism and (self.fsdp or self.deepspeed):
-            raise InputError("full_determinism is refused with fsdp and deepspeed, which sum gradients their own way.")
-        if self.fsdp:
-            fsdp.check(self)
-        if self.deepspeed:
-            deepspeed.check(self)
+        return options.changed_fields(self, Use.UNNEEDED) | sharding.unneeded(self)
 
     def _check_accumulation(self) -> None:
-        if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._grown_batch()):
+        if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._unpinned_batch_size()):
             raise InputError(
                 f"global_batch_size={self.global_batch_size} fixes the batch, and gradient_accumulation_steps="
-                f"{self.gradient_accumulation_steps} would make it {self._grown_batch()}. Remove the latter."
+                f"{self.gradient_accumulation_steps} would make it {self._unpinned_batch_size()}. Remove the latter."
             )
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the trainer keeps a reference model."""
+        return False
+
+    @property
+    def has_constant_schedule(self) -> bool:
+        return self.lr_scheduler_type.startswith("constant")
 
     @property
     def order_seed(self) -> int:
@@ -142,12 +139,12 @@ class Config(TrainingArguments):
         return dict(value)
 
     def sizes(self) -> Sizes:
-        rows = self.global_batch_size or self._grown_batch()
+        rows = self.global_batch_size or self._unpinned_batch_size()
         return Sizes(rows, rows, rows)
 
     def describe(self, sizes: Sizes) -> str:
         """The run's first log line."""
-        return f"{self._global_batch(sizes, 'row')} {self._pinned_by(global_batch_size=sizes.step)}"
+        return f"{self._describe_batch(sizes, 'row')} {self._describe_pins(global_batch_size=sizes.step)}"
 
     def describe_precision(self) -> str:
         """For the log, since the default depends on the device."""
@@ -161,19 +158,19 @@ class Config(TrainingArguments):
             return Limit(math.inf, self.max_tokens_per_micro_batch)
         return Limit(self.per_device_eval_batch_size if evaluation else self.per_device_train_batch_size)
 
-    def _global_batch(self, sizes: Sizes, noun: str) -> str:
+    def _describe_batch(self, sizes: Sizes, noun: str) -> str:
         return f"Global batch: {count(sizes.step, noun)}, on {count(world.size(), 'process', 'processes')}."
 
-    def _pinned_by(self, **settings: int) -> str:
+    def _describe_pins(self, **settings: int) -> str:
         listed = " and ".join(f"{name}={value}" for name, value in settings.items())
         if self.global_batch_size:
             return f"It is pinned by {listed}."
         return f"It grows with the processes: for the same run on any number, set {listed}."
 
-    def _grown_batch(self) -> int:
+    def _unpinned_batch_size(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * world.size()
 
-    def _settle_aliases(self) -> None:
+    def _resolve_aliases(self) -> None:
         for suffix, default in (("", self._CHECKPOINTS_BY_DEFAULT), ("_kwargs", None)):
             names = f"activation_checkpointing{suffix}", f"gradient_checkpointing{suffix}"
             new, old = (getattr(self, name) for name in names)
@@ -182,12 +179,12 @@ class Config(TrainingArguments):
             for name in names:
                 setattr(self, name, next((value for value in (new, old) if value is not None), default))
 
-    def _settle_device(self) -> None:
-        if switched_on(os.environ.get("ACCELERATE_USE_MEGATRON_LM")):
+    def _resolve_device(self) -> None:
+        if sharding.is_true(os.environ.get("ACCELERATE_USE_MEGATRON_LM")):
             raise InputError("The accelerate config asks for Megatron-LM, which is refused. Use FSDP or DeepSpeed.")
         # Without this, accelerate would let every rank on a CPU believe that it is alone.
-        on_cpu = switched_on(os.environ.get("ACCELERATE_USE_CPU"))
-        self.use_cpu: bool = self.use_cpu or on_cpu or not torch.accelerator.is_available()
+        on_cpu = sharding.is_true(os.environ.get("ACCELERATE_USE_CPU"))
+        self.use_cpu = self.use_cpu or on_cpu or not torch.accelerator.is_available()
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if self.bf16 is None and launched not in ("no", "bf16", "fp16"):
             raise InputError(f"The launcher's mixed_precision={launched} is refused. Use bf16, fp16 or none.")
@@ -205,13 +202,37 @@ class Config(TrainingArguments):
         return not self.use_cpu and torch.cuda.is_available()
 
 
+@dataclass(repr=False)
+class ReferenceConfig(Config):
+    """For methods that can keep the policy near a reference model."""
+
+    learning_rate: float = option(1e-6, "The peak learning rate.")
+    disable_dropout: bool = option(True, "Turn dropout off, so that log-probs can be compared.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy from time to time.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that mixture.")
+    ref_model_sync_steps: int = option(512, "Steps between those moves.")
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(getattr(self, "beta", True))
+
+    def validate(self) -> None:
+        super().validate()
+        options.within(self, "ref_model_mixup_alpha", 0, 1)
+        options.within(self, "ref_model_sync_steps", 1, whole=True)
+        if self.sync_ref_model and not self.needs_reference:
+            no_beta = getattr(self, "beta", None) == 0
+            reason = "with beta=0 there is no reference. Set beta" if no_beta else "this method has no reference"
+            raise InputError(f"sync_ref_model=True is refused: {reason}.")
+
+
 def _has_bf16() -> bool:
     """In hardware. An older GPU emulates it, more slowly than it computes in float32."""
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @contextmanager
-def _hiding_engines(config: Any) -> Iterator[None]:
+def _hiding_engines(config: Config) -> Iterator[None]:
     """Told of them, transformers and accelerate would set up engines of their own."""
     fields = config.fsdp, config.fsdp_config, config.deepspeed
     switches = [f"ACCELERATE_USE_{engine}" for engine in ("FSDP", "DEEPSPEED")]

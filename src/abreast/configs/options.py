@@ -3,19 +3,25 @@
 A field of `TrainingArguments` that is listed nowhere, as one that a later release adds, is refused once it is set.
 """
 
+import copy
 import dataclasses
 import enum
 import json
 import math
 import numbers
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 
 from abreast.errors import InputError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T")
 
 
 class Use(enum.Enum):
@@ -31,12 +37,15 @@ class _Help(str):
     use: Use
 
 
-def option(default: Any, help: str, use: Use = Use.SHAPES) -> Any:
-    """A field of ours. For one that is unneeded or refused, `help` gives the reason."""
+def option(default: T, help: str, use: Use = Use.SHAPES) -> T:
+    """A config field. By default it shapes the run, so all ranks and a resume must agree on its value.
+
+    For a field that is unneeded or refused, `help` gives the reason.
+    """
     text = _Help(help)
     text.use = use
     if isinstance(default, list):
-        return dataclasses.field(default_factory=default.copy, metadata={"help": text})
+        return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"help": text})
     return dataclasses.field(default=default, metadata={"help": text})
 
 
@@ -99,7 +108,7 @@ INHERITED = {
 }
 
 
-def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
+def use_of(field: dataclasses.Field[object]) -> tuple[Use, str]:
     if isinstance(text := field.metadata.get("help"), _Help):
         return text.use, text
     if field.name not in TrainingArguments.__dataclass_fields__:
@@ -107,19 +116,19 @@ def use_of(field: dataclasses.Field[Any]) -> tuple[Use, str]:
     return INHERITED.get(field.name, _UNKNOWN)
 
 
-def changed(config: Any, use: Use) -> dict[str, str]:
+def changed_fields(config: TrainingArguments, use: Use) -> dict[str, str]:
     """The fields with this `use` that were set, and the reason for each."""
     fields = (field for field in dataclasses.fields(config) if use_of(field)[0] is use)
     return {field.name: use_of(field)[1] for field in fields if not _is_default(config, field)}
 
 
-def refuse_unsupported(config: Any) -> None:
-    if refused := changed(config, Use.REFUSED):
+def refuse_unsupported(config: TrainingArguments) -> None:
+    if refused := changed_fields(config, Use.REFUSED):
         lines = (f"{name}={getattr(config, name)!r} is refused: {reason}." for name, reason in refused.items())
         raise InputError(" ".join(lines))
 
 
-def refuse_non_finite(config: Any) -> None:
+def refuse_non_finite(config: TrainingArguments) -> None:
     """No setting may be NaN, and only a bound may be infinite."""
     unbounded = _UNBOUNDED.split() + ["num_train_epochs"] * (config.max_steps > 0)  # which max_steps overrides
     for field in dataclasses.fields(config):
@@ -128,33 +137,45 @@ def refuse_non_finite(config: Any) -> None:
         if not ours or (isinstance(value, dict) and field.name not in _NESTED_SETTINGS):
             continue
         for number in _numbers(value):
-            if not abs(number) <= (math.inf if field.name in unbounded else sys.float_info.max):
+            limit = math.inf if field.name in unbounded else sys.float_info.max
+            if not abs(number) <= limit:
                 needed = "a number" if field.name in unbounded else "a finite number"
                 raise InputError(f"{field.name}={value!r:.80} is refused. Use {needed}.")
 
 
-def shaping(config: Any) -> dict[str, Any]:
+def shaping(config: TrainingArguments) -> dict[str, object]:
     """The settings that shape the run, as JSON holds them."""
     names = (field.name for field in dataclasses.fields(config) if use_of(field)[0] is Use.SHAPES)
     return json.loads(json.dumps({name: getattr(config, name) for name in names}, default=_plain))
 
 
-def refuse_late_changes(config: Any, settled: dict[str, Any]) -> None:
-    """`settled` is what `shaping` gave when the trainer read the config."""
+def refuse_late_changes(config: TrainingArguments, original: Mapping[str, object]) -> None:
+    """`original` is what `shaping` gave when the trainer read the config."""
     late = [
-        name for name, value in shaping(config).items() if value != settled[name] and name not in _READ_LATE.split()
+        name for name, value in shaping(config).items() if value != original[name] and name not in _READ_LATE.split()
     ]
     if late:
         raise InputError(f"{', '.join(late)} changed after the trainer was made, which is refused. Make a new trainer.")
 
 
-def one_of(config: Any, name: str, *choices: Any) -> None:
+def non_default(config: TrainingArguments, *names: str) -> list[str]:
+    """Those of the named fields that differ from their defaults."""
+    return [name for name in names if getattr(config, name) != _default(config.__dataclass_fields__[name])]
+
+
+def one_of(config: TrainingArguments, name: str, *choices: str) -> None:
     if getattr(config, name) not in choices:
         raise InputError(f"{name}={getattr(config, name)!r} is refused. Use one of {', '.join(map(repr, choices))}.")
 
 
 def within(
-    config: Any, name: str, least: float, most: float = math.inf, *, whole: bool = False, optional: bool = False
+    config: "DataclassInstance",
+    name: str,
+    least: float,
+    most: float = math.inf,
+    *,
+    whole: bool = False,
+    optional: bool = False,
 ) -> None:
     """Check a number's range. None passes where it is the default, or the field is `optional`."""
     value = getattr(config, name)
@@ -165,7 +186,7 @@ def within(
         raise InputError(f"{name}={value!r} is refused. Use a {'whole ' * whole}number {bounds}.")
 
 
-def _numbers(value: Any) -> Iterator[Any]:
+def _numbers(value: object) -> Iterator[numbers.Real]:
     if isinstance(value, numbers.Real):
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -173,13 +194,16 @@ def _numbers(value: Any) -> Iterator[Any]:
             yield from _numbers(item)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
-def _is_default(config: Any, field: dataclasses.Field[Any]) -> bool:
-    value = getattr(config, field.name)
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+def _default(field: dataclasses.Field[object]) -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _is_default(config: TrainingArguments, field: dataclasses.Field[object]) -> bool:
+    value, default = getattr(config, field.name), _default(field)
     # TrainingArguments rewrites these by itself.
     if field.name == "dataloader_pin_memory" and config.use_cpu:
         return True

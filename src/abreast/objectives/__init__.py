@@ -1,5 +1,24 @@
-"""Losses and advantages, as pure functions of tensors.
+"""Losses and advantages, as pure functions of tensors. See docs/extending.md.
 
-Tokens are flat: the tokens of a micro-batch's sequences lie end to end, and `owner` gives each one's sequence.
-A loss is returned per token. The caller weighs it with the counts of the whole global batch.
+Each loss has the signature of a trainer's `loss_fn`, and each advantage function that of `advantage_fn`.
 """
+
+from abreast.objectives.advantages import group_advantages, leave_one_out_advantages
+from abreast.objectives.likelihood import Tokens, dft_loss, nll_loss
+from abreast.objectives.policy import PolicyTokens, cispo_loss, clipped_loss, sapo_loss, vespo_loss
+from abreast.objectives.preference import Pairs, dpo_loss
+
+__all__ = [
+    "Pairs",
+    "PolicyTokens",
+    "Tokens",
+    "cispo_loss",
+    "clipped_loss",
+    "dft_loss",
+    "dpo_loss",
+    "group_advantages",
+    "leave_one_out_advantages",
+    "nll_loss",
+    "sapo_loss",
+    "vespo_loss",
+]

@@ -1,151 +1,130 @@
-"""Policy-gradient losses: GRPO and its variants."""
+"""Policy-gradient losses: GRPO and its variants.
+
+Each returns a loss for each token, and per-token tensors whose means are logged. An argument that is a pair has the
+value for positive advantages first.
+"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+from abreast.errors import InputError
+from abreast.objectives.likelihood import Tokens
+
+LOSS_TYPES = ("grpo", "sapo", "bnpo", "dapo", "cispo", "vespo", "dr_grpo", "luspo")
+
+LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """A micro-batch's trained tokens. `lengths` and `advantages` are per sequence, the rest per token.
+@dataclass(frozen=True, kw_only=True)
+class PolicyTokens(Tokens):
+    """The tokens of sampled completions."""
 
-    `weights` correct for a sampler that differs from the old policy.
-    """
-
-    log_probs: torch.Tensor
-    old_log_probs: torch.Tensor
-    owner: torch.Tensor
-    lengths: torch.Tensor
-    advantages: torch.Tensor
-    weights: torch.Tensor | None = None
+    advantages: Tensor  # [token], the same throughout a sequence
+    old_log_probs: Tensor  # [token], under the weights that sampled
+    ref_log_probs: Tensor | None = None  # [token], or None without a reference model
 
     @property
-    def log_ratio(self) -> torch.Tensor:
+    def log_ratio(self) -> Tensor:
+        """[token]: the log of the policy's probability over the old policy's."""
         return self.log_probs - self.old_log_probs
 
-    @property
-    def advantage(self) -> torch.Tensor:
-        return self.advantages[self.owner]
-
-    def sequence_sum(self, values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(len(self.lengths)).index_add(0, self.owner, values)
-
-    def sequence_mean(self, values: torch.Tensor) -> torch.Tensor:
-        return self.sequence_sum(values) / self.lengths
-
-    def as_actions(self) -> "Tokens":
-        """Each sequence as a single token. Only its ratio is kept, as a sum of small differences rounds least."""
-        log_ratio, ones = self.sequence_sum(self.log_ratio), torch.ones_like(self.lengths)
-        return Tokens(log_ratio, torch.zeros_like(log_ratio), ones.cumsum(0) - 1, ones, self.advantages)
+    def ratio(self, level: str = "token") -> Tensor:
+        """[token]: each token's importance ratio, or at the "sequence" level the geometric mean of its sequence's."""
+        if level not in ("token", "sequence"):
+            raise InputError(f"level={level!r} is refused. Use 'token' or 'sequence'.")
+        return (self.log_ratio if level == "token" else self.sequence_mean(self.log_ratio)[self.sequence_index]).exp()
 
 
-@dataclass(frozen=True)
-class Trust:
-    """How far a loss trusts tokens whose probability has moved. Pairs are for (positive, negative) advantages."""
-
-    epsilon_low: float = 0.2
-    epsilon_high: float = 0.2
-    delta: float | None = None
-    sapo_temperature: tuple[float, float] = (1.0, 1.05)
-    vespo_k: tuple[float, float] = (2.0, 3.0)
-    vespo_lambda: tuple[float, float] = (3.0, 2.0)
-
-
-class Surrogate(NamedTuple):
-    """A loss per token, and figures per token that describe it."""
-
-    loss: torch.Tensor
-    notes: dict[str, torch.Tensor]
+def clipped_loss(
+    tokens: PolicyTokens,
+    *,
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    delta: float | None = None,
+    level: str = "token",
+) -> LossAndMetrics:
+    """PPO's clipped surrogate. `epsilon_high` is `epsilon` by default, and `delta` caps the ratio that is not clipped."""
+    return clipped_surrogate(tokens.ratio(level), tokens.advantages, epsilon, epsilon_high, delta)
 
 
-def importance_ratio(tokens: Tokens, level: str) -> torch.Tensor:
-    """Each token's ratio, or at the `"sequence"` level the geometric mean of its sequence's."""
-    return (tokens.log_ratio if level == "token" else tokens.sequence_mean(tokens.log_ratio)[tokens.owner]).exp()
+def clipped_surrogate(
+    ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None, delta: float | None = None
+) -> LossAndMetrics:
+    """`clipped_loss` for any actions: tokens, or whole sequences."""
+    lower, upper = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    clipped = ratio.clamp(lower, upper)
+    if delta is not None:
+        ratio = ratio.clamp(max=delta)
+    low, high = (ratio < lower) & (advantages < 0), (ratio > upper) & (advantages > 0)
+    metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
+    return -torch.minimum(ratio * advantages, clipped * advantages), metrics
 
 
-def clipped(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
-    """PPO's pessimistic bound, with an upper bound `delta` on the ratio where one is given."""
-    advantage = tokens.advantage
-    bounded = ratio.clamp(1 - trust.epsilon_low, 1 + trust.epsilon_high)
-    if trust.delta is not None:
-        ratio = ratio.clamp(max=trust.delta)
-    low = (ratio < 1 - trust.epsilon_low) & (advantage < 0)
-    high = (ratio > 1 + trust.epsilon_high) & (advantage > 0)
-    notes = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
-    return Surrogate(-torch.minimum(ratio * advantage, bounded * advantage), notes)
+def cispo_loss(tokens: PolicyTokens, *, epsilon_high: float = 5.0, level: str = "token") -> LossAndMetrics:
+    """Caps the importance weight at `epsilon_high` and does not clip the update, so every token keeps a gradient."""
+    ratio = tokens.ratio(level).detach()
+    capped = (ratio > epsilon_high) & (tokens.advantages > 0)
+    return -ratio.clamp(max=epsilon_high) * tokens.advantages * tokens.log_probs, {"cispo_clip_ratio": capped}
 
 
-def cispo(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
-    """Cap the importance weight, not the update, so that every token keeps a gradient."""
-    weight = ratio.detach().clamp(max=trust.epsilon_high)
-    capped = (ratio > trust.epsilon_high) & (tokens.advantage > 0)
-    return Surrogate(-weight * tokens.advantage * tokens.log_probs, {"cispo_clip_ratio": capped})
+def sapo_loss(
+    tokens: PolicyTokens, *, temperature: tuple[float, float] = (1.0, 1.05), level: str = "token"
+) -> LossAndMetrics:
+    """A sigmoid gate in place of the clip."""
+    tau = torch.where(tokens.advantages > 0, *temperature)
+    return -4 / tau * torch.sigmoid(tau * (tokens.ratio(level) - 1)) * tokens.advantages, {}
 
 
-def sapo(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
-    """A smooth gate in place of the clip."""
-    temperature = torch.where(tokens.advantage > 0, *trust.sapo_temperature)
-    return Surrogate(-4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * tokens.advantage, {})
+def vespo_loss(
+    tokens: PolicyTokens,
+    *,
+    k: tuple[float, float] = (2.0, 3.0),
+    decay: tuple[float, float] = (3.0, 2.0),
+    importance_weights: Tensor | None = None,
+) -> LossAndMetrics:
+    """Weights each sequence by w^k exp(decay (1 - w)), where w is the product of its ratios and `importance_weights`."""
+    log_ratio, floor = tokens.log_ratio.detach().clamp(-20, 20), math.log(1e-8)
+    if importance_weights is not None:
+        log_ratio = (log_ratio + importance_weights.log().clamp(floor, 20)).where(importance_weights > 0, 0)
+    log_w = tokens.sequence_sum(log_ratio).clamp(floor, 20)[tokens.sequence_index]
+    exponent = torch.where(tokens.advantages >= 0, *k)
+    rate = torch.where(tokens.advantages >= 0, *decay).clamp(min=1e-4)
+    weight = (exponent * log_w + rate * (1 - log_w.exp())).exp()
+    return -weight * tokens.advantages * tokens.log_probs, {"vespo/phi_seq_mean": weight}
 
 
-def vespo(tokens: Tokens, ratio: torch.Tensor, trust: Trust) -> Surrogate:
-    """Weigh each sequence by w^k exp(lambda (1 - w)), where w is the ratio of the whole sequence."""
-    log_ratio, least = tokens.log_ratio.detach().clamp(-20, 20), math.log(1e-8)
-    if tokens.weights is not None:
-        log_ratio = (log_ratio + tokens.weights.log().clamp(least, 20)).where(tokens.weights > 0, 0)
-    log_w = tokens.sequence_sum(log_ratio).clamp(least, 20)
-    k = torch.where(tokens.advantages >= 0, *trust.vespo_k)
-    decay = torch.where(tokens.advantages >= 0, *trust.vespo_lambda).clamp(min=1e-4)
-    weight = (k * log_w + decay * (1 - log_w.exp())).exp()[tokens.owner]
-    return Surrogate(-weight * tokens.advantage * tokens.log_probs, {"vespo/phi_seq_mean": weight})
+def kl_estimate(tokens: PolicyTokens, *, unbiased: bool) -> Tensor:
+    """[token]: the k3 estimate of KL(policy || reference). Weighting it by the ratio makes its gradient `unbiased`."""
+    assert tokens.ref_log_probs is not None
+    difference = tokens.ref_log_probs - tokens.log_probs
+    estimate = torch.expm1(difference) - difference
+    return estimate * tokens.ratio() if unbiased else estimate
 
 
-def kl(tokens: Tokens, reference: torch.Tensor, *, corrected: bool) -> torch.Tensor:
-    """The k3 estimate of KL(policy || reference). Weighing it by the ratio makes its gradient unbiased."""
-    gap = reference - tokens.log_probs
-    estimate = torch.expm1(gap) - gap
-    return estimate * tokens.log_ratio.exp() if corrected else estimate
+def off_policy_mask(tokens: PolicyTokens, sampler_log_probs: Tensor, threshold: float) -> Tensor:
+    """[token]: false in sequences of negative advantage whose mean log-prob has fallen by more than `threshold`."""
+    drift = tokens.sequence_mean((sampler_log_probs - tokens.log_probs.detach()).nan_to_num(0.0))
+    return (tokens.advantages >= 0) | (drift <= threshold)[tokens.sequence_index]
 
 
-def near_policy(tokens: Tokens, sampled: torch.Tensor, threshold: float) -> torch.Tensor:
-    """False on sequences with a negative advantage that the policy has left by more than `threshold` a token."""
-    drift = tokens.sequence_mean((sampled - tokens.log_probs.detach()).nan_to_num(0.0))
-    return ((tokens.advantages >= 0) | (drift <= threshold))[tokens.owner]
+def normalization(loss_type: str, lengths: Tensor, generated_length: float, max_length: int) -> tuple[Tensor, float]:
+    """The weight of each sequence's tokens, and what their weighted sum is divided by.
 
-
-class Variant(NamedTuple):
-    """A `loss_type`: its surrogate, and what the sum over tokens is divided by."""
-
-    surrogate: Callable[[Tokens, torch.Tensor, Trust], Surrogate]
-    per: str
-
-
-VARIANTS = {
-    "grpo": Variant(clipped, "own length"),
-    "sapo": Variant(sapo, "own length"),
-    "bnpo": Variant(clipped, "step token"),
-    "dapo": Variant(clipped, "generated token"),
-    "cispo": Variant(cispo, "generated token"),
-    "vespo": Variant(vespo, "generated token"),
-    "dr_grpo": Variant(clipped, "longest length"),
-    "luspo": Variant(clipped, "sequence"),
-}
-
-
-def weights(per: str, lengths: torch.Tensor, generated_length: float, longest: int) -> tuple[torch.Tensor, float]:
-    """For the `lengths` of a whole step: the weight of each sequence's tokens, and the denominator of their sum.
-
-    `generated_length` is the mean length in the generation batch, which may feed several steps.
+    `lengths` are those of the whole step. `generated_length` is the mean in the generation batch, which may feed
+    several steps.
     """
-    if per == "own length":
-        return 1 / lengths.clamp(min=1), len(lengths)
-    length = {
-        "step token": lengths.double().mean().item(),
-        "generated token": generated_length,
-        "longest length": longest,
-        "sequence": 1,
-    }[per]
+    match loss_type:
+        case "grpo" | "sapo":
+            return 1 / lengths.clamp(min=1), len(lengths)
+        case "bnpo":
+            length = lengths.double().mean().item()
+        case "dr_grpo":
+            length = max_length
+        case "luspo":
+            length = 1
+        case _:
+            length = generated_length
     return torch.ones(len(lengths)), len(lengths) * length

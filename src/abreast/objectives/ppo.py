@@ -1,26 +1,29 @@
-"""PPO's rewards, advantages and losses."""
+"""PPO's KL penalties, advantages and losses."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-PENALTIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "kl": lambda gap: gap,
+# Of the policy's log-probs less the reference's.
+KL_PENALTIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "kl": lambda difference: difference,
     "abs": np.abs,
-    "mse": lambda gap: gap * gap / 2,
+    "mse": lambda difference: difference * difference / 2,
 }
 
 
-def whitened(values: np.ndarray, mask: np.ndarray, *, keep_mean: bool = False) -> np.ndarray:
-    """Standardise the values under the mask. The rest are 0."""
-    mean, variance = values[mask].mean(), values[mask].var(ddof=1) if mask.sum() > 1 else 0.0
+def whiten(values: np.ndarray, mask: np.ndarray, *, keep_mean: bool = False) -> np.ndarray:
+    """Standardise the values under the mask. The rest become 0."""
+    mean = values[mask].mean()
+    variance = values[mask].var(ddof=1) if mask.sum() > 1 else 0.0
     return ((values - mean) / np.sqrt(variance + 1e-8) + mean * keep_mean) * mask
 
 
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
-    """Generalised advantage estimates for [sequence, time], where both are 0 past a sequence's end."""
+    """Generalised advantage estimates. All are [sequence, time], and 0 past a sequence's end."""
     advantages = rewards - values
     advantages[:, :-1] += gamma * values[:, 1:]
     for time in reversed(range(rewards.shape[1] - 1)):
@@ -28,25 +31,27 @@ def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np
     return advantages
 
 
-def adapted(coefficient: float, kl: float, target: float, share_of_horizon: float) -> float:
+def adapt_kl_coef(coef: float, kl: float, target: float, fraction_of_horizon: float) -> float:
     """The proportional controller of Ziegler et al. (2019)."""
-    return coefficient * (1 + min(max(kl / target - 1, -0.2), 0.2) * share_of_horizon)
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * fraction_of_horizon)
 
 
-class Clipped(NamedTuple):
-    """A loss per token, and where the clipped term is the larger."""
+class ClippedLoss(NamedTuple):
+    """[token]: the loss, and whether the clipped term was the larger."""
 
-    loss: torch.Tensor
-    clipped: torch.Tensor
-
-
-def policy_loss(ratio: torch.Tensor, advantages: torch.Tensor, reach: float) -> Clipped:
-    return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - reach, 1 + reach))
+    loss: Tensor
+    clipped: Tensor
 
 
-def value_loss(values: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, reach: float) -> Clipped:
-    return _worse((values - returns).square() / 2, (values.clamp(old - reach, old + reach) - returns).square() / 2)
+def policy_loss(ratio: Tensor, advantages: Tensor, cliprange: float) -> ClippedLoss:
+    return _larger(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange))
 
 
-def _worse(free: torch.Tensor, bounded: torch.Tensor) -> Clipped:
-    return Clipped(torch.maximum(free, bounded), bounded > free)
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> ClippedLoss:
+    clipped = values.clamp(old_values - cliprange, old_values + cliprange)
+    return _larger((values - returns).square() / 2, (clipped - returns).square() / 2)
+
+
+def _larger(unclipped: Tensor, clipped: Tensor) -> ClippedLoss:
+    return ClippedLoss(torch.maximum(unclipped, clipped), clipped > unclipped)

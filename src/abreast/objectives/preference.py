@@ -3,112 +3,160 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from abreast.errors import InputError
 
-@dataclass(frozen=True)
+F_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pairs:
-    """All are [pair, side], the chosen side first.
+    """The pairs of a micro-batch. Log-probs are summed over an answer's tokens, and lengths count those."""
 
-    `ratios` are log-ratios to the reference, and `scores` those under an f-divergence's slope.
-    """
-
-    ratios: torch.Tensor
-    scores: torch.Tensor
-    lengths: torch.Tensor
-    beta: float
-    smoothing: float = 0.0
-    tau: float = 0.05
-
-    @property
-    def margin(self) -> torch.Tensor:
-        return self.beta * lead(self.scores)
+    chosen_log_probs: Tensor  # [pair], differentiable
+    rejected_log_probs: Tensor  # [pair], differentiable
+    ref_chosen_log_probs: Tensor  # [pair]
+    ref_rejected_log_probs: Tensor  # [pair]
+    chosen_lengths: Tensor  # [pair]
+    rejected_lengths: Tensor  # [pair]
+    # [pair, 2], chosen first: the policy's log-prob less the reference's. It is taken token by token, so it rounds
+    # less than the difference of the sums above.
+    log_ratios: Tensor
 
 
-def lead(sides: torch.Tensor) -> torch.Tensor:
+def dpo_loss(
+    pairs: Pairs,
+    *,
+    loss_type: str = "sigmoid",
+    beta: float = 0.1,
+    label_smoothing: float = 0.0,
+    f_divergence_type: str = "reverse_kl",
+    f_alpha_divergence_coef: float = 0.5,
+    discopop_tau: float = 0.05,
+) -> Tensor:
+    """[pair]: one of DPO's losses that need only the pair itself. The arguments are `DPOConfig`'s."""
+    if loss_type not in DPO_LOSSES:
+        raise InputError(f"loss_type={loss_type!r} is refused. Use one of {', '.join(DPO_LOSSES)}.")
+    rewards = _implicit_rewards(pairs.log_ratios, f_divergence_type, f_alpha_divergence_coef)
+    lengths = torch.stack([pairs.chosen_lengths, pairs.rejected_lengths], 1)
+    return DPO_LOSSES[loss_type](_Terms(pairs.log_ratios, rewards, lengths, beta, label_smoothing, discopop_tau))
+
+
+def margin(sides: Tensor) -> Tensor:
+    """[pair, 2] to [pair]: the chosen side less the rejected."""
     return sides[:, 0] - sides[:, 1]
 
 
-def slope(ratios: torch.Tensor, divergence: str, alpha: float) -> torch.Tensor:
-    """The derivative of the f-divergence at the ratio, shifted to be 0 where the ratio is 1."""
-    if divergence == "forward_kl":
-        return -torch.expm1(-ratios)
-    if divergence == "js_divergence":
-        return math.log(2) + logsigmoid(ratios)
-    if divergence == "alpha_divergence" and abs(alpha - 1) >= 1e-6:
-        return torch.expm1(((alpha - 1) * ratios).clamp(max=80)) / (alpha - 1)
-    return ratios
+def logistic_loss(logits: Tensor, label_smoothing: float) -> Tensor:
+    """Each label is taken to be wrong with probability `label_smoothing`."""
+    return -(1 - label_smoothing) * logsigmoid(logits) - label_smoothing * logsigmoid(-logits)
 
 
-def smoothed(margin: torch.Tensor, smoothing: float) -> torch.Tensor:
-    """The logistic loss, where a label is wrong with probability `smoothing`."""
-    return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
+def match_by_rank(values: Tensor, others: Tensor) -> Tensor:
+    """For each of `values`, the entry of `others` that has the same rank: optimal transport in one dimension."""
+    return others.sort().values[values.argsort(stable=True).argsort()]
 
 
-def _exo(pairs: Pairs) -> torch.Tensor:
-    believed = torch.stack([logsigmoid(pairs.margin), logsigmoid(-pairs.margin)], 1)
-    return (believed.exp() * (believed - believed.new_tensor([1 - pairs.smoothing, pairs.smoothing]).log())).sum(1)
-
-
-def _nca(pairs: Pairs) -> torch.Tensor:
-    rewards = pairs.beta * pairs.ratios
-    return -logsigmoid(rewards[:, 0]) - logsigmoid(-rewards).mean(1)
-
-
-def _discopop(pairs: Pairs) -> torch.Tensor:
-    return torch.lerp(-logsigmoid(pairs.margin), torch.exp(-pairs.margin), torch.sigmoid(pairs.margin / pairs.tau))
-
-
-def _udpo(pairs: Pairs) -> torch.Tensor:
-    odds = pairs.smoothing / (1 - pairs.smoothing)
-    flipped = logsigmoid(-pairs.margin) + (math.log(odds) if odds else -math.inf)
-    return -(1 + odds**0.5) / (1 - odds**0.5) * torch.logaddexp(logsigmoid(pairs.margin), flipped)
-
-
-def _signed(pairs: Pairs) -> torch.Tensor:
-    """The ratios, turned so that more is better on both sides."""
-    return pairs.ratios * pairs.ratios.new_tensor([1, -1])
-
-
-PAIRWISE: dict[str, Callable[[Pairs], torch.Tensor]] = {
-    "sigmoid": lambda p: -logsigmoid(p.margin),
-    "sigmoid_norm": lambda p: -logsigmoid(p.beta * lead(p.scores / p.lengths)),
-    "hinge": lambda p: (1 - p.margin).relu(),
-    "ipo": lambda p: (lead(p.scores / p.lengths) - 0.5 / p.beta).square(),
-    "robust": lambda p: (
-        (smoothed(p.margin, 0) * (1 - p.smoothing) - smoothed(p.margin, 1) * p.smoothing) / (1 - 2 * p.smoothing)
-    ),
-    "exo_pair": _exo,
-    "nca_pair": _nca,
-    "bco_pair": lambda p: -logsigmoid(p.beta * _signed(p)).sum(1),
-    "sppo_hard": lambda p: (_signed(p) - 0.5 / p.beta).square().sum(1),
-    "apo_zero": lambda p: torch.sigmoid(-p.beta * _signed(p)).sum(1),
-    "apo_down": lambda p: torch.sigmoid(p.beta * p.ratios[:, 0]) + torch.sigmoid(-p.beta * lead(p.ratios)),
-    "discopop": _discopop,
-    "udpo": _udpo,
-}
-
-
-def transported(values: torch.Tensor, onto: torch.Tensor) -> torch.Tensor:
-    """For each of `values`, the entry of `onto` that has the same rank: optimal transport in one dimension."""
-    return onto.sort().values[values.argsort(stable=True).argsort()]
-
-
-def aot_unpaired(ratios: torch.Tensor, partners: torch.Tensor, beta: float, smoothing: float) -> torch.Tensor:
-    """Each side against its partner of the other side, who may be in another micro-batch.
+def aot_unpaired_loss(log_ratios: Tensor, matches: Tensor, beta: float, label_smoothing: float) -> Tensor:
+    """Each side against its match on the other side, which may be in another micro-batch. Both are [pair, 2].
 
     The chosen sides' terms make up the loss. The rejected sides' terms are the same ones, and add only their gradient.
     """
-    mirrored = smoothed(beta * (partners[:, 1] - ratios[:, 1]), smoothing)
-    return smoothed(beta * (ratios[:, 0] - partners[:, 0]), smoothing) + mirrored - mirrored.detach()
+    chosen = logistic_loss(beta * (log_ratios[:, 0] - matches[:, 0]), label_smoothing)
+    rejected = logistic_loss(beta * (matches[:, 1] - log_ratios[:, 1]), label_smoothing)
+    return chosen + rejected - rejected.detach()
 
 
-def kto(ratios: torch.Tensor, desirable: torch.Tensor, kl: float, beta: float) -> torch.Tensor:
-    """How far each example falls short of the reference point `kl`, on the side that its label asks for."""
-    return torch.sigmoid(beta * torch.where(desirable, kl - ratios, ratios - kl))
+def kto_loss(log_ratios: Tensor, desirable: Tensor, kl: float, beta: float) -> Tensor:
+    """[example]: how far each falls short of the reference point `kl`, on the side that its label asks for."""
+    return torch.sigmoid(beta * torch.where(desirable, kl - log_ratios, log_ratios - kl))
 
 
-def bradley_terry(rewards: torch.Tensor, margins: torch.Tensor, centring: float) -> torch.Tensor:
-    return -logsigmoid(lead(rewards) - margins) + centring * rewards.sum(1).square()
+def bradley_terry_loss(rewards: Tensor, margins: Tensor, center_coef: float) -> Tensor:
+    """[pair], for rewards of shape [pair, 2]. `center_coef` weights a pull of each pair's sum towards 0."""
+    return -logsigmoid(margin(rewards) - margins) + center_coef * rewards.sum(1).square()
+
+
+def _implicit_rewards(log_ratios: Tensor, divergence: str, alpha: float) -> Tensor:
+    """The derivative of the f-divergence at the ratio, shifted to be 0 where the ratio is 1."""
+    if divergence not in F_DIVERGENCES:
+        raise InputError(f"f_divergence_type={divergence!r} is refused. Use one of {', '.join(F_DIVERGENCES)}.")
+    if divergence == "forward_kl":
+        return -torch.expm1(-log_ratios)
+    if divergence == "js_divergence":
+        return math.log(2) + logsigmoid(log_ratios)
+    if divergence == "alpha_divergence" and abs(alpha - 1) >= 1e-6:
+        return torch.expm1(((alpha - 1) * log_ratios).clamp(max=80)) / (alpha - 1)
+    return log_ratios
+
+
+class _Terms(NamedTuple):
+    """What DPO's variants are made of. The tensors are [pair, 2]."""
+
+    log_ratios: Tensor
+    rewards: Tensor
+    lengths: Tensor
+    beta: float
+    smoothing: float
+    tau: float
+
+    @property
+    def logits(self) -> Tensor:
+        return self.beta * margin(self.rewards)
+
+    @property
+    def signed_log_ratios(self) -> Tensor:
+        """Greater is better on both sides."""
+        return self.log_ratios * self.log_ratios.new_tensor([1, -1])
+
+
+def _robust(terms: _Terms) -> Tensor:
+    right, wrong = logistic_loss(terms.logits, 0), logistic_loss(terms.logits, 1)
+    return (right * (1 - terms.smoothing) - wrong * terms.smoothing) / (1 - 2 * terms.smoothing)
+
+
+def _exo(terms: _Terms) -> Tensor:
+    log_predicted = torch.stack([logsigmoid(terms.logits), logsigmoid(-terms.logits)], 1)
+    log_labels = log_predicted.new_tensor([1 - terms.smoothing, terms.smoothing]).log()
+    return (log_predicted.exp() * (log_predicted - log_labels)).sum(1)
+
+
+def _nca(terms: _Terms) -> Tensor:
+    rewards = terms.beta * terms.log_ratios
+    return -logsigmoid(rewards[:, 0]) - logsigmoid(-rewards).mean(1)
+
+
+def _apo_down(terms: _Terms) -> Tensor:
+    return torch.sigmoid(terms.beta * terms.log_ratios[:, 0]) + torch.sigmoid(-terms.beta * margin(terms.log_ratios))
+
+
+def _discopop(terms: _Terms) -> Tensor:
+    return torch.lerp(-logsigmoid(terms.logits), torch.exp(-terms.logits), torch.sigmoid(terms.logits / terms.tau))
+
+
+def _udpo(terms: _Terms) -> Tensor:
+    odds = terms.smoothing / (1 - terms.smoothing)
+    flipped = logsigmoid(-terms.logits) + (math.log(odds) if odds else -math.inf)
+    return -(1 + odds**0.5) / (1 - odds**0.5) * torch.logaddexp(logsigmoid(terms.logits), flipped)
+
+
+DPO_LOSSES: dict[str, Callable[[_Terms], Tensor]] = {
+    "sigmoid": lambda terms: -logsigmoid(terms.logits),
+    "sigmoid_norm": lambda terms: -logsigmoid(terms.beta * margin(terms.rewards / terms.lengths)),
+    "hinge": lambda terms: (1 - terms.logits).relu(),
+    "ipo": lambda terms: (margin(terms.rewards / terms.lengths) - 0.5 / terms.beta).square(),
+    "robust": _robust,
+    "exo_pair": _exo,
+    "nca_pair": _nca,
+    "bco_pair": lambda terms: -logsigmoid(terms.beta * terms.signed_log_ratios).sum(1),
+    "sppo_hard": lambda terms: (terms.signed_log_ratios - 0.5 / terms.beta).square().sum(1),
+    "apo_zero": lambda terms: torch.sigmoid(-terms.beta * terms.signed_log_ratios).sum(1),
+    "apo_down": _apo_down,
+    "discopop": _discopop,
+    "udpo": _udpo,
+}

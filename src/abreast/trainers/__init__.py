@@ -1,1 +1,1 @@
-"""For each method, its config and the wiring of data, objectives and the loop."""
+"""TRL's interface. A trainer takes a script's arguments, and builds the model, the loader, the algorithm and the loop."""

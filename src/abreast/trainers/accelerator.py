@@ -1,17 +1,22 @@
 """`trainer.accelerator`: what scripts use of accelerate's, with collectives that accept uneven tensors."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from abreast import ranks
+from abreast.configs.base import Config
+
+# A tensor, or lists, tuples and dicts of tensors. A result has the form of its argument.
+Nested = TypeVar("Nested")
+Model = TypeVar("Model")
 
 
 class Accelerator:
     """Whatever is not defined here (`print`, `main_process_first`, ...) comes from accelerate's `PartialState`."""
 
-    def __init__(self, args: Any, device: torch.device) -> None:
+    def __init__(self, args: Config, device: torch.device) -> None:
         self.state, self.device = args.distributed_state, device
         self.num_processes, self.process_index = ranks.size(), ranks.rank()
         self.is_main_process = self.process_index == 0
@@ -22,39 +27,39 @@ class Accelerator:
             return getattr(self.state, name)
         raise AttributeError(f"abreast's accelerator has no {name!r}. See docs/from-trl.md for what it has.")
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: Nested) -> Nested:
         """Join all ranks' tensors along the first dimension. Lists and dicts of tensors keep their form."""
-        return _each(tensor, lambda part: ranks.gather(part, label="accelerator.gather"))
+        return _map_tensors(tensor, lambda part: ranks.gather(part, label="accelerator.gather"))
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: object, use_gather_object: bool = False) -> Any:
         """Like `gather`, and joins lists of any objects. No row is ever repeated, so none has to be dropped."""
         label = "accelerator.gather_for_metrics"
         # An empty list looks like either kind, so the ranks decide together.
         if any(ranks.gather_objects(use_gather_object or not _all_tensors(input_data), label=label)):
-            held = ranks.gather_objects(input_data, label=label)
-            return [item for part in held for item in (part if isinstance(part, list | tuple) else [part])]
-        return _each(input_data, lambda part: ranks.gather(part, label=label))
+            by_rank = ranks.gather_objects(input_data, label=label)
+            return [item for part in by_rank for item in (part if isinstance(part, list | tuple) else [part])]
+        return _map_tensors(input_data, lambda part: ranks.gather(part, label=label))
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, tensor: Nested, reduction: str = "sum", scale: float = 1.0) -> Nested:
         def reduced(part: torch.Tensor) -> torch.Tensor:
             total = ranks.reduce(part, reduction, label="accelerator.reduce")
             return total if scale == 1 else total * scale
 
-        return _each(tensor, reduced)
+        return _map_tensors(tensor, reduced)
 
-    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+    def pad_across_processes(self, tensor: Nested, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Nested:
         def padded(part: torch.Tensor) -> torch.Tensor:
             shape = list(part.shape)
             shape[dim] = max(ranks.gather_objects(shape[dim], label="accelerator.pad_across_processes")) - shape[dim]
             filler = part.new_full(shape, pad_index)
             return torch.cat([filler, part] if pad_first else [part, filler], dim)
 
-        return _each(tensor, padded)
+        return _map_tensors(tensor, padded)
 
     def wait_for_everyone(self) -> None:
         ranks.gather_objects(None, label="accelerator.wait_for_everyone")
 
-    def unwrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+    def unwrap_model(self, model: Model, *_: object, **__: object) -> Model:
         """Models are never wrapped."""
         return model
 
@@ -62,18 +67,18 @@ class Accelerator:
         return torch.autocast(self.device.type, self._dtype, self.mixed_precision != "no")
 
 
-def _each(data: Any, apply: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _map_tensors(data: object, apply: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(data, Mapping):
         # Sorted, so that ranks that filled a dict in different orders still pair its entries.
-        done = {name: _each(data[name], apply) for name in sorted(data)}
-        return {name: done[name] for name in data}
+        mapped = {name: _map_tensors(data[name], apply) for name in sorted(data)}
+        return {name: mapped[name] for name in data}
     if isinstance(data, list | tuple):
-        parts = [_each(part, apply) for part in data]
+        parts = [_map_tensors(part, apply) for part in data]
         return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
     return apply(torch.as_tensor(data))
 
 
-def _all_tensors(data: Any) -> bool:
+def _all_tensors(data: object) -> bool:
     if isinstance(data, Mapping | list | tuple):
         return all(map(_all_tensors, data.values() if isinstance(data, Mapping) else data))
     return isinstance(data, torch.Tensor)

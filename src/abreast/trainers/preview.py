@@ -2,95 +2,101 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import transformers
+from transformers import PreTrainedModel
 
+from abreast import loader, train
+from abreast.algorithms.interface import Rollouts
+from abreast.callbacks.display import ENDLESS
+from abreast.configs.base import Config
+from abreast.configs.online import OnlineConfig
 from abreast.data import plan
-from abreast.data.preferences import Item
+from abreast.data.preferences import LabeledExample, MarginPair
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Row, Sample
 from abreast.data.source import Record, Stream, open_source
 from abreast.log import logger
-from abreast.loop import feed
-from abreast.loop.schedule import ENDLESS, schedule
 from abreast.model import loading
-from abreast.trainers.online.rollouts import Rollouts
-from abreast.trainers.preference.reward import RewardTrainer
+from abreast.rollout.user_calls import UserFunction
+from abreast.trainers.base import Trainer
+from abreast.trainers.online import OnlineTrainer
+from abreast.trainers.preference import RewardTrainer
+from abreast.trainers.setup import ModelOrName
+
+C = TypeVar("C", bound=Config)
+T = TypeVar("T", bound=Trainer[Any])
 
 
 class Fitting(NamedTuple):
-    """A row's sequences as they are encoded, and what is `kept` of them once they fit the length."""
+    """A row's samples as they are encoded, and what is `kept` of them once they fit the length."""
 
     record: Record
     whole: Row
     kept: Row
 
 
-def on_processes(kind: Any, processes: int) -> Any:
+def on_processes(config_class: type[C], processes: int) -> type[C]:
     """A config whose batch is that of a run on this many processes."""
 
-    class Supposed(kind):
-        def _grown_batch(self) -> int:
-            return super()._grown_batch() * processes
+    def batch_size(config: C) -> int:
+        return config_class._unpinned_batch_size(config) * processes
 
-    return Supposed
-
-
-def without_running(kind: Any, *, hollow: bool) -> Any:
-    """A trainer that never runs its model. A `hollow` one has only the shapes of its weights."""
-
-    class Idle(kind):
-        def _load_model(self, model: Any, options: dict[str, Any]) -> Any:
-            if not hollow or loading.find_file(model, "adapter_config.json", options):
-                return super()._load_model(model, options)
-            return _hollow(model, options, scores=issubclass(kind, RewardTrainer))
-
-        def _place(self) -> None:
-            self._policy = None
-
-        def _precompute(self, *_: Any) -> None: ...
-
-    return Idle
+    return type(config_class.__name__, (config_class,), {"_unpinned_batch_size": batch_size})
 
 
-def _hollow(name: str, options: dict[str, Any], *, scores: bool) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, **options, **{"num_labels": 1} if scores else {})
-    kind = loading.auto_class(name, options, "SequenceClassification" if scores else "CausalLM")
+def without_running(trainer_class: type[T], *, hollow: bool) -> type[T]:
+    """A trainer that never runs its model. A `hollow` one has it on the meta device, with shapes and no weights."""
+
+    def load_model(trainer: T, model: ModelOrName, options: dict[str, object]) -> PreTrainedModel:
+        if not hollow or loading.find_file(model, "adapter_config.json", options):
+            return trainer_class._load_model(trainer, model, options)
+        return _meta_model(str(model), options, classifier=isinstance(trainer, RewardTrainer))
+
+    def skip(trainer: T) -> None: ...
+
+    overrides = {"_load_model": load_model, "_prepare_policy": skip, "_precompute_ref_log_probs": skip}
+    return type(trainer_class.__name__, (trainer_class,), overrides)
+
+
+def _meta_model(name: str, options: dict[str, Any], *, classifier: bool) -> PreTrainedModel:
+    config = transformers.AutoConfig.from_pretrained(name, **options, **({"num_labels": 1} if classifier else {}))
+    model_class = loading.auto_class(name, options, "SequenceClassification" if classifier else "CausalLM")
     dtype = config.dtype if options.get("dtype") else torch.float32
     with torch.device("meta"):
-        return kind.from_config(config, dtype=dtype, trust_remote_code=options["trust_remote_code"])
+        return model_class.from_config(config, dtype=dtype, trust_remote_code=options["trust_remote_code"])
 
 
 class Preview:
-    def __init__(self, trainer: Any, processes: int) -> None:
-        self._trainer, self.processes = trainer, processes
-        self.args, self.model, self.tokenizer = trainer.args, trainer._network, trainer.processing_class
-        self.sizes = self.args.sizes()
-        self._recipe = trainer._recipe(evaluation=False)
-        self._feed = trainer._feed("train_dataset", trainer.train_dataset)
-        seed = self.args.order_seed if trainer._shuffles() else None
-        self._order = feed.Order(self.sizes.items, seed, self.args.dataloader_drop_last)
-        self._method = trainer._method(trainer._policy and trainer._engine(), self.sizes)
-        batches = (self._feed.batch(self._order, 0, number) for number in itertools.count())
-        self._batch = batch.items if (batch := next(one for one in batches if not (one and one.skipped))) else []
+    """Only a trainer that generates has its model ready to run."""
+
+    def __init__(self, trainer: Trainer[Any], processes: int) -> None:
+        self._trainer, self._online = trainer, trainer if isinstance(trainer, OnlineTrainer) else None
+        self.args, self.model, self.tokenizer = trainer.args, trainer._trained_model, trainer.processing_class
+        self.processes, self.sizes, self.generates = processes, self.args.sizes(), self._online is not None
         self.skipped: list[str] = []  # the faults of the bad rows that `fittings` has met
-        self.generates = hasattr(trainer, "reward_func_names")
+        self._preprocessor = trainer._create_preprocessor(evaluation=False)
+        self._loader = trainer._loader("train_dataset", trainer.train_dataset)
+        self._order = trainer._order(self._loader, self.sizes)
+        batches = (self._loader.batch(self._order, 0, index) for index in itertools.count())
+        first = next(batch for batch in batches if not (batch and batch.skipped))
+        self._first_batch = first.items if first else []
 
     @property
     def max_length(self) -> int | None:
-        return getattr(self._recipe, "max_length", None)
+        return getattr(self._preprocessor, "max_length", None)
 
     @property
     def longest_completion(self) -> int:
-        return self._method.collector.sampling.max_new_tokens if self.generates else 0
+        return self._online._sampling_params().max_new_tokens if self._online else 0
 
     def steps(self) -> tuple[int | None, int | None]:
         """In all, and in an epoch. A stream may have no known end."""
-        length = schedule(self.args, self._feed, self._order, self._method)
-        return None if length.steps == ENDLESS else length.steps, length.steps_per_epoch
+        schedule = train.plan_schedule(self.args, self._loader, self._order, self._trainer._algorithm, self.sizes.step)
+        return None if schedule.steps == ENDLESS else schedule.steps, schedule.steps_per_epoch
 
     def fittings(self, most: int) -> list[Fitting]:
         """All rows, or `most` that are evenly spread, or a stream's first."""
@@ -107,41 +113,51 @@ class Preview:
 
     def first_update(self) -> tuple[list[Row], list[list[plan.Unit]]]:
         """Its rows, and each rank's units. Completions count as if they were as long as they may be."""
-        rows = [row for item in self._batch for row in self._rows(item)][: self.sizes.step]
+        rows = [row for item in self._first_batch for row in self._training_rows(item)][: self.sizes.step]
         rows = rows[: math.ceil(len(rows) / getattr(self.args, "updates_per_epoch", 1))]
-        limit, policy = self.args.limit(), self._trainer._policy
+        limit, policy = self.args.limit(), self._online._policy if self._online else None
         share = policy.shares_prefixes if policy else True
         units = plan.cut(rows, limit, share=share)
         if len(units) < self.processes and not (self.args.full_determinism or (policy and policy.dropout)):
             units = plan.spread(units, rows, limit, self.processes, share=share)
-        return rows, [[units[number] for number in hand] for hand in plan.deal(units, self.processes)]
+        return rows, [[units[index] for index in assigned] for assigned in plan.deal(units, self.processes)]
 
-    def rollouts(self, prompts: int) -> tuple[Rollouts, torch.Tensor]:
-        """What the first step would sample for its first prompts, and each completion's total reward."""
-        return self._method._collect(self._batch[:prompts], evaluation=False)[:2]
+    def rollouts(self, prompts: int) -> Rollouts:
+        """What the first step would sample for its first prompts."""
+        assert self._online
+        return self._online._create_collector().collect(
+            self._first_batch[:prompts], self._trainer.state, evaluation=False
+        )
 
-    def reward_functions(self) -> dict[str, Any]:
-        return dict(zip(self._trainer.reward_func_names, self._trainer._judges.functions, strict=True))
+    def reward_functions(self) -> dict[str, UserFunction]:
+        assert self._online
+        return dict(zip(self._online.reward_func_names, self._online._rewards.functions, strict=True))
 
     def _fit(self, record: Record) -> Fitting | None:
-        encoded = feed.encode("train_dataset", self._recipe, record, skip=self.args.skip_bad_rows)
-        if isinstance(encoded, feed.Skipped):
+        encoded = loader.encode_record("train_dataset", self._preprocessor, record, skip=self.args.skip_bad_rows)
+        if isinstance(encoded, loader.Skipped):
             self.skipped.append(encoded.fault)
             return None
-        items = self._recipe.finish([record], [encoded], "")
-        return Fitting(record, self._sequences(encoded), tuple(one for item in items for one in self._sequences(item)))
+        items = self._preprocessor.finish([record], [encoded], "")
+        return Fitting(record, _own_samples(encoded), tuple(sample for item in items for sample in _own_samples(item)))
 
-    def _sequences(self, item: Any) -> Row:
-        """Of what any recipe makes of a row, the sequences that are the row's own."""
-        if isinstance(item, Prompt | np.ndarray):
-            tokens = item.tokens if isinstance(item, Prompt) else item
-            return (Sample.of(tokens, np.zeros(len(tokens), bool)),)
-        if isinstance(item, Item):
-            return item.sequences[:1] if self._recipe.regroups else item.sequences  # KTO adds a stranger's answer
-        return item[0] if item and isinstance(item[0], tuple) else item  # and has labels beside its sequences
-
-    def _rows(self, item: Any) -> list[Row]:
-        if not isinstance(item, Prompt):
-            return [self._sequences(item)]
+    def _training_rows(self, item: object) -> list[Row]:
+        if not (isinstance(item, Prompt) and isinstance(self.args, OnlineConfig)):
+            return [_own_samples(item)]
         tokens = np.concatenate([item.tokens, np.zeros(self.longest_completion, np.int32)])
         return [(Sample.of(tokens, np.arange(len(tokens)) >= len(item.tokens)),)] * self.args.num_generations
+
+
+def _own_samples(item: object) -> Row:
+    """Of what any preprocessor makes of a row, the samples that are the row's own."""
+    match item:
+        case Prompt(tokens=tokens) | (np.ndarray() as tokens):
+            return (Sample.of(tokens, np.zeros(len(tokens), bool)),)
+        case LabeledExample():
+            return item.samples[:1]  # the second has another row's answer
+        case MarginPair():
+            return item.samples
+        case (tuple() as samples, _):  # KTO's samples, with their labels
+            return samples
+    assert isinstance(item, tuple)
+    return item

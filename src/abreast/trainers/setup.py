@@ -1,4 +1,4 @@
-"""From a trainer's arguments to a model that is the same on every rank."""
+"""From a trainer's arguments to its config, tokenizer, policy and reference; and refusing those that cannot work."""
 
 import dataclasses
 import functools
@@ -6,34 +6,40 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from abreast.configs.base import Config
+from abreast.configs.base import Config, ReferenceConfig
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model import blocks, loading
 from abreast.model.network import Network
 from abreast.ranks import world
-from abreast.ranks.collectives import copy_from_first, gather_objects
-from abreast.ranks.together import require_same
-from abreast.trainers import experts
 
 N = TypeVar("N", bound=Network)
-_FAST_PATHS = {"flat": "packed tokens", "lean": "fused blocks", "head": "the tiled head"}
+C = TypeVar("C", bound=Config)
+ModelOrName = PreTrainedModel | str | os.PathLike[str]
+
+# TRL's own hooks, besides those of transformers' Trainer.
+_TRL_HOOKS = ("_compute_loss", "_generate_and_score_completions", "_calculate_rewards", "_generate", "_prepare_dataset")
 
 
-def config_for(kind: type[Config], args: Any, model: Any) -> Any:
-    """The trainer's own kind of config."""
+def resolve_config(config_class: type[C], args: object, model: ModelOrName) -> C:
+    """The trainer's own kind of config, from none, from plain `TrainingArguments`, or checked as it is."""
     if args is None:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.config.name_or_path
-        return kind(f"{name.rstrip('/').split('/')[-1]}-{kind.__name__.removesuffix('Config')}")
+        return config_class(f"{name.rstrip('/').split('/')[-1]}-{config_class.__name__.removesuffix('Config')}")
     if type(args) is transformers.TrainingArguments:
-        return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init})
-    if not isinstance(args, kind):
-        raise InputError(f"args is a {type(args).__module__}.{type(args).__name__}. Pass abreast's {kind.__name__}.")
+        return config_class(
+            **{field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
+        )
+    if not isinstance(args, config_class):
+        given = f"{type(args).__module__}.{type(args).__name__}"
+        raise InputError(f"args is a {given}. Pass abreast's {config_class.__name__}.")
     args.validate()
     return args
 
@@ -54,107 +60,137 @@ def start_logging(args: Config) -> None:
         logger.info("use_reentrant=True has no effect: checkpointing is never reentrant, and gives the same gradients.")
 
 
-def device_of(args: Config) -> torch.device:
-    return torch.device("cpu") if args.use_cpu else torch.empty(0, device=args.device).device
+def adapt_tokenizer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: Config, *, adds_adapter: bool
+) -> None:
+    """Apply those of `chat_template_path`, `eos_token` and `pad_token` that the config has, to the model too."""
+    path = getattr(args, "chat_template_path", None)
+    if path and path.endswith((".jinja", ".j2")):
+        if not Path(path).is_file():
+            raise InputError(f"chat_template_path: there is no file {path}.")
+        tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
+    elif path:
+        _borrow_template(model, tokenizer, path, with_adapter=adds_adapter or loading.has_adapter(model))
+    for name in ("eos_token", "pad_token"):
+        if (token := getattr(args, name, None)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise InputError(f"{name}={token!r} is not in the tokenizer's vocabulary. Choose a token that is.")
+            setattr(tokenizer, name, token)
+    loading.stop_tokens(model, tokenizer.eos_token_id)
 
 
-def align(model: Any, args: Config) -> None:
-    """Place the model, and give it rank 0's weights."""
-    loading.place(model, device_of(args))
-    require_same_model(model)
-    copy_from_first([*model.parameters(), *model.buffers()], label="copy rank 0's weights")
+def _borrow_template(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, *, with_adapter: bool
+) -> None:
+    source, vocabulary = transformers.AutoTokenizer.from_pretrained(name), tokenizer.get_vocab()
+    missing = [token for token in source.added_tokens_decoder.values() if token.content not in vocabulary]
+    if missing and with_adapter:
+        raise InputError(
+            f"chat_template_path={name!r} brings new tokens, such as {missing[0].content!r}, whose embeddings "
+            "an adapter would not train. Add them to the model first, or train without peft_config."
+        )
+    tokenizer.add_tokens(missing)
+    tokenizer.chat_template, tokenizer.eos_token = source.get_chat_template(), source.eos_token
+    if len(tokenizer) > loading.vocabulary(model):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
 
 
-def require_same_model(model: Any) -> None:
-    weights = {name: (list(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()}
-    require_same("compare the models", weights, "Give every rank the same model.")
-
-
-def make_network(model: Any, args: Config, serve: Callable[[Any], N]) -> N:
-    """Make the model ready to train. `serve` places it, and finds out how to run it."""
+def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrainedModel], N]) -> N:
+    """Make the model ready to train. `probe` places it, and finds the fastest way to run it."""
     loading.widen_trained_weights(model)
     dropout = loading.has_dropout(model)
     if dropout and getattr(args, "disable_dropout", False):
         logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
         dropout = False
-    recompute = args.activation_checkpointing or any(
-        getattr(m, "gradient_checkpointing", False) for m in model.modules()
-    )
+
+    recompute = args.activation_checkpointing
     for module in model.modules():
         if getattr(module, "gradient_checkpointing", False):
-            module.gradient_checkpointing = False  # ours takes its place
+            recompute, vars(module)["gradient_checkpointing"] = True, False  # ours takes the place of the model's
     if (recompute or args.torch_compile) and not blocks.of(model):
         raise InputError("This model names no blocks to wrap. Set activation_checkpointing and torch_compile to False.")
     compiler = functools.partial(
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
     return dataclasses.replace(
-        agree_on_path(serve(model)),
+        probe(model),
         dropout=dropout,
-        routed=bool(experts.coefficient(model, args.router_aux_loss_coef)),
+        routed=bool(router_coef(model, args)),
         recompute_every=args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1) if recompute else 0,
         compiler=compiler if args.torch_compile else None,
     )
 
 
-def agree_on_path(network: N) -> N:
-    """The fastest way to run the model that passed the probe on every rank's hardware. The plan depends on it."""
-    head = getattr(network, "head", None)
-    passed = {"flat": network.packed, "lean": network.fused, "head": bool(head and head.linear)}
-    ranks = gather_objects(passed, label="agree on the model's path")
-    for rank, theirs in enumerate(ranks):
-        if lost := [_FAST_PATHS[name] for name in passed if passed[name] and not theirs[name]]:
-            logger.warning(f"Rank {rank} cannot use {' or '.join(lost)}, so no rank does. See that rank's device.")
-            passed = {name: passed[name] and theirs[name] for name in passed}
-    network = dataclasses.replace(network, packed=passed["flat"], fused=passed["lean"])
-    if head and not passed["head"]:
-        whole_logits: dict[str, Any] = {"head": dataclasses.replace(head, linear=None, scale=1.0, softcap=None)}
-        return dataclasses.replace(network, **whole_logits)
-    return network
+def router_coef(model: PreTrainedModel, args: Config) -> float:
+    """The weight of the experts' load-balancing loss. It is 0 for a model without routers."""
+    config, coef = model.config.get_text_config(), args.router_aux_loss_coef
+    if hasattr(config, "output_router_logits") and hasattr(config, "num_experts_per_tok"):
+        return getattr(config, "router_aux_loss_coef", 0.0) if coef is None else coef
+    if coef:
+        raise InputError(f"router_aux_loss_coef={coef} is refused: this model has no routers that report their logits.")
+    return 0.0
+
+
+def match_reference(reference: PreTrainedModel, model: PreTrainedModel, args: Config) -> None:
+    """Check a user's `ref_model` against the model, and give it the model's dtypes."""
+    if reference is model:
+        raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
+    if loading.vocabulary(reference) != loading.vocabulary(model):
+        raise InputError("ref_model has another vocabulary than the model. Pass one with the same tokenizer.")
+    weights = dict(reference.named_parameters())
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    # Or the two would round differently, and the first KL would not be 0.
+    loading.widen(reference, [weight for name, weight in weights.items() if name in trained])
+    if isinstance(args, ReferenceConfig) and args.sync_ref_model and not trained <= weights.keys():
+        raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
 
 
 @contextmanager
-def deterministic_kernels(wanted: bool) -> Iterator[None]:
-    if not wanted or torch.are_deterministic_algorithms_enabled():
+def deterministic_kernels(enabled: bool) -> Iterator[None]:
+    if not enabled or torch.are_deterministic_algorithms_enabled():
         yield
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    settings: Any = torch.utils.deterministic
-    filled = settings.fill_uninitialized_memory
+    settings = torch.utils.deterministic
+    fills = settings.fill_uninitialized_memory  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(True)
-    settings.fill_uninitialized_memory = False  # a pass over every new tensor, and nothing reads one unwritten
+    # Filling is a pass over every new tensor, and nothing reads one that is unwritten.
+    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-        settings.fill_uninitialized_memory = filled
+        settings.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
 
-def refuse_overrides(trainer: type, base: type) -> None:
+def refuse_overrides(trainer_class: type, base: type) -> None:
     """A subclass's hook into transformers' loop would never be called."""
-    hooks = {
-        *dir(transformers.Trainer),
-        "_compute_loss",
-        "_generate_and_score_completions",
-        "_calculate_rewards",
-        "_generate",
-        "_prepare_dataset",
-    }
-    own = [kind for kind in trainer.__mro__ if not kind.__module__.startswith("abreast.") and kind is not object]
-    for kind in own:
-        for name, value in vars(kind).items():
+    hooks = {*dir(transformers.Trainer), *_TRL_HOOKS}
+    for subclass in trainer_class.__mro__:
+        if subclass.__module__.startswith("abreast.") or subclass is object:
+            continue
+        for name, value in vars(subclass).items():
             if name in hooks and callable(value) and not hasattr(base, name):
                 raise InputError(
-                    f"{kind.__name__}.{name} is refused: abreast has a loop of its own, which would never call it. "
-                    "Use a callback, a reward function or rollout_func."
+                    f"{subclass.__name__}.{name} is refused: abreast has a loop of its own, which would never call it. "
+                    "Use loss_fn, a callback, a reward function or rollout_func. See docs/extending.md."
                 )
 
 
-def refuse_collating(data_collator: Any, **logit_users: Any) -> None:
+def refuse_collating(data_collator: object, **users_of_logits: object) -> None:
     refuse_arguments("rows are never padded, so there is nothing to collate", data_collator=data_collator)
-    refuse_arguments("outputs never exist whole. Compute other figures in a callback's on_evaluate", **logit_users)
+    refuse_arguments(
+        "outputs never exist whole. Use loss_fn, or compute other metrics in a callback's on_evaluate",
+        **users_of_logits,
+    )
 
 
-def refuse_arguments(reason: str, **arguments: Any) -> None:
+def refuse_arguments(reason: str, **arguments: object) -> None:
     if given := [name for name, value in arguments.items() if value is not None and value != []]:
         raise InputError(f"{' and '.join(given)} is refused: {reason}.")
+
+
+def require_callable(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} is a {type(function).__name__}. Pass a function. See docs/extending.md.")

@@ -1,0 +1,131 @@
+"""The step that GRPO and RLOO share: sample groups of completions, compare each with its group, and train on them."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from abreast.algorithms.interface import (
+    Algorithm,
+    Context,
+    MicroBatch,
+    Result,
+    Role,
+    Rollouts,
+    Update,
+    as_rows,
+)
+from abreast.configs.online import PolicyGradientConfig
+from abreast.data.prompts import Prompt
+from abreast.data.sample import Sample
+from abreast.metrics import Mean
+from abreast.model.policy import Outputs
+from abreast.objectives import PolicyTokens
+from abreast.objectives.importance import ImportanceWeights
+
+
+@dataclass
+class GroupState:
+    """The generation batch, while steps on it remain."""
+
+    samples: list[Sample] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+
+
+class GroupAlgorithm(Algorithm[Prompt]):
+    """A generation batch is cut into steps of the global batch size, and gone through `num_iterations` times."""
+
+    args: PolicyGradientConfig
+    state: GroupState
+    advantages_need_log_probs = False
+
+    @abstractmethod
+    def advantages(self, rollouts: Rollouts, samples: list[Sample], context: Context) -> tuple[Tensor, Tensor]:
+        """[group, completion]: the advantages, and the standard deviation of the rewards behind each."""
+
+    @abstractmethod
+    def update(self, samples: list[Sample], advantages: Tensor, context: Context) -> Update:
+        """The update on one step's samples."""
+
+    def steps_per_batch(self, num_items: int, global_batch_size: int) -> int:
+        return math.ceil(num_items * self.args.num_generations / global_batch_size) * self.args.num_iterations
+
+    def step(self, prompts: list[Prompt], context: Context) -> Result:
+        steps = self.steps_per_batch(len(prompts), context.global_batch_size) if context.training else 1
+        if context.step_in_batch == 0:
+            result = self._first_step(prompts, context, reused=steps > 1)
+        else:
+            parts = _parts(len(self.state.samples), context)
+            part = parts[context.step_in_batch % len(parts)]
+            update = self.update(self.state.samples[part], torch.tensor(self.state.advantages[part]), context)
+            result = replace(context.update(update), new_tokens=0)
+        if context.step_in_batch == steps - 1:
+            self.state.samples, self.state.advantages = [], []
+        return result
+
+    def _first_step(self, prompts: list[Prompt], context: Context, *, reused: bool) -> Result:
+        rollouts = context.rollout(prompts)
+
+        # Log-probs are taken now, before the policy or the reference moves.
+        samples, parts = list(rollouts.samples), _parts(len(rollouts.samples), context)
+        for part in parts:
+            if reused or self.advantages_need_log_probs:
+                samples[part] = _with_log_probs(samples[part], "old_log_probs", "policy", context)
+            if self.args.needs_reference:
+                samples[part] = _with_log_probs(samples[part], "ref_log_probs", "reference", context)
+
+        advantages, std = self.advantages(rollouts, samples, context)
+        context.log_advantages(advantages)
+        self.state.samples = [_without_entropy(sample) for sample in samples]
+        self.state.advantages = advantages.flatten().tolist()
+
+        update = self.update(samples[parts[0]], torch.tensor(self.state.advantages[parts[0]]), context)
+        metrics = {**rollouts.metrics, "frac_reward_zero_std": Mean.of((std < 1e-8).double()), **update.metrics}
+        result = context.update(replace(update, metrics=metrics))
+        return replace(result, tokens=result.tokens if reused else rollouts.num_tokens, new_tokens=rollouts.num_tokens)
+
+
+def policy_tokens(batch: MicroBatch, outputs: Outputs, advantages: Tensor) -> PolicyTokens:
+    """`advantages` has one for each row of the update."""
+    return PolicyTokens(
+        log_probs=outputs.log_probs,
+        entropy=outputs.entropy,
+        sequence_index=batch.sequence_index,
+        lengths=batch.lengths,
+        advantages=batch.per_row(advantages)[batch.sequence_index],
+        old_log_probs=batch.per_token("old_log_probs") if batch.has("old_log_probs") else outputs.log_probs.detach(),
+        ref_log_probs=batch.per_token("ref_log_probs") if batch.has("ref_log_probs") else None,
+    )
+
+
+def importance_weights(
+    batch: MicroBatch, old_log_probs: Tensor, args: PolicyGradientConfig
+) -> ImportanceWeights | None:
+    """None unless the samples come from a vLLM server, with its log-probs, and the correction is on."""
+    correction = args.correction()
+    if correction is None or not batch.has("sampler_log_probs"):
+        return None
+    return correction.weights(
+        old_log_probs, batch.per_token("sampler_log_probs"), batch.sequence_index, len(batch.samples)
+    )
+
+
+def zero_advantage_rows(advantages: Tensor) -> list[int]:
+    return (advantages == 0).nonzero().flatten().tolist()
+
+
+def _parts(num_samples: int, context: Context) -> list[slice]:
+    size = context.global_batch_size if context.training else num_samples
+    return [slice(start, start + size) for start in range(0, num_samples, size)]
+
+
+def _with_log_probs(samples: list[Sample], name: str, model: Role, context: Context) -> list[Sample]:
+    log_probs = context.log_probs(as_rows(samples), model)
+    return [sample.with_values(**{name: values}) for sample, values in zip(samples, log_probs, strict=True)]
+
+
+def _without_entropy(sample: Sample) -> Sample:
+    """The sampler's entropy is the policy's only until the first update."""
+    return replace(sample, per_token={name: values for name, values in sample.per_token.items() if name != "entropy"})

@@ -1,0 +1,226 @@
+"""The context that algorithms run in. It turns each of their calls into local work and one exchange between ranks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast import guard
+from abreast.algorithms.interface import Loss, MicroBatch, Result, Role, Rollouts, Update, concatenate
+from abreast.callbacks.dispatcher import Callbacks
+from abreast.collector import Collector
+from abreast.configs.base import Config
+from abreast.data.keys import key, seeded
+from abreast.data.plan import Limit
+from abreast.data.prompts import Prompt
+from abreast.data.sample import Row, Sample, count_tokens
+from abreast.errors import InputError
+from abreast.metrics import Mean, Metrics, Sum, combine
+from abreast.model import head
+from abreast.model.policy import Outputs, Policy
+from abreast.model.reference import Reference
+from abreast.objectives.importance import gap_metrics
+from abreast.parallel.engine import Engine
+from abreast.ranks import world
+from abreast.ranks.sync import run_on_all_ranks
+
+T = TypeVar("T")
+LossFunction = Callable[[MicroBatch, Outputs], Loss]
+
+
+class _Term(Sum):
+    """A micro-batch's part of a loss."""
+
+
+@dataclass(frozen=True)
+class DistributedContext:
+    """Implements `Context`, whose docstrings say what each call does."""
+
+    args: Config
+    engine: Engine
+    callbacks: Callbacks
+    global_batch_size: int
+    limit: Limit  # of a micro-batch without gradients
+    router_coef: float
+    reference: Reference | None = None
+    precomputed_ref_log_probs: Mapping[Sample, np.ndarray] = field(default_factory=dict)
+    collector: Collector | None = None
+    # Applies the gradient, and returns the metrics to log. None in evaluation.
+    optimizer_step: Callable[[Update, Metrics], Metrics] | None = None
+    step_in_batch: int = 0
+
+    @property
+    def training(self) -> bool:
+        return self.optimizer_step is not None
+
+    @property
+    def step(self) -> int:
+        return self.callbacks.state.global_step
+
+    def update(self, update: Update) -> Result:
+        rows, skipped = update.rows, self._rows_to_skip(update)
+        skipped_metrics = self._measure_skipped(update, skipped)
+        loss = self._with_router_loss(update) if self.router_coef else update.loss
+        # The gap to the sampler is taken under the weights that sampled: from the old log-probs, or else from this pass.
+        samples = [sample for row in rows for sample in row]
+        has_old = bool(samples) and all("old_log_probs" in sample.per_token for sample in samples)
+        gap = _sampling_gap(samples, torch.from_numpy(concatenate(samples, "old_log_probs"))) if has_old else {}
+
+        def compute(indices: tuple[int, ...], outputs: Outputs) -> tuple[Tensor, Metrics]:
+            batch = self._micro_batch(rows, indices)
+            with guard.watch("the loss function"):
+                part = _require_loss(loss(batch, outputs))
+            terms = {name: _Term(term.detach()) for name, term in {"loss": part.value, **part.terms}.items()}
+            batch_gap = {} if has_old else _sampling_gap(batch.samples, outputs.log_probs)
+            return part.value, {**terms, **part.metrics, **batch_gap}
+
+        if self.optimizer_step:
+            merged = self.engine.forward_backward(rows, compute, step=self.step, skip=frozenset(skipped))
+            metrics = combine([_terms_as_means(merged, 1), skipped_metrics, update.metrics, gap])
+            metrics = self.optimizer_step(update, metrics)
+        else:
+            parts = self.engine.forward("evaluate the loss", rows, lambda *batch: compute(*batch)[1], limit=self.limit)
+            weight = len(rows) if update.denominator is None else update.denominator
+            metrics = combine([_terms_as_means(combine(parts), weight), update.metrics, gap])
+        tokens = count_tokens(rows)
+        return Result(metrics, len(rows), tokens, tokens)
+
+    def log_probs(self, rows: list[Row], model: Role = "policy") -> list[np.ndarray]:
+        if model == "policy" or not self.precomputed_ref_log_probs:
+            return self.forward(rows, lambda _, outputs: outputs.log_probs, model)
+        try:
+            return [self.precomputed_ref_log_probs[sample] for row in rows for sample in row]
+        except KeyError:
+            raise InputError(
+                "With precompute_ref_log_probs, the reference is gone. Give this data set to the trainer."
+            ) from None
+
+    def forward(
+        self, rows: list[Row], read: Callable[[MicroBatch, Outputs], Tensor], model: Role = "policy"
+    ) -> list[np.ndarray]:
+        def split(indices: tuple[int, ...], outputs: Outputs) -> dict[int, list[Tensor]]:
+            batch = self._micro_batch(rows, indices)
+            pieces = iter(read(batch, outputs).split([len(sample.targets) for sample in batch.samples], -1))
+            return {index: [next(pieces) for _ in rows[index]] for index in indices}
+
+        if model not in ("policy", "reference"):
+            raise InputError(f"model={model!r} is refused. Use 'policy' or 'reference'.")
+        network = self._reference_policy() if model == "reference" else None
+        parts = self.engine.forward(f"run the {model}", rows, split, limit=self.limit, network=network)
+        by_row = {index: arrays for part in parts for index, arrays in part.items()}
+        # A row without a trained token is in no micro-batch.
+        empty = np.zeros(0, np.float32)
+        return [np.asarray(array) for index, row in enumerate(rows) for array in by_row.get(index, [empty] * len(row))]
+
+    def reference_kl(self, batch: MicroBatch, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        policy, reference = self.engine.policy, self._reference_policy()
+        assert isinstance(policy, Policy)
+        with reference.running(learn=False):
+            ref_outputs = reference.score(batch.samples)
+            kl = head.divergence(
+                (policy.head, reference.head), (outputs.hidden, ref_outputs.hidden), reference.temperature
+            )
+        return ref_outputs.log_probs, kl
+
+    def rollout(self, prompts: list[Prompt]) -> Rollouts:
+        return self._require_collector().collect(prompts, self.callbacks.state, evaluation=not self.training)
+
+    def log_advantages(self, advantages: Tensor) -> None:
+        self._require_collector().completion_log.record_advantages(advantages, evaluation=not self.training)
+
+    def run_once(self, name: str, function: Callable[[], T]) -> T:
+        def work() -> list[T]:
+            if world.rank():
+                return []
+            with seeded(key(self.args.seed, name, self.step), self.engine.device), guard.watch(name):
+                return [function()]
+
+        return run_on_all_ranks(f"share the result of {name}", work)[0][0]
+
+    def _micro_batch(self, rows: list[Row], indices: tuple[int, ...]) -> MicroBatch:
+        return MicroBatch([rows[index] for index in indices], indices, self.engine.device)
+
+    def _reference_policy(self) -> Policy:
+        if self.reference is None:
+            raise InputError("The algorithm asks for the reference model, but the trainer keeps none.")
+        return self.reference.policy
+
+    def _require_collector(self) -> Collector:
+        if self.collector is None:
+            raise InputError("The algorithm asks for rollouts, which only an OnlineTrainer makes.")
+        return self.collector
+
+    def _rows_to_skip(self, update: Update) -> list[int]:
+        # Dropout is keyed by the plan, which would change, and the routers' loss counts every token.
+        if not self.training or self.engine.policy.dropout or self.router_coef:
+            return []
+        trained = {index for index, row in enumerate(update.rows) if any(len(sample.targets) for sample in row)}
+        skipped = sorted(trained.intersection(update.zero_gradient))
+        if skipped and len(skipped) == len(trained):
+            # The optimizer still steps, and a pass over one row shows which weights it has a gradient for.
+            skipped.remove(min(skipped, key=lambda index: count_tokens([update.rows[index]])))
+        return skipped
+
+    def _measure_skipped(self, update: Update, skipped: list[int]) -> Metrics:
+        """The metrics of rows that the backward pass leaves out."""
+        if not skipped:
+            return {}
+        batch = MicroBatch([update.rows[index] for index in skipped], tuple(skipped), torch.device("cpu"))
+        if batch.has("entropy"):
+            # The sampler's entropy is still the policy's, and the ratio is 1. So no pass is needed.
+            entropy = batch.per_token("entropy")
+            log_probs = batch.per_token("old_log_probs") if batch.has("old_log_probs") else torch.zeros_like(entropy)
+            return dict(update.loss(batch, Outputs.of(log_probs, entropy)).metrics)
+
+        def read(indices: tuple[int, ...], outputs: Outputs) -> Metrics:
+            part = self._micro_batch(update.rows, tuple(skipped[index] for index in indices))
+            return dict(update.loss(part, outputs).metrics)
+
+        return combine(self.engine.forward("measure the zero-advantage rows", batch.rows, read, limit=self.limit))
+
+    def _with_router_loss(self, update: Update) -> LossFunction:
+        """Add the experts' load-balancing loss. It depends on how often the whole batch picks each expert."""
+
+        def count_choices(_: tuple[int, ...], outputs: Outputs) -> tuple[Tensor, int]:
+            assert outputs.routing
+            return outputs.routing.choices, outputs.routing.decisions
+
+        counts = self.engine.forward("count the routers' choices", update.rows, count_choices, limit=self.limit)
+        choices = torch.as_tensor(sum(choices for choices, _ in counts))
+        decisions = sum(decisions for _, decisions in counts)  # tokens times layers
+
+        def loss(batch: MicroBatch, outputs: Outputs) -> Loss:
+            assert outputs.routing
+            part = _require_loss(update.loss(batch, outputs))
+            frequencies = choices.to(batch.device, non_blocking=True) / decisions
+            aux_loss = len(choices) * (frequencies * outputs.routing.probabilities / decisions).sum()
+            return Loss(part.value + self.router_coef * aux_loss, part.metrics, {**part.terms, "aux_loss": aux_loss})
+
+        return loss
+
+
+def _require_loss(loss: object) -> Loss:
+    if not (isinstance(loss, Loss) and isinstance(loss.value, Tensor) and loss.value.ndim == 0):
+        raise InputError("An update's loss function must return a Loss whose value is a scalar tensor.")
+    return loss
+
+
+def _terms_as_means(metrics: Metrics, weight: float) -> Metrics:
+    """Once its parts are added up, a loss becomes one entry of a mean over updates."""
+    return {
+        name: Mean(metric.total * weight, weight) if isinstance(metric, _Term) else metric
+        for name, metric in metrics.items()
+    }
+
+
+def _sampling_gap(samples: list[Sample], log_probs: Tensor) -> Metrics:
+    if not any("sampler_log_probs" in sample.per_token for sample in samples):
+        return {}
+    sampled = [
+        sample.per_token.get("sampler_log_probs", np.full(len(sample.targets), np.nan, np.float32))
+        for sample in samples
+    ]
+    return gap_metrics(log_probs, np.concatenate(sampled))

@@ -1,0 +1,423 @@
+"""What all trainers share: the methods of `transformers.Trainer` that scripts call, on top of `train.py`."""
+
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+import numpy as np
+import torch
+import transformers
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, trainer_pt_utils
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.trainer_utils import TrainOutput
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from abreast import guard, timing, train
+from abreast.algorithms.interface import Algorithm, Item
+from abreast.callbacks.dispatcher import Callbacks
+from abreast.callbacks.display import Display
+from abreast.callbacks.metrics_log import MetricsLog
+from abreast.checkpoint import Checkpointer, lock_output_dir, require_same_model_setup, require_same_optimizer
+from abreast.collector import Collector
+from abreast.configs import options
+from abreast.configs.base import Config, Sizes
+from abreast.context import DistributedContext
+from abreast.data.sample import Sample
+from abreast.errors import InputError
+from abreast.loader import DataLoader, Order, Preprocessor, create_loader
+from abreast.log import logger
+from abreast.metrics import report
+from abreast.model import loading, probe, weights
+from abreast.model.network import Network
+from abreast.model.policy import Policy
+from abreast.model.reference import Reference
+from abreast.parallel import create_engine
+from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, create_scheduler
+from abreast.parallel.tensors import full_tensor
+from abreast.ranks import interrupts
+from abreast.ranks.sync import require_same, run_on_all_ranks
+from abreast.trainers import setup
+from abreast.trainers.accelerator import Accelerator
+from abreast.trainers.setup import ModelOrName
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+Dataset = Iterable[Mapping[str, object]] | torch.utils.data.Dataset[Mapping[str, object]]
+EvalDataset = Dataset | Mapping[str, Dataset]
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
+OptimizerClassAndKwargs = tuple[type[Optimizer], dict[str, object]]
+Checkpoint = bool | str | os.PathLike[str] | None
+
+
+class Trainer(ABC, Generic[Item]):
+    """A subclass says how rows become items, and which algorithm trains on those."""
+
+    config_class: ClassVar[type[Config]]
+
+    def __init__(
+        self,
+        model: ModelOrName,
+        args: Config | None,
+        train_dataset: Dataset | None,
+        eval_dataset: EvalDataset | None,
+        processing_class: PreTrainedTokenizerBase | None,
+        callbacks: list[TrainerCallback] | None,
+        optimizers: Optimizers,
+        quantization_config: QuantizationConfigMixin | None,
+        peft_config: "PeftConfig | None",
+        *,
+        ref_model: ModelOrName | None = None,
+        optimizer_cls_and_kwargs: OptimizerClassAndKwargs | None = None,
+    ) -> None:
+        setup.refuse_overrides(type(self), Trainer)
+        self.args = args = setup.resolve_config(self.config_class, args, model)
+        guard.install(output_dir=args.output_dir, timeout=args.ddp_timeout)
+        setup.start_logging(args)
+        self._original_settings = options.shaping(args)
+        self._require_same_config("compare the configs")
+        if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
+            raise InputError("optimizers and optimizer_cls_and_kwargs both give the optimizer. Pass only one.")
+        if eval_dataset is None and args.eval_strategy != "no":
+            raise InputError("eval_strategy asks for evaluation, but eval_dataset is missing. Pass one.")
+        if not args.needs_reference:
+            setup.refuse_arguments("this method has no reference", ref_model=ref_model)
+
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.optimizer, self.lr_scheduler = optimizers
+        self._optimizer_cls_and_kwargs, self._ref_model = optimizer_cls_and_kwargs, ref_model
+        self._default_scheduler: LRScheduler | None = None
+        self._reference: Reference | None = None
+        self._precomputed_ref_log_probs: dict[Sample, np.ndarray] = {}
+        self._loaders: dict[str, tuple[Dataset, DataLoader[Item]]] = {}
+        self._sizes: Sizes | None = None  # a resumed run keeps its own
+
+        transformers.set_seed(args.seed)
+        self._engine = create_engine(args)
+        self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
+        quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
+        self.model = self._load_model(model, self._load_options | quantization | self._engine.load_options(model))
+        self.processing_class = loading.load_tokenizer(processing_class, model, self._trained_model, self._load_options)
+        self.accelerator = Accelerator(args, self._engine.device)
+
+        self._display, self._metrics_log = Display(lambda: self._callbacks.stopwatch.latest), MetricsLog(args)
+        trackers = get_reporting_integration_callbacks(args.report_to)
+        listeners = [DefaultFlowCallback, *trackers, *(callbacks or ()), self._metrics_log, self._display]
+        self.callback_handler = CallbackHandler(listeners, self.model, self.processing_class, *optimizers)
+        self._callbacks = Callbacks(self.callback_handler, args)
+
+        self._configure(adds_adapter=peft_config is not None)
+        # The data is checked before the model is placed and probed, which takes longer.
+        if self.train_dataset is not None:
+            self._loader("train_dataset", self.train_dataset)
+        for name, dataset in _named(eval_dataset).items():
+            self._eval_loader(name, dataset)
+        if peft_config is not None or loading.has_adapter(self.model):
+            self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
+        self._prepare_policy()
+        require_same_model_setup(self._trained_model, self.processing_class)
+        self._callbacks.fire("on_init_end")
+
+    @abstractmethod
+    def create_algorithm(self) -> Algorithm[Item]:
+        """The method to train with. It is called once."""
+
+    def train(self, resume_from_checkpoint: Checkpoint = None) -> TrainOutput:
+        """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`."""
+        args = self.args
+        args.validate()
+        options.refuse_late_changes(args, self._original_settings)
+        self._require_same_config("start training")
+        with lock_output_dir(Path(args.output_dir)):
+            loop = self._create_loop(
+                args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+            )
+            started, first_step = time.perf_counter(), self.state.global_step
+            rows_before = report(loop.progress.overall).get("rows", 0)
+            self._run(loop)
+            if args.load_best_model_at_end and (best := self.state.best_model_checkpoint):
+                loop.checkpointer.load_best(Path(best))
+            self._engine.pause()
+
+            overall = report(loop.progress.overall)
+            rows, steps = overall.pop("rows", 0) - rows_before, self.state.global_step - first_step
+            parameters = self._trained_model.num_parameters(exclude_embeddings=True)
+            self.state.total_flos = 6.0 * parameters * self.state.num_input_tokens_seen
+            metrics = {**_speeds("train", started, rows, steps), "total_flos": self.state.total_flos, **overall}
+            self.log(metrics)
+            self._callbacks.fire("on_train_end")
+        return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
+
+    @timing.aside()
+    def evaluate(
+        self,
+        eval_dataset: EvalDataset | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        """Evaluate on every row once. All ranks must call it, and all get the same metrics."""
+        setup.refuse_arguments("evaluation keeps no model outputs", ignore_keys=ignore_keys)
+        require_same("start evaluation", {"metric_key_prefix": metric_key_prefix}, "Make the same call on every rank.")
+        if isinstance(eval_dataset, str):
+            if eval_dataset not in _named(self.eval_dataset):
+                raise InputError(f"The trainer has no eval_dataset named {eval_dataset!r}.")
+            return self._evaluate(eval_dataset, _named(self.eval_dataset)[eval_dataset], metric_key_prefix)
+        datasets = _named(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if not datasets:
+            raise InputError("There is nothing to evaluate. Pass eval_dataset to the trainer or to evaluate().")
+        metrics: dict[str, float] = {}
+        for name, dataset in datasets.items():
+            metrics |= self._evaluate(name, dataset, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
+        return metrics
+
+    @timing.aside()
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
+        self._engine.save_model(self._trained_model, self.processing_class, Path(output_dir or self.args.output_dir))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add an entry to `state.log_history` and `metrics.jsonl`, and hand it to the callbacks."""
+        logs["epoch"] = self.state.epoch or 0
+        if self.args.include_num_input_tokens_seen != "no":
+            logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        entry = {**logs, "step": self.state.global_step}
+        self.state.log_history.append(entry)
+        self._callbacks.fire("on_log", logs=logs)
+        if self.is_world_process_zero():
+            self._metrics_log.write(entry, self._callbacks.notes())
+
+    @property
+    def state(self) -> transformers.TrainerState:
+        return self._callbacks.state
+
+    @property
+    def control(self) -> transformers.TrainerControl:
+        return self._callbacks.control
+
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.state.is_world_process_zero
+
+    def is_local_process_zero(self) -> bool:
+        return self.state.is_local_process_zero
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        trainer_pt_utils.log_metrics(self, split, metrics)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        trainer_pt_utils.save_metrics(self, split, metrics, combined)
+
+    def save_state(self) -> None:
+        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+        trainer_pt_utils.save_state(self)
+
+    # What subclasses vary.
+
+    @abstractmethod
+    def _create_preprocessor(self, *, evaluation: bool) -> Preprocessor[Any, Item]: ...
+
+    def _load_model(self, model: ModelOrName, load_options: dict[str, object]) -> PreTrainedModel:
+        return loading.load_model(model, load_options)
+
+    def _configure(self, *, adds_adapter: bool) -> None:
+        """Called once the model and the tokenizer are loaded, before any data is read."""
+        setup.adapt_tokenizer(self.model, self.processing_class, self.args, adds_adapter=adds_adapter)
+
+    def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Network:
+        return probe.serve(model, dtype)
+
+    def _create_collector(self) -> Collector | None:
+        return None
+
+    @property
+    def _trained_model(self) -> PreTrainedModel:
+        return self.model
+
+    def _shuffles(self, loader: DataLoader[Item]) -> bool:
+        """Whether each epoch has an order of its own. A stream is read as it comes."""
+        return not loader.streams and self.args.train_sampling_strategy != "sequential"
+
+    def _eval_batch_size(self, sizes: Sizes) -> int:
+        """How many items are evaluated at a time."""
+        return max(sizes.items, 256)
+
+    def _identity(self) -> dict[str, object]:
+        """What shapes the run besides its config, data and optimizer. Ranks and a resume must agree on it."""
+        if self._reference is None or getattr(self.args, "sync_ref_model", False):
+            return {}
+        own = ((name, full_tensor(weight)) for name, weight in self._reference.own_weights().items())
+        return {
+            "the reference (the model that the run started from)": weights.fingerprint(
+                self._reference.policy.model, own
+            )
+        }
+
+    # Building the parts of a run.
+
+    @cached_property
+    def _algorithm(self) -> Algorithm[Item]:
+        return self.create_algorithm()
+
+    def _prepare_policy(self) -> None:
+        engine, args = self._engine, self.args
+        policy = setup.create_policy(self._trained_model, args, lambda model: engine.probe(model, self._probe))
+        if args.needs_reference:
+            assert isinstance(policy, Policy)
+            self._reference = Reference(policy, self._load_reference())
+        engine.prepare(policy, self._reference, self.optimizer)
+        self.callback_handler.model = self.model
+
+    def _load_reference(self) -> Policy | None:
+        source, self._ref_model = self._ref_model, None
+        if source is None:
+            return None
+        load_options = self._load_options if isinstance(source, str | os.PathLike) else {}
+        model = loading.load_model(source, load_options | self._engine.load_options(source))
+        setup.match_reference(model, self._trained_model, self.args)
+        reference = self._engine.probe(model, self._probe)
+        assert isinstance(reference, Policy)
+        return reference
+
+    @property
+    def _policy(self) -> Network:
+        if self._engine.policy.model is not self._trained_model:  # the script has put another in its place
+            self._prepare_policy()
+        return self._engine.policy
+
+    def _create_context(self, sizes: Sizes, *, evaluation: bool = False) -> DistributedContext:
+        return DistributedContext(
+            args=self.args,
+            engine=self._engine,
+            callbacks=self._callbacks,
+            global_batch_size=sizes.step,
+            limit=self.args.limit(evaluation=evaluation),
+            router_coef=setup.router_coef(self._policy.model, self.args),
+            reference=self._reference,
+            precomputed_ref_log_probs=self._precomputed_ref_log_probs,
+            collector=self._create_collector(),
+        )
+
+    def _create_loop(self, resume_from: Checkpoint) -> train.Loop[Item]:
+        args = self.args
+        checkpointer = Checkpointer(args, self._engine, self.processing_class, resume_from)
+        loader, model = self._loader("train_dataset", self.train_dataset), self._policy.model
+        self._engine.begin_training()
+
+        optimizer = self.optimizer or create_optimizer(model, args, self._optimizer_cls_and_kwargs)
+        scheduler_name = type(self.lr_scheduler).__name__ if self._has_users_scheduler else "lr_scheduler_type's"
+        identity = {"method": self.config_class.__name__, **self._identity()}
+        sizes = checkpointer.identify_run(loader, identity, optimizer, scheduler_name)
+        self._sizes, self.optimizer = sizes, optimizer
+
+        order, context = self._order(loader, sizes), self._create_context(sizes)
+        schedule = train.plan_schedule(args, loader, order, self._algorithm, sizes.step)
+        self._callbacks.reset()
+        state, per_epoch = self.state, schedule.steps_per_epoch
+        state.max_steps, state.train_batch_size = schedule.steps, args.per_device_train_batch_size
+        state.num_train_epochs = math.ceil(schedule.steps / per_epoch) if per_epoch else schedule.epochs
+        state.compute_steps(args, schedule.steps)
+
+        learner = train.Learner(self._algorithm, context, self._wrap_optimizer(optimizer, schedule.steps))
+        loop = train.Loop(learner, loader, order, schedule, checkpointer, self.log, self.evaluate)
+        if checkpointer.resume_path:
+            loop.resume()
+            logger.info(f"Resumed from {checkpointer.resume_path}, after step {state.global_step}.")
+        if args.save_strategy != "no":
+            checkpointer.claim_output_dir()
+        return loop
+
+    def _run(self, loop: train.Loop[Item]) -> None:
+        """Run the loop. SIGTERM or Ctrl-C saves the last complete step, and exits."""
+        with interrupts.defer(), self._engine.training(), setup.deterministic_kernels(self.args.full_determinism):
+            try:
+                loop.run()
+                run_on_all_ranks("end training", lambda: None)
+            except interrupts.Interrupted as stop:
+                saved = (
+                    f" Its last complete step is saved in {loop.save_checkpoint()}." if self.state.global_step else ""
+                )
+                self._engine.pause()
+                logger.warning(f"{stop.signal.name} stopped the run.{saved}")
+                raise SystemExit(128 + stop.signal) from None
+            finally:
+                self._display.close()
+
+    def _evaluate(self, name: str, dataset: Dataset, prefix: str) -> dict[str, float]:
+        started, loader, sizes = time.perf_counter(), self._eval_loader(name, dataset), self._sizes or self.args.sizes()
+        context = self._create_context(sizes, evaluation=True)
+        with setup.deterministic_kernels(self.args.full_determinism):
+            merged, rows, batches = train.evaluate(self._algorithm, context, loader, self._eval_batch_size(sizes))
+        values = {**report(merged), "num_tokens": self.state.num_input_tokens_seen}
+        metrics = {f"{prefix}_{key}": value for key, value in values.items()} | _speeds(prefix, started, rows, batches)
+        self.log(metrics)
+        self._callbacks.fire("on_evaluate", metrics=metrics)
+        return metrics
+
+    def _loader(self, name: str, dataset: Dataset | None) -> DataLoader[Item]:
+        if dataset is None:
+            raise InputError(f"{name} is missing. Pass a `datasets` object or a list of dicts.")
+        if name in self._loaders and self._loaders[name][0] is dataset:
+            return self._loaders[name][1]
+        preprocessor = self._create_preprocessor(evaluation=name != "train_dataset")
+        loader = create_loader(name, dataset, preprocessor, skip_bad_rows=self.args.skip_bad_rows)
+        # Data given to one call of `evaluate` must not push the trainer's own out.
+        if any(dataset is own for own in (self.train_dataset, *_named(self.eval_dataset).values())):
+            self._loaders[name] = dataset, loader
+        return loader
+
+    def _eval_loader(self, name: str, dataset: Dataset) -> DataLoader[Item]:
+        return self._loader(f"eval_dataset[{name!r}]" if name else "eval_dataset", dataset)
+
+    def _order(self, loader: DataLoader[Item], sizes: Sizes) -> Order:
+        return Order(
+            sizes.items, self.args.order_seed if self._shuffles(loader) else None, self.args.dataloader_drop_last
+        )
+
+    @property
+    def _has_users_scheduler(self) -> bool:
+        return self.lr_scheduler is not None and self.lr_scheduler is not self._default_scheduler
+
+    def _wrap_optimizer(self, optimizer: Optimizer, steps: int) -> OptimizerWrapper:
+        """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
+        if not self._has_users_scheduler:
+            self.lr_scheduler = self._default_scheduler = create_scheduler(optimizer, self.args, steps)
+        assert self.lr_scheduler
+        require_same_optimizer(optimizer, self.lr_scheduler, self._trained_model, steps)
+        self.callback_handler.optimizer, self.callback_handler.lr_scheduler = optimizer, self.lr_scheduler
+        return self._engine.wrap_optimizer(optimizer, self.lr_scheduler)
+
+    def _require_same_config(self, label: str) -> None:
+        args = self.args
+        engine = {name: getattr(args, name) for name in ("fsdp", "fsdp_config", "deepspeed")}
+        settings = {**options.shaping(args), "the batch": args.sizes(), "the micro-batch": args.limit(), **engine}
+        require_same(label, settings, "Give every rank the same config.")
+
+
+def _named(datasets: EvalDataset | None) -> dict[str, Dataset]:
+    """Evaluation data sets by name. A single one has the name ""."""
+    if datasets is None:
+        return {}
+    return dict(datasets) if isinstance(datasets, Mapping) else {"": datasets}
+
+
+def _speeds(prefix: str, started: float, rows: float, steps: int) -> dict[str, float]:
+    seconds = time.perf_counter() - started
+    speeds = {"runtime": seconds, "samples_per_second": rows / seconds, "steps_per_second": steps / seconds}
+    return {f"{prefix}_{name}": round(value, 4) for name, value in speeds.items()}

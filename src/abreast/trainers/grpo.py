@@ -1,0 +1,167 @@
+"""`GRPOTrainer`, with its tools, and `RLOOTrainer`."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from abreast import guard, user_code
+from abreast.algorithms.grpo import GRPO
+from abreast.algorithms.hooks import AdvantageFn, LossFn
+from abreast.algorithms.rloo import RLOO
+from abreast.configs import options
+from abreast.configs.grpo import GRPOConfig, RLOOConfig
+from abreast.data.prompts import PromptPreprocessor
+from abreast.errors import InputError
+from abreast.log import logger
+from abreast.objectives import PolicyTokens
+from abreast.ranks.sync import require_same
+from abreast.rollout.sampling import SamplingParams
+from abreast.rollout.sources import Source
+from abreast.rollout.tool_loop import ToolSource
+from abreast.rollout.tool_parser import ToolParser
+from abreast.rollout.tool_registry import BlankRows, EnvironmentFactory, ToolPromptPreprocessor, ToolRegistry
+from abreast.rollout.user_calls import UserFunction
+from abreast.trainers import setup
+from abreast.trainers.base import Dataset, EvalDataset, Optimizers
+from abreast.trainers.online import OnlineTrainer, RewardFuncs, RewardTokenizers, RolloutFunc
+from abreast.trainers.setup import ModelOrName
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+_BUILTIN_LOSS_FIELDS = (
+    *("importance_sampling_level", "epsilon", "epsilon_high", "delta", "sapo_temperature_pos", "sapo_temperature_neg"),
+    *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
+)
+
+
+class GRPOTrainer(OnlineTrainer):
+    """Samples a group of completions for each prompt, and moves the model towards the better ones.
+
+    The arguments are those of TRL's `GRPOTrainer`. A data set may also be a list of dicts. `loss_fn` gives the policy
+    loss of each token, and `advantage_fn` the advantages from the rewards: see docs/extending.md.
+    """
+
+    config_class = GRPOConfig
+    args: GRPOConfig
+
+    def __init__(
+        self,
+        model: ModelOrName,
+        reward_funcs: RewardFuncs | None = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: EvalDataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        reward_processing_classes: RewardTokenizers | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: QuantizationConfigMixin | None = None,
+        peft_config: "PeftConfig | None" = None,
+        tools: list[UserFunction] | None = None,
+        rollout_func: RolloutFunc | None = None,
+        environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None = None,
+        *,
+        loss_fn: LossFn[PolicyTokens] | None = None,
+        advantage_fn: AdvantageFn | None = None,
+    ) -> None:
+        if rollout_func:
+            setup.refuse_arguments(
+                "rollout_func writes whole completions", tools=tools, environment_factory=environment_factory
+            )
+        setup.require_callable(loss_fn=loss_fn, advantage_fn=advantage_fn)
+        self.rollout_func, self._loss_fn, self._advantage_fn = rollout_func, loss_fn, advantage_fn
+        self._tool_functions, self._environment_factory = tools, environment_factory
+        super().__init__(
+            model,
+            reward_funcs,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            reward_processing_classes,
+            callbacks,
+            optimizers,
+            quantization_config,
+            peft_config,
+        )
+
+    def create_algorithm(self) -> GRPO:
+        external_sampler = self.args.on_server or self.rollout_func is not None
+        return GRPO(
+            self.args, self._sampling_params().max_new_tokens, external_sampler, self._loss_fn, self._advantage_fn
+        )
+
+    def _configure(self, *, adds_adapter: bool) -> None:
+        args, has_tools = self.args, self._tool_functions or self._environment_factory
+        if self._advantage_fn and args.multi_objective_aggregation != "sum_then_normalize":
+            raise InputError(
+                f"multi_objective_aggregation={args.multi_objective_aggregation!r} is refused with advantage_fn, "
+                "which gets the weighted sum of the rewards."
+            )
+        self._tools = tools = ToolRegistry(self._tool_functions, self._environment_factory) if has_tools else None
+        super()._configure(adds_adapter=adds_adapter)
+        require_same(
+            "compare the tools", {"tools": tools.tool_names if tools else []}, "Give every rank the same ones."
+        )
+
+        if self._loss_fn:
+            self._log_no_effect("loss_fn takes the place of the built-in policy loss", *_BUILTIN_LOSS_FIELDS)
+        if self._advantage_fn:
+            self._log_no_effect("advantage_fn computes the advantages", "scale_rewards")
+        if not tools:
+            self._log_no_effect("the trainer has no tools", "max_tool_calling_iterations", "max_concurrent_tools")
+            return
+        self._tool_parser = ToolParser(
+            self.processing_class, self._sampling_params().stop_tokens, args.mapping("chat_template_kwargs")
+        )
+        if self.train_dataset is None and tools.has_environments and not tools.routes_by_row:
+            if args.max_steps <= 0:
+                raise InputError("Without train_dataset, the environment's tasks never run out. Set max_steps.")
+            self.train_dataset = BlankRows()
+
+    def _log_no_effect(self, reason: str, *fields: str) -> None:
+        for name in options.non_default(self.args, *fields):
+            logger.info(f"{name} has no effect: {reason}.")
+
+    def _load_reward_functions(self) -> list[UserFunction]:
+        return [*super()._load_reward_functions(), *(self._tools.reward_functions() if self._tools else ())]
+
+    def _create_preprocessor(self, *, evaluation: bool) -> PromptPreprocessor:
+        plain = super()._create_preprocessor(evaluation=evaluation)
+        return ToolPromptPreprocessor(**vars(plain), registry=self._tools) if self._tools else plain
+
+    def _create_source(self, params: SamplingParams) -> Source:
+        args, preprocessor = self.args, self._create_preprocessor(evaluation=False) if self._tools else None
+        if not isinstance(preprocessor, ToolPromptPreprocessor):
+            return super()._create_source(params)
+        rounds = math.inf if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations
+        # One at a time, tools draw from the global generators in a fixed order.
+        concurrent_calls = 1 if args.full_determinism else args.max_concurrent_tools
+        return ToolSource(
+            self._create_generator(params), preprocessor, self._tool_parser, rounds, concurrent_calls, guard.watch
+        )
+
+    def _identity(self) -> dict[str, object]:
+        return {
+            **super()._identity(),
+            "tools": self._tools.tool_names if self._tools else [],
+            "loss_fn": self._loss_fn and user_code.name_of(self._loss_fn),
+            "advantage_fn": self._advantage_fn and user_code.name_of(self._advantage_fn),
+        }
+
+
+class RLOOTrainer(OnlineTrainer):
+    """Samples a group of completions for each prompt, and compares each with the others.
+
+    The arguments are those of TRL's `RLOOTrainer`. A data set may also be a list of dicts.
+    """
+
+    config_class = RLOOConfig
+    args: RLOOConfig
+
+    def create_algorithm(self) -> RLOO:
+        return RLOO(self.args)

@@ -1,0 +1,233 @@
+"""What trainers that sample their own data share: reward functions, the sampler, and a vLLM server."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from abreast import guard
+from abreast.callbacks.completion_log import CompletionLog
+from abreast.collector import Collector
+from abreast.configs.base import Sizes
+from abreast.configs.online import OnlineConfig
+from abreast.data.prompts import Prompt, PromptPreprocessor
+from abreast.data.tokenizer import Encoder
+from abreast.errors import InputError
+from abreast.loader import DataLoader
+from abreast.log import logger
+from abreast.model import loading, probe
+from abreast.model.policy import Policy
+from abreast.parallel.engine import replicate
+from abreast.ranks.sync import require_same
+from abreast.rollout.generator import Generator, LocalGenerator
+from abreast.rollout.reward_model import RewardModel
+from abreast.rollout.rewards import RewardManager
+from abreast.rollout.sampling import SamplingParams
+from abreast.rollout.sources import RolloutFuncSource, SingleTurnSource, Source
+from abreast.rollout.user_calls import UserFunction
+from abreast.trainers.base import Dataset, EvalDataset, Optimizers, Trainer
+from abreast.trainers.setup import ModelOrName
+from abreast.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+T = TypeVar("T")
+RewardFuncs = UserFunction | ModelOrName | Sequence[UserFunction | ModelOrName]
+RewardTokenizers = PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None]
+# Gets the prompts and the trainer. See docs/tools.md.
+RolloutFunc = Callable[[list[Any], Any], dict[str, Any]]
+
+
+class OnlineTrainer(Trainer[Prompt]):
+    """The base of a trainer on prompts and rewards. Its algorithm gets prompts, and passes them to `context.rollout`.
+
+    A subclass sets `config_class` and implements `create_algorithm`. See docs/extending.md.
+    """
+
+    config_class = OnlineConfig
+    args: OnlineConfig
+    rollout_func: RolloutFunc | None = None
+
+    def __init__(
+        self,
+        model: ModelOrName,
+        reward_funcs: RewardFuncs | None,
+        args: OnlineConfig | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: EvalDataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        reward_processing_classes: RewardTokenizers | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: QuantizationConfigMixin | None = None,
+        peft_config: "PeftConfig | None" = None,
+    ) -> None:
+        self._reward_funcs, self._reward_tokenizers = _as_list(reward_funcs), _as_list(reward_processing_classes)
+        self._weight_sync: WeightSync | None = None
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            quantization_config,
+            peft_config,
+        )
+
+    @property
+    def ref_model(self) -> PreTrainedModel | None:
+        """The reference, or None where none is kept."""
+        return self._reference.policy.model if self._reference else None
+
+    def _configure(self, *, adds_adapter: bool) -> None:
+        args, tokenizer = self.args, self.processing_class
+        if args.use_vllm and not args.on_server:
+            logger.info("vllm_mode='colocate' is served by the built-in sampler, on the weights that train.")
+        self._rewards = RewardManager(self._load_reward_functions(), guard.watch)
+        if not self._rewards.functions and self._needs_rewards:
+            raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
+        self.reward_func_names, self.num_generations = self._rewards.names, args.num_generations
+        require_same(
+            "compare the reward functions", {"reward_funcs": self.reward_func_names}, "Give every rank the same ones."
+        )
+        self._completion_log = CompletionLog(args.log_completions)
+        self.add_callback(self._completion_log)
+        turn_ends = Encoder(tokenizer).stop_tokens(args.mapping("chat_template_kwargs"))
+        self._stop_tokens = loading.stop_tokens(self._trained_model, tokenizer.eos_token_id, *turn_ends)
+
+    @property
+    def _needs_rewards(self) -> bool:
+        return True
+
+    def _load_reward_functions(self) -> list[UserFunction]:
+        sources = self._reward_funcs
+        tokenizers = self._reward_tokenizers or [None] * len(sources)
+        for name, values in (("reward_weights", self.args.reward_weights), ("reward_processing_classes", tokenizers)):
+            if values is not None and len(values) != len(sources):
+                raise InputError(
+                    f"{name} has {len(values)} entries for {len(sources)} reward functions. Give one for each."
+                )
+        return [self._load_reward_function(*pair) for pair in zip(sources, tokenizers, strict=True)]
+
+    def _load_reward_function(
+        self, source: UserFunction | ModelOrName, tokenizer: PreTrainedTokenizerBase | None
+    ) -> UserFunction:
+        args = self.args
+        load_options: dict[str, object] = {"trust_remote_code": args.trust_remote_code}
+        if isinstance(source, str | os.PathLike):
+            name, dtype = os.fspath(source), args.mapping("model_init_kwargs").get("dtype", "float32")
+            model = _load_reward_model(name, {**load_options, "dtype": dtype})
+        elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
+            name, model = "", source
+        elif callable(source):
+            return source
+        else:
+            raise InputError(
+                f"reward_funcs holds a {type(source).__name__}. Pass functions, reward models or their names."
+            )
+        replicate(model, self._engine.device)
+        tokenizer = loading.load_tokenizer(tokenizer, name or model, model, load_options)
+        return RewardModel(
+            model, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"), name
+        )
+
+    def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
+        policy = probe.serve(model, dtype, head_dtype=torch.float32 if self.args.cast_lm_head_to_fp32 else None)
+        if self.args.cast_lm_head_to_fp32 and policy.head.linear is None:
+            raise InputError(
+                "cast_lm_head_to_fp32=True is refused: this model's output layer is not a plain linear one."
+            )
+        return replace(policy, temperature=self._sampling_params().temperature)
+
+    @property
+    def _policy(self) -> Policy:
+        policy = super()._policy
+        assert isinstance(policy, Policy)
+        return policy
+
+    def _create_preprocessor(self, *, evaluation: bool) -> PromptPreprocessor:
+        encoder, model = None if self.rollout_func else Encoder(self.processing_class), self._trained_model
+        template_options = self.args.mapping("chat_template_kwargs")
+        checks = tuple(reward.prompt_check() for reward in self._rewards.functions if isinstance(reward, RewardModel))
+        return PromptPreprocessor(
+            encoder, loading.vocabulary(model), loading.context_limit(model), template_options, checks=checks
+        )
+
+    def _shuffles(self, loader: DataLoader[Prompt]) -> bool:
+        return bool(self.args.shuffle_dataset) and self.args.train_sampling_strategy != "sequential"
+
+    def _eval_batch_size(self, sizes: Sizes) -> int:
+        return sizes.items
+
+    def _identity(self) -> dict[str, object]:
+        in_flight = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
+        return {**super()._identity(), "reward_funcs": self.reward_func_names, **in_flight}
+
+    def _create_collector(self) -> Collector:
+        policy = self._policy
+        # The policy's temperature, in case the config has been changed since that was set.
+        params = self._sampling_params(temperature=policy.temperature)
+        weight_sync = self._connect() if self.args.on_server else None
+        source = self._create_source(params)
+        return Collector(
+            self.args,
+            self._engine,
+            policy,
+            source,
+            self._rewards,
+            self.processing_class,
+            self._completion_log,
+            weight_sync,
+        )
+
+    def _create_source(self, params: SamplingParams) -> Source:
+        if not (rollout_func := self.rollout_func):
+            return SingleTurnSource(self._create_generator(params))
+        if self.args.vllm_structured_outputs_regex:
+            raise InputError("vllm_structured_outputs_regex is refused with rollout_func, which does the sampling.")
+        end_tokens = {*params.stop_tokens, self.processing_class.pad_token_id}
+        return RolloutFuncSource(lambda prompts: rollout_func(prompts, self), end_tokens, guard.watch)
+
+    def _create_generator(self, params: SamplingParams) -> Generator:
+        if self._weight_sync:
+            return self._weight_sync.generator(params, self.args.max_rows_in_flight)
+        return LocalGenerator(params, self.args.max_rows_in_flight, guard.advance)
+
+    def _sampling_params(self, **overrides: object) -> SamplingParams:
+        model = self._trained_model
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if not (self.args.max_completion_length or positions):
+            raise InputError("max_completion_length=None is refused: this model states no length of its own. Set one.")
+        return self.args.sampling(self._stop_tokens, loading.context_limit(model), positions or 1, **overrides)
+
+    def _connect(self) -> WeightSync:
+        """Find the server, when it is first needed. All ranks call it together."""
+        self._weight_sync = self._weight_sync or WeightSync(
+            self.args, self._engine, self._policy, self.processing_class
+        )
+        return self._weight_sync
+
+
+def _as_list(value: T | Sequence[T] | None) -> list[T]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+
+
+def _load_reward_model(name: str, load_options: dict[str, object]) -> PreTrainedModel:
+    if loading.find_file(name, "adapter_config.json", load_options):
+        one_output = {"num_labels": 1, "ignore_mismatched_sizes": True}
+        return loading.load_model(name, load_options | one_output, "SequenceClassification")
+    model, report = loading.load_model(name, {**load_options, "output_loading_info": True}, "SequenceClassification")
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
+        )
+    return model

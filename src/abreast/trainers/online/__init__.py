@@ -1,1 +1,0 @@
-"""What methods that sample their own training data have in common."""

@@ -1,1 +1,0 @@
-"""Proximal policy optimisation, driven by a script's own loop or by `train`."""

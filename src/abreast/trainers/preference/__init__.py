@@ -1,1 +1,0 @@
-"""Methods that learn from judged answers: DPO, KTO and reward models."""
