@@ -9,15 +9,12 @@ from dataclasses import dataclass
 
 from torch.distributed import TCPStore
 
-from abreast.guard.activity import Activity
-from abreast.guard.board import Board
-from abreast.guard.call import Call
-from abreast.guard.gate import Gate
-from abreast.guard.lane import Lane
-from abreast.guard.lookout import Lookout
-from abreast.guard.pulse import Pulse
-from abreast.guard.rank import Rank
-from abreast.guard.settings import Settings
+from abreast.guard.compare import StoreFingerprints
+from abreast.guard.config import Settings
+from abreast.guard.heartbeat import HeartbeatClient, LivenessProbe
+from abreast.guard.records import Call
+from abreast.guard.state import Activity, CallLog, RankState
+from abreast.guard.watchdog import HealthCheck
 
 CALL = Call("all_reduce", "float32", "[1024]", "SUM", line="/job/train.py:42", direct=True)
 
@@ -31,57 +28,58 @@ class MeteredStore:
     def __getattr__(self, name):
         def request(*arguments):
             answer = getattr(self._store, name)(*arguments)
-            self.used.update(requests=1, bytes=size(arguments) + size(answer))
+            self.used.update(requests=1, bytes=count_bytes(arguments) + count_bytes(answer))
             return answer
 
         return request
 
 
-def size(value):
+def count_bytes(value):
     if isinstance(value, list | tuple):
-        return sum(map(size, value))
+        return sum(map(count_bytes, value))
     return len(value) if isinstance(value, str | bytes) else 8
 
 
-class Simulated:
+class SimulatedRank:
     """A rank on NCCL in two groups, as in hybrid sharding: the world, and the eight ranks of its host."""
 
-    def __init__(self, store, number, world_size):
-        host = range(number // 8 * 8, number // 8 * 8 + 8)
+    def __init__(self, store, rank, world_size):
+        host = range(rank // 8 * 8, rank // 8 * 8 + 8)
         groups = {"world": range(world_size), f"host {host[0]}": host}
-        lanes = {
-            name: Lane(name, name, ranks, on_host=False, timeout=600, pair=False) for name, ranks in groups.items()
-        }
-        self.store, self.rank = MeteredStore(store), Rank(number, world_size, 600, Settings(), Activity(), lanes)
-        board = Board(self.store, number, self.rank.activity.clock)
-        self.lookout, self.gate = Lookout(self.rank, board, Pulse(self.rank, board)), Gate(self.store)
+        self.store = MeteredStore(store)
+        self.state = RankState(rank, world_size, 600, Settings(), Activity())
+        for name, ranks in groups.items():
+            self.state.logs[name] = CallLog(name, name, ranks, on_host=False, timeout=600, p2p=False)
+        client = HeartbeatClient(self.store, rank, self.state.activity.clock)
+        self.health_check = HealthCheck(self.state, client, LivenessProbe(self.state, client))
+        self.fingerprints = StoreFingerprints(self.store)
 
     def call(self, times, call=CALL):
-        self.rank.activity.progress += 1
-        for lane in self.rank.lanes.values():
+        self.state.activity.progress += 1
+        for log in self.state.logs.values():
             for _ in range(times):
-                lane.append(call, blocking=True)
+                log.append(call, blocking=True)
 
 
-class World:
+class SimulatedJob:
     def __init__(self, size):
         self.server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self.ranks = [Simulated(self.server, number, size) for number in range(size)]
+        self.ranks = [SimulatedRank(self.server, rank, size) for rank in range(size)]
 
-    def round(self, calls):
-        """Every rank makes its calls, and then its watchdog looks. Returns the faults found, and a look's seconds."""
+    def run_round(self, calls):
+        """Every rank makes its calls, and then one health check. Returns the faults found, and a check's seconds."""
         for rank in self.ranks:
             rank.call(calls)
         start = time.perf_counter()
-        faults = [fault for rank in self.ranks if (fault := rank.lookout.look())]
+        faults = [fault for rank in self.ranks if (fault := rank.health_check.run())]
         return faults, (time.perf_counter() - start) / len(self.ranks)
 
-    def busiest(self):
-        """The most that any rank has asked since the last time."""
-        most = {what: max(rank.store.used[what] for rank in self.ranks) for what in ("requests", "bytes")}
+    def pop_peak_load(self):
+        """The most requests and bytes of any rank since the last call."""
+        peak = {unit: max(rank.store.used[unit] for rank in self.ranks) for unit in ("requests", "bytes")}
         for rank in self.ranks:
             rank.store.used.clear()
-        return most
+        return peak
 
 
 @dataclass
@@ -93,15 +91,15 @@ class Load:
 
 
 def measure(size, calls, rounds=2):
-    world = World(size)
-    world.round(calls)
-    world.busiest()
-    faults, seconds = zip(*(world.round(calls) for _ in range(rounds)), strict=True)
+    job = SimulatedJob(size)
+    job.run_round(calls)
+    job.pop_peak_load()
+    faults, seconds = zip(*(job.run_round(calls) for _ in range(rounds)), strict=True)
     assert not any(faults), faults
-    most = world.busiest()
-    for rank in world.ranks:
-        assert rank.gate.first("world", 1, CALL.fingerprint) == CALL.fingerprint
-    return Load(most["requests"] / rounds, most["bytes"] / rounds, min(seconds), world.busiest()["requests"])
+    peak = job.pop_peak_load()
+    for rank in job.ranks:
+        assert rank.fingerprints.get_or_set("world", 1, CALL.fingerprint) == CALL.fingerprint
+    return Load(peak["requests"] / rounds, peak["bytes"] / rounds, min(seconds), job.pop_peak_load()["requests"])
 
 
 if __name__ == "__main__":

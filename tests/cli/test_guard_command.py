@@ -19,6 +19,7 @@ def test_help_does_not_import_torch(arguments):
     assert result.stdout.endswith("\nFalse\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("separator", [[], ["--"]])
 def test_the_command_keeps_its_arguments_and_its_status(separator):
     words = ["--strict", "--", "a b", "$HOME;*", "-h"]
@@ -27,14 +28,16 @@ def test_the_command_keeps_its_arguments_and_its_status(separator):
     assert (result.returncode, result.stdout) == (7, f"{words} 5.0\nFalse\n")
 
 
+@pytest.mark.slow
 def test_the_users_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('customised')")
     result = abreast("guard", sys.executable, "-c", "pass", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.stdout == "customised\n" * 2  # in `abreast`, and in its command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arguments", "status", "said"),
+    ("arguments", "status", "message"),
     [
         ([], 2, "required: COMMAND"),
         (["guard"], 2, "required: COMMAND"),
@@ -42,8 +45,8 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
         (["guard", "no-such-program"], 127, "cannot run no-such-program"),
     ],
 )
-def test_a_bad_command_line_is_explained(arguments, status, said):
+def test_a_bad_command_line_is_explained(arguments, status, message):
     result = abreast(*arguments)
     assert result.returncode == status
-    assert said in result.stderr
+    assert message in result.stderr
     assert "Traceback" not in result.stderr

@@ -2,16 +2,16 @@ from functools import partial
 
 import pytest
 
-from tests.guard.jobs import Forker
+from tests.guard.jobs import ForkServer
 
 
 @pytest.fixture(scope="package")
-def forker():
-    server = Forker()
+def fork_server():
+    server = ForkServer()
     yield server
     server.close()
 
 
 @pytest.fixture
-def run(forker, tmp_path):
-    return partial(forker.run, tmp_path)
+def run(fork_server, tmp_path):
+    return partial(fork_server.run, tmp_path)

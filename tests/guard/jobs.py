@@ -1,8 +1,9 @@
-"""Runs a small script on several ranks, and collects what came of it."""
+"""Runs a small script on several ranks, and collects their exit codes, output and report."""
 
 import json
 import os
 import queue
+import re
 import signal
 import socket
 import subprocess
@@ -16,28 +17,29 @@ from pathlib import Path
 
 from torch.distributed import TCPStore
 
-PROMISE = 10  # seconds from a fault to the end of every rank
+MAX_SECONDS = 10  # seconds from a fault to the end of every rank
+TRANSPORT_ERRORS = r"Connection (closed|reset)|Read error|SIGABRT|EnforceNotMet"
 IMPORTS = """\
 import ctypes, datetime, os, pathlib, signal, sys, threading, time
 import torch, torch.distributed as dist
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-def fault(): pathlib.Path("fault").exists() or pathlib.Path("fault").touch()
+def mark_fault(): pathlib.Path("fault").exists() or pathlib.Path("fault").touch()
 def hold_gil(seconds): ctypes.PyDLL(None).sleep(seconds)
 """
-GUARD = "from abreast import guard\nfrom abreast.guard import timing\n"
+GUARD = "from abreast import guard\nfrom abreast.guard import config\n"
 INSTALL, INIT = "guard.install()\n", 'dist.init_process_group("gloo")\n'
 # The guard then treats gloo as it does NCCL: it neither checks a call first nor waits for it.
-LIKE_NCCL = "from abreast.guard import groups\ngroups.ON_HOST.clear()\n"
-# Each rank then takes the others for processes that it cannot see.
-REMOTE = """\
-from abreast.guard import near_gate, processes
-processes.machine, near_gate.FOLDER = lambda: f"host {rank}", pathlib.Path(f"host {rank}")
-near_gate.FOLDER.mkdir()
+LIKE_NCCL = "from abreast.guard import intercept\nintercept.HOST_BACKENDS.clear()\n"
+# Each rank then takes the others for processes on other machines.
+ONE_HOST_PER_RANK = """\
+from abreast.guard import compare, heartbeat
+heartbeat.machine_id, compare.SHM_DIR = lambda: f"host {rank}", pathlib.Path(f"host {rank}")
+compare.SHM_DIR.mkdir()
 """
 
 
 @dataclass
-class Outcome:
+class JobResult:
     folder: Path
     statuses: list[int]
     ended: float
@@ -56,6 +58,7 @@ class Outcome:
 
     @property
     def seconds(self):
+        """From the script's first `mark_fault()` to the end of the last rank."""
         return self.ended - (self.folder / "fault").stat().st_mtime
 
     def line(self, comment):
@@ -80,12 +83,19 @@ class Outcome:
         assert self.output.count("Likely cause") == 1, self.output
         assert self.text in self.output
         assert all(status != 0 for rank, status in enumerate(self.statuses) if rank not in left), self.statuses
-        assert self.seconds < after + PROMISE
+        assert self.seconds < after + MAX_SECONDS
+
+    def assert_mismatch(self, *expected):
+        """A mismatch that the guard caught before the backend failed on it, with these strings in the report."""
+        self.assert_reported("mismatch")
+        assert set(self.statuses) == {1}
+        assert not re.search(TRANSPORT_ERRORS, self.output)
+        assert [string for string in expected if string not in self.text] == [], self.text
 
 
-class Forker:
+class ForkServer:
     def __init__(self):
-        command = [sys.executable, "-P", str(Path(__file__).with_name("forker.py"))]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("fork_server.py"))]
         env = {name: value for name, value in os.environ.items() if not name.startswith(("ABREAST_GUARD", "PYTHONUNB"))}
         self._server = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env | {"OMP_NUM_THREADS": "1"}
@@ -113,7 +123,7 @@ class Forker:
             "TMPDIR": str(folder),
         }
         pids = [self._start(folder, shared | {"RANK": str(rank)} | (env or {})) for rank in range(ranks)]
-        return Outcome(folder, self._wait(pids, folder, launcher), time.time())
+        return JobResult(folder, self._wait(pids, folder, launcher), time.time())
 
     def _start(self, folder, env):
         print(json.dumps({"folder": str(folder), "env": env}), file=self._server.stdin, flush=True)
@@ -123,11 +133,11 @@ class Forker:
         limit = time.monotonic() + 120
         while running := [pid for pid in pids if pid not in self._statuses]:
             if time.monotonic() > limit:
-                _send(running, signal.SIGKILL)
+                _signal_all(running, signal.SIGKILL)
                 raise AssertionError(f"The job hangs:\n{(folder / 'log').read_text()}")
             if launcher and any(self._statuses.get(pid) for pid in pids):
                 launcher = False
-                _send(running, signal.SIGTERM)
+                _signal_all(running, signal.SIGTERM)
             time.sleep(0.01)
         return [self._statuses.pop(pid) for pid in pids]
 
@@ -145,7 +155,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _send(pids, number):
+def _signal_all(pids, signum):
     for pid in pids:
         with suppress(ProcessLookupError):
-            os.kill(pid, number)
+            os.kill(pid, signum)

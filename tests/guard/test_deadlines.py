@@ -4,13 +4,15 @@ import re
 
 import pytest
 
-from tests.guard.jobs import INIT, LIKE_NCCL, REMOTE
+from tests.guard.jobs import INIT, LIKE_NCCL, ONE_HOST_PER_RANK
 
-SHORT = 'guard.install(timeout=2)\ndist.init_process_group("gloo", timeout=datetime.timedelta(seconds=2))\n'
-ALONE = "guard.install(timeout=2)\n"
+pytestmark = pytest.mark.slow
+
+SHORT_TIMEOUT = 'guard.install(timeout=2)\ndist.init_process_group("gloo", timeout=datetime.timedelta(seconds=2))\n'
+NO_GROUP = "guard.install(timeout=2)\n"
 JUDGE = """
     def stuck_judge():
-        fault()
+        mark_fault()
         time.sleep(3600)  # stuck
 """
 
@@ -25,34 +27,36 @@ def test_a_slow_rank_is_named_once_with_its_stack_and_not_killed(run):
             load_data()
         dist.barrier()
     """
-    outcome = run(script, 4, before="timing.NOTICE = 3")
-    assert outcome.statuses == [0] * 4
-    assert outcome.output.count("Still waiting for rank 2") == 1
-    assert re.search(r"0-1, 3 +waits for rank 2 in barrier", outcome.output)
-    assert re.search(r"script.py:\d+ in load_data", outcome.output)
-    assert not list(outcome.folder.glob("fault-report.*"))
+    result = run(script, 4, before="config.SLOW_NOTICE_AFTER = 3")
+    assert result.statuses == [0] * 4
+    assert result.output.count("Still waiting for rank 2") == 1
+    assert re.search(r"0-1, 3 +waits for rank 2 in barrier", result.output)
+    assert re.search(r"script.py:\d+ in load_data", result.output)
+    assert not list(result.folder.glob("fault-report.*"))
 
 
 @pytest.mark.parametrize("wait", ["dist.barrier()", "dist.barrier(async_op=True).wait()"])
 def test_a_stuck_rank_is_the_headline_when_torchs_timeout_is_the_same(run, wait):
-    outcome = run(f"{JUDGE}\n    stuck_judge() if rank == 1 else {wait}", 3, start=SHORT)
-    outcome.assert_reported("stuck", [1], after=2)
-    assert f"{outcome.line('stuck')} in stuck_judge" in outcome.text
-    assert "Timed out" not in outcome.output
+    result = run(f"{JUDGE}\n    stuck_judge() if rank == 1 else {wait}", 3, start=SHORT_TIMEOUT)
+    result.assert_reported("stuck", [1], after=2)
+    assert f"{result.line('stuck')} in stuck_judge" in result.text
+    assert "Timed out" not in result.output
 
 
 def test_the_process_groups_timeout_is_the_default(run):
-    outcome = run(f"{JUDGE}\n    stuck_judge() if rank else dist.barrier()", start=SHORT.replace("timeout=2", ""))
-    outcome.assert_reported("stuck", [1], after=2)
+    result = run(
+        f"{JUDGE}\n    stuck_judge() if rank else dist.barrier()", start=SHORT_TIMEOUT.replace("timeout=2", "")
+    )
+    result.assert_reported("stuck", [1], after=2)
 
 
-@pytest.mark.parametrize(("ranks", "start"), [(1, ALONE), (3, SHORT)], ids=["the only rank", "every rank"])
-def test_watched_code_is_stuck(run, ranks, start):
-    outcome = run(f"{JUDGE}\n    with guard.watch('step'), guard.watch('the judge'): stuck_judge()", ranks, start=start)
-    outcome.assert_reported("stuck", list(range(ranks)), after=2)
-    assert outcome.seconds > 2
-    assert outcome.report["headline"].endswith(" in the judge.")
-    assert outcome.text.count(f"{outcome.line('stuck')} in stuck_judge") == 1
+@pytest.mark.parametrize(("ranks", "start"), [(1, NO_GROUP), (3, SHORT_TIMEOUT)], ids=["the only rank", "every rank"])
+def test_stuck_watched_code_is_reported(run, ranks, start):
+    result = run(f"{JUDGE}\n    with guard.watch('step'), guard.watch('the judge'): stuck_judge()", ranks, start=start)
+    result.assert_reported("stuck", list(range(ranks)), after=2)
+    assert result.seconds > 2
+    assert result.report["headline"].endswith(" in the judge.")
+    assert result.text.count(f"{result.line('stuck')} in stuck_judge") == 1
 
 
 def test_a_stuck_coroutine_on_another_thread_is_shown(run):
@@ -64,31 +68,31 @@ def test_a_stuck_coroutine_on_another_thread_is_shown(run):
             await ask()
         loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, daemon=True).start()
-        fault()
+        mark_fault()
         with guard.watch("the judge"):
             asyncio.run_coroutine_threadsafe(judge(), loop).result()
     """
-    outcome = run(script, 1, start=ALONE)
-    outcome.assert_reported("stuck", after=2)
-    assert f"{outcome.line('stuck')} in ask" in outcome.text
+    result = run(script, 1, start=NO_GROUP)
+    result.assert_reported("stuck", after=2)
+    assert f"{result.line('stuck')} in ask" in result.text
 
 
 def test_a_runaway_regex_does_not_escape_by_holding_the_gil(run):
     script = """
         import re
-        fault()
+        mark_fault()
         with guard.watch("the judge"):
             re.match("(a+)+$", "a" * 100 + "!")  # stuck
     """
-    outcome = run(script, 1, start=ALONE)
-    outcome.assert_reported("stuck", after=10)
-    assert outcome.line("stuck") in outcome.text
+    result = run(script, 1, start=NO_GROUP)
+    result.assert_reported("stuck", after=10)
+    assert result.line("stuck") in result.text
 
 
-def test_a_rank_that_never_lets_go_of_the_gil_is_ended_too(run):
-    outcome = run("dist.barrier()\nfault()\nhold_gil(3600) if rank else dist.barrier()", start=SHORT)
-    outcome.assert_reported("stuck", [1], after=2)
-    assert "holding the GIL" in outcome.row(1)["doing"]
+def test_a_rank_that_never_releases_the_gil_is_killed(run):
+    result = run("dist.barrier()\nmark_fault()\nhold_gil(3600) if rank else dist.barrier()", start=SHORT_TIMEOUT)
+    result.assert_reported("stuck", [1], after=2)
+    assert "holding the GIL" in result.row(1)["doing"]
 
 
 @pytest.mark.parametrize("before", ["", LIKE_NCCL], ids=["gloo", "like nccl"])
@@ -101,7 +105,7 @@ def test_work_that_advances_outlasts_every_timeout(run, before):
             with guard.exchange("share rows"):
                 dist.all_reduce(torch.ones(1), async_op=True).wait()
     """
-    run(script, 4, before=before, start=SHORT).assert_healthy()
+    run(script, 4, before=before, start=SHORT_TIMEOUT).assert_healthy()
 
 
 def test_a_plain_call_waits_for_work_that_advances_and_idle_ranks_are_left_alone(run):
@@ -113,17 +117,18 @@ def test_a_plain_call_waits_for_work_that_advances_and_idle_ranks_are_left_alone
         time.sleep(3.5)
         dist.barrier()
     """
-    run(script, start=SHORT).assert_healthy()
+    run(script, start=SHORT_TIMEOUT).assert_healthy()
 
 
-@pytest.mark.parametrize("before", ["", REMOTE], ids=["this host", "another host"])
+@pytest.mark.parametrize("before", ["", ONE_HOST_PER_RANK], ids=["this host", "another host"])
 def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(run, before):
     script = """
         time.sleep(1.5)
         hold_gil(3 * rank)
         dist.barrier()
     """
-    run(script, before=before + "timing.SILENCE, timing.PONG, timing.STORE = 0.6, 1, 1.5").assert_healthy()
+    before += "config.PING_AFTER, config.PING_TIMEOUT, config.STORE_TIMEOUT = 0.6, 1, 1.5"
+    run(script, before=before).assert_healthy()
 
 
 def test_time_spent_suspended_does_not_count(run):
@@ -139,8 +144,8 @@ def test_time_spent_suspended_does_not_count(run):
 
 def test_a_later_install_changes_only_what_it_gives(run):
     start = f"guard.install(output_dir='out/deep', timeout=600)\n{INIT}guard.install(timeout=1)\nguard.install()"
-    outcome = run(
+    result = run(
         "assert not os.path.exists('out')\ndist.barrier()\ntime.sleep(60) if rank else dist.barrier()", start=start
     )
-    assert outcome.statuses == [1, 1]
-    assert "Rank 1 made no progress" in (outcome.folder / "out/deep/fault-report.txt").read_text()
+    assert result.statuses == [1, 1]
+    assert "Rank 1 made no progress" in (result.folder / "out/deep/fault-report.txt").read_text()

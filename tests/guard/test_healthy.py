@@ -5,12 +5,14 @@ from torch.distributed import TCPStore
 
 from tests.guard.jobs import INIT, INSTALL, LIKE_NCCL
 
+pytestmark = pytest.mark.slow
+
 STRICT = "guard.install(strict=True)\n" + INIT
-BOTH = pytest.mark.parametrize("before", ["", LIKE_NCCL], ids=["gloo", "like nccl"])
+GLOO_AND_NCCL = pytest.mark.parametrize("before", ["", LIKE_NCCL], ids=["gloo", "like nccl"])
 
 
-@BOTH
-def test_every_kind_of_call(run, before):
+@GLOO_AND_NCCL
+def test_every_kind_of_call_passes(run, before):
     script = """
         x = torch.full((4,), float(rank))
         ahead, behind = (rank + 1) % world, (rank - 1) % world
@@ -64,7 +66,7 @@ def test_every_kind_of_call(run, before):
     run(script, 3, before=before, start=STRICT).assert_healthy()
 
 
-@BOTH
+@GLOO_AND_NCCL
 def test_async_calls_do_not_wait_for_peers(run, before):
     script = """
         groups = [dist.new_group(), dist.new_group()]
@@ -78,7 +80,7 @@ def test_async_calls_do_not_wait_for_peers(run, before):
         works += start(groups[1 - rank])
         [work.wait() for work in works]
     """
-    run(script, before=before + "timing.STANDSTILL = 0.5").assert_healthy()
+    run(script, before=before + "config.STALL_THRESHOLD = 0.5").assert_healthy()
 
 
 def test_waiting_for_a_slow_third_rank_while_async_calls_cross_is_no_cycle(run):
@@ -96,7 +98,7 @@ def test_waiting_for_a_slow_third_rank_while_async_calls_cross_is_no_cycle(run):
             start(1 - rank).wait()
             first.wait()
     """
-    run(script, 3, before="timing.STANDSTILL = 0.5").assert_healthy()
+    run(script, 3, before="config.STALL_THRESHOLD = 0.5").assert_healthy()
 
 
 def test_a_thread_with_a_group_of_its_own_is_no_cycle(run):
@@ -108,10 +110,10 @@ def test_a_thread_with_a_group_of_its_own_is_no_cycle(run):
         dist.barrier()
         saver.join()
     """
-    run(script, before="timing.STANDSTILL = 0.5").assert_healthy()
+    run(script, before="config.STALL_THRESHOLD = 0.5").assert_healthy()
 
 
-def test_ddp_with_unequal_inputs_fsdp2_and_dtensor(run):
+def test_uneven_ddp_fsdp2_and_dtensor_pass(run):
     script = """
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor import Shard, distribute_tensor
@@ -147,13 +149,13 @@ def test_torch_compile_sees_nothing_of_the_guard_and_the_guard_sees_its_calls(ru
         assert torch.compile(double_and_sum, backend="aot_eager", fullgraph=True)(torch.ones(2)).tolist() == [5, 5]
         assert torch.compile(with_a_break, backend="aot_eager")(torch.ones(2)).tolist() == [3, 3]
         assert counters["frames"]["total"] < 8, counters["frames"]
-        fault()
+        mark_fault()
         torch.compile(double_and_sum, backend="aot_eager")(torch.ones(3 + rank))
     """
-    outcome = run(script, start=STRICT)
-    outcome.assert_reported("mismatch")
-    assert outcome.report["last_agreed"]["number"] == 2
-    assert outcome.output.startswith("\nabreast.guard")
+    result = run(script, start=STRICT)
+    result.assert_reported("mismatch")
+    assert result.report["last_agreed"]["number"] == 2
+    assert result.output.startswith("\nabreast.guard")
 
 
 @pytest.mark.parametrize("first", [0, 2])
@@ -164,10 +166,10 @@ def test_a_rank_that_is_no_longer_needed_may_finish_first(run, first):
             time.sleep(2)
             dist.barrier(group)
     """
-    run(script, 3, before="timing.LINGER = 0.2").assert_healthy()
+    run(script, 3, before="config.EXIT_LINGER = 0.2").assert_healthy()
 
 
-def test_caught_exceptions_and_forked_workers(run):
+def test_caught_exceptions_and_forked_workers_are_no_fault(run):
     script = """
         import multiprocessing
         for failure in (lambda: 1 / 0, lambda: sys.exit(2), lambda: dist.broadcast(torch.ones(1), src=5)):
@@ -194,53 +196,54 @@ def test_a_second_process_group_is_guarded_afresh(run, launcher):
         assert not any("watchdog" in thread.name for thread in threading.enumerate())
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
         dist.all_reduce(torch.ones(2))
-        fault()
+        mark_fault()
         dist.all_reduce(torch.ones(3 + rank))
     """
-    outcome = run(script, launcher=launcher)
-    outcome.assert_reported("mismatch")
-    assert outcome.report["last_agreed"]["call"]["shape"] == "[2]"
+    result = run(script, launcher=launcher)
+    result.assert_reported("mismatch")
+    assert result.report["last_agreed"]["call"]["shape"] == "[2]"
 
 
-def test_a_restart_on_the_same_store_does_not_hear_the_old_alarm(forker, tmp_path):
+def test_a_restart_on_the_same_store_does_not_see_the_old_fault(fork_server, tmp_path):
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    failed = forker.run(tmp_path / "0", "fault()\nassert rank\ndist.barrier()", store=store)
+    failed = fork_server.run(tmp_path / "0", "mark_fault()\nassert rank\ndist.barrier()", store=store)
     failed.assert_reported("raised", [0])
     for key in store.list_keys():  # gloo would connect to the addresses of the dead
         if "/cpu/" in key:
             store.delete_key(key)
-    forker.run(tmp_path / "1", "dist.barrier()\ntime.sleep(1)", store=store).assert_healthy()
+    fork_server.run(tmp_path / "1", "dist.barrier()\ntime.sleep(1)", store=store).assert_healthy()
 
 
-def test_a_file_store(run):
+def test_a_group_on_a_file_store_is_guarded(run):
     start = INSTALL + 'dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)'
-    run("dist.barrier()\nfault()\ndist.all_reduce(torch.ones(1 + rank))", start=start).assert_reported("mismatch")
+    run("dist.barrier()\nmark_fault()\ndist.all_reduce(torch.ones(1 + rank))", start=start).assert_reported("mismatch")
 
 
-def test_installing_after_the_group_was_used(run):
+def test_a_group_that_was_used_before_install_is_guarded(run):
     start = INIT + "dist.barrier()\n" + INSTALL
-    run("fault()\ndist.all_reduce(torch.ones(1 + rank))", start=start).assert_reported("mismatch")
+    run("mark_fault()\ndist.all_reduce(torch.ones(1 + rank))", start=start).assert_reported("mismatch")
 
 
 def test_installing_at_different_points_is_a_warning(run):
     start = INIT + "rank or guard.install()\ndist.barrier()\n" + INSTALL
-    outcome = run("dist.all_reduce(torch.ones(1))\ntime.sleep(1.2)", start=start)
-    assert outcome.statuses == [0, 0]
-    assert outcome.output.count("Install it before `init_process_group`") == 1
+    result = run("dist.all_reduce(torch.ones(1))\ntime.sleep(1.2)", start=start)
+    assert result.statuses == [0, 0]
+    assert result.output.count("Install it before `init_process_group`") == 1
 
 
-def test_installing_on_one_rank_only(run):
-    outcome = run(
-        "dist.barrier()\ntime.sleep(1 + rank * 1.5)", start="timing.LINGER = 0.2\nrank and guard.install()\n" + INIT
+def test_installing_on_one_rank_only_is_harmless(run):
+    result = run(
+        "dist.barrier()\ntime.sleep(1 + rank * 1.5)",
+        start="config.EXIT_LINGER = 0.2\nrank and guard.install()\n" + INIT,
     )
-    assert outcome.statuses == [0, 0]
+    assert result.statuses == [0, 0]
 
 
 def test_a_single_process_that_raises_gets_pythons_traceback(run):
-    outcome = run("with guard.watch('a callback'): 1 / 0", 1)
-    assert outcome.statuses == [1]
-    assert "Traceback (most recent call last)" in outcome.output
-    assert not list(outcome.folder.glob("fault-report.*"))
+    result = run("with guard.watch('a callback'): 1 / 0", 1)
+    assert result.statuses == [1]
+    assert "Traceback (most recent call last)" in result.output
+    assert not list(result.folder.glob("fault-report.*"))
 
 
 def test_switched_off_it_touches_nothing(run):

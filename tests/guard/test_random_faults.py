@@ -7,6 +7,8 @@ import pytest
 
 from tests.guard.jobs import LIKE_NCCL
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(*map(int, os.environ.get("GUARD_SEEDS", "0:10").split(":")))
 CALLS = [
     "dist.all_reduce(x)",
@@ -27,29 +29,29 @@ FAULTS = {
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_fault_hangs(run, seed, record_property):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     name = sorted(FAULTS)[seed % len(FAULTS)]
-    ranks, launcher = chance.randint(2, 4), chance.random() < 0.5
-    calls = chance.choices(CALLS, k=chance.randint(1, 12))
-    point = chance.randrange(len(calls))
-    culprit = chance.randrange(2 if "pair" in calls[point] else ranks)
+    ranks, launcher = rng.randint(2, 4), rng.random() < 0.5
+    calls = rng.choices(CALLS, k=rng.randint(1, 12))
+    point = rng.randrange(len(calls))
+    culprit = rng.randrange(2 if "pair" in calls[point] else ranks)
     # Unchecked, gloo aborts on unequal sizes where NCCL would hang.
-    like_nccl = name not in ("skip", "shape") and chance.random() < 0.3
+    like_nccl = name not in ("skip", "shape") and rng.random() < 0.3
     action, kinds = FAULTS[name]
 
     lines = ["pair = dist.new_group([0, 1])"]
     for step, call in enumerate(calls):
         lines.append(f"x, skip = torch.ones({step + 2}), False")
         if step == point:
-            lines.append(f"if rank == {culprit}: fault(); {action}")
+            lines.append(f"if rank == {culprit}: mark_fault(); {action}")
         lines.append(f"skip or ({call})  # step {step}")
     lines.append("dist.barrier()")
 
-    outcome = run("\n".join(lines), ranks, launcher=launcher, before=LIKE_NCCL * like_nccl)
+    result = run("\n".join(lines), ranks, launcher=launcher, before=LIKE_NCCL * like_nccl)
     record_property("fault", name)
-    record_property("seconds", outcome.seconds)
-    assert outcome.report["kind"] in kinds, outcome.output
-    outcome.assert_reported(outcome.report["kind"], None if name in ("skip", "shape") else [culprit])
+    record_property("seconds", result.seconds)
+    assert result.report["kind"] in kinds, result.output
+    result.assert_reported(result.report["kind"], None if name in ("skip", "shape") else [culprit])
     if name == "shape":
-        assert outcome.row(culprit)["call"]["shape"] == "[999]"
-        assert outcome.row(culprit)["line"].endswith(outcome.line(f"step {point}"))
+        assert result.row(culprit)["call"]["shape"] == "[999]"
+        assert result.row(culprit)["line"].endswith(result.line(f"step {point}"))

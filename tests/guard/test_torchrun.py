@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 START = """\
 import os, signal, sys, time
@@ -28,7 +30,7 @@ def launch(folder, command, body):
 
 
 @BACKENDS
-def test_as_a_module_with_a_killed_rank(tmp_path, backend):
+def test_run_as_a_module_it_reports_a_killed_rank(tmp_path, backend):
     body = """\
 assert sys.argv[2:] == ["--timeout", "mine"] and __name__ == "__main__"
 all_reduce(torch.ones(1, device=device))
@@ -42,7 +44,7 @@ barrier()
 
 
 @BACKENDS
-def test_around_a_launcher_with_a_mismatch(tmp_path, backend):
+def test_run_around_a_launcher_it_reports_a_mismatch(tmp_path, backend):
     command = [sys.executable, "-m", "abreast", "guard", *TORCHRUN, "train.py", backend]
     job = launch(tmp_path, command, "all_reduce(torch.ones(3 + rank, device=device))\nbarrier()\n")
     report = (tmp_path / "fault-report.txt").read_text()
@@ -52,7 +54,7 @@ def test_around_a_launcher_with_a_mismatch(tmp_path, backend):
 
 
 @TWO_GPUS
-def test_a_healthy_nccl_run(tmp_path):
+def test_a_healthy_nccl_run_prints_nothing(tmp_path):
     body = """\
 from abreast import guard
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from abreast.guard import settings
+from abreast.guard import config
 
-BOOT = Path(settings.__file__).with_name("boot")
+BOOT_DIR = Path(config.__file__).with_name("boot")
 
 
 def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -17,15 +17,15 @@ def add_to(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
         description="Run a command with the guard in every Python process of it that imports torch.",
         epilog="example: abreast guard --timeout 120 torchrun --nproc-per-node 8 train.py",
     )
-    settings.add_flags(parser)
+    config.add_flags(parser)
     parser.add_argument("command", nargs=argparse.PARSER, metavar="COMMAND", help="the command and its arguments")
     parser.set_defaults(run=run)
 
 
 def run(flags: argparse.Namespace) -> None:
-    command = flags.command[flags.command[0] == "--" :]
-    settings.export_flags(flags)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
+    command = flags.command[1:] if flags.command[0] == "--" else flags.command
+    config.export_flags(flags)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_DIR), os.environ.get("PYTHONPATH")]))
     try:
         os.execvp(command[0], command)  # so that signals and the exit status are the command's own
     except OSError as error:

@@ -1,21 +1,20 @@
-"""Turns a mismatched collective, or a rank that cannot come, into one report. Needs only torch.
+"""Turns a mismatched collective, or a rank that never joins one, into one report. Needs only torch.
 
-See docs/hangs.md, which also says how the files here fit together.
+docs/hangs.md is the manual, and says what each file here does.
 """
 
 import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from .settings import Settings as _Settings
-from .settings import enabled as _enabled
+from abreast.guard import config
 
 if TYPE_CHECKING:
-    from .runtime import Guard
+    from abreast.guard.runtime import Guard
 
 __all__ = ["advance", "exchange", "install", "watch"]
 
-_settings = _Settings()
+_settings = config.Settings()
 _guard: "Guard | None" = None
 
 
@@ -32,18 +31,18 @@ def install(
         strict: Whether it is a fault, rather than a warning, for ranks to join a reduction from different lines.
     """
     global _guard
-    if not _enabled():
+    if not config.is_enabled():
         return
     _settings.update(output_dir, timeout, strict)
     import torch  # noqa: F401  (first, since under `abreast guard` its import calls this function)
 
-    from .runtime import Guard
+    from abreast.guard.runtime import Guard
 
     _guard = _guard or Guard(_settings)
 
 
 def exchange(label: str) -> AbstractContextManager[None]:
-    """Name the collectives inside. They are checked before any data moves, and the ranks' labels must be equal."""
+    """Label the collectives inside. They are checked before any data moves, and the ranks' labels must be equal."""
     return _guard.exchange(label) if _guard else nullcontext()
 
 
@@ -53,6 +52,6 @@ def watch(label: str) -> AbstractContextManager[None]:
 
 
 def advance() -> None:
-    """Say that this rank's work is advancing, which resets the deadline for it and for the ranks that wait on it."""
+    """Record progress, which resets the deadline for this rank and for the ranks that wait for it."""
     if _guard:
         _guard.activity.progress += 1

@@ -5,18 +5,18 @@ import runpy
 import sys
 from pathlib import Path
 
-from . import install, settings
+from abreast.guard import config, install
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m abreast.guard", description="Run a script under the guard.")
-    settings.add_flags(parser)
+    config.add_flags(parser)
     parser.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
     flags = parser.parse_args()
-    script, *arguments = flags.script[flags.script[0] == "--" :]
+    script, *arguments = flags.script[1:] if flags.script[0] == "--" else flags.script
     if not Path(script).exists():
         parser.error(f"there is no script {script}")
-    settings.export_flags(flags)
+    config.export_flags(flags)
     install()
     sys.argv = [script, *arguments]
     if not sys.flags.safe_path:

@@ -3,32 +3,34 @@
 This folder goes first on PYTHONPATH, and Python imports the first `sitecustomize` that it finds when it starts.
 """
 
-import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 HERE = Path(__file__).resolve().parent
 
 
-class AfterTorch:
-    """An import finder that finds nothing itself, and only adds a last step to the loading of torch."""
+class TorchImportHook:
+    """An import finder that lets the others find torch, and installs the guard as the last step of loading it."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch":
             return None
-        found = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, AfterTorch))
-        spec: Any = next(filter(None, found), None)
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, TorchImportHook)]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec and spec.loader:
             load = spec.loader.exec_module
 
-            def load_and_guard(module: ModuleType) -> None:
+            def load_and_install(module: ModuleType) -> None:
                 load(module)
                 install()
 
-            spec.loader.exec_module = load_and_guard
+            spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
         return spec
 
 
@@ -38,13 +40,13 @@ def install() -> None:
     importlib.import_module("abreast.guard").install()
 
 
-def run_the_one_that_this_hides() -> None:
-    others = [entry for entry in sys.path if Path(entry).resolve() != HERE]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+def run_shadowed_sitecustomize() -> None:
+    other_entries = [entry for entry in sys.path if Path(entry).resolve() != HERE]
+    spec = PathFinder.find_spec("sitecustomize", other_entries)
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, AfterTorch())
-    run_the_one_that_this_hides()
+    sys.meta_path.insert(0, TorchImportHook())
+    run_shadowed_sitecustomize()

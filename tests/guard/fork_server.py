@@ -17,11 +17,11 @@ def serve():
     pending, children = b"", set()
     while True:
         if select.select([0], [], [], 0.01)[0]:
-            if not (more := os.read(0, 65536)):
+            if not (data := os.read(0, 65536)):
                 for pid in children:
                     os.kill(pid, 9)
                 os._exit(0)
-            *lines, pending = (pending + more).split(b"\n")
+            *lines, pending = (pending + data).split(b"\n")
             for line in lines:
                 if (pid := os.fork()) == 0:
                     return json.loads(line)
