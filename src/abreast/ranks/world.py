@@ -1,4 +1,4 @@
-"""Which process this is, and how many there are."""
+"""The process group: joining it, this process's rank, and the number of processes."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ _joins = itertools.count()
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """This process's rank, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
@@ -24,11 +24,11 @@ def size() -> int:
 
 
 def share(total: int) -> slice:
-    """This rank's part of `total` things. Parts are even and in rank order, and the last ranks get less."""
+    """This rank's slice of `total` items. Slices are in rank order, and their lengths differ by at most one."""
     return slice(-(-total * rank() // size()), -(-total * (rank() + 1) // size()))
 
 
-def wire() -> torch.device:
+def communication_device() -> torch.device:
     """The device that the process group sends from."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or dist.get_backend() == "gloo":
@@ -47,20 +47,21 @@ def join(backend: str, timeout: float) -> None:
     """
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
         return
-    shared, own_rank, count = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    launcher_store, process_rank, world_size = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
     # torchrun's store outlives an attempt, and torch would read the addresses left in it.
-    store = dist.PrefixStore(f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}", shared)
-    if store.add("present", 1) == count:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"abreast/{attempt}/{next(_joins)}", launcher_store)
+    if store.add("present", 1) == world_size:
         store.set("everyone", "")
     try:
         store.wait(["everyone"], timedelta(seconds=timeout))
     except dist.DistStoreError:
         raise InputError(
-            f"Only {store.add('present', 0)} of {count} processes made a config within ddp_timeout={timeout} seconds. "
-            "Every rank must make one."
+            f"Only {store.add('present', 0)} of {world_size} processes made a config within "
+            f"ddp_timeout={timeout} seconds. Every rank must make one."
         ) from None
     # A rank may advance for longer than `timeout` while others wait: the guard judges that, not gloo.
     # NCCL keeps its own timeout, which alone can end a hang inside a device.
     guarded = backend == "gloo" and os.environ.get("ABREAST_GUARD") != "0"
-    patience = max(timeout, 7 * 24 * 3600) if guarded else timeout
-    dist.init_process_group(backend, timeout=timedelta(seconds=patience), world_size=count, rank=own_rank, store=store)
+    group_timeout = timedelta(seconds=max(timeout, 7 * 24 * 3600) if guarded else timeout)
+    dist.init_process_group(backend, timeout=group_timeout, world_size=world_size, rank=process_rank, store=store)

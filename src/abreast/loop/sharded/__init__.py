@@ -1,1 +1,0 @@
-"""Engines whose passes communicate: FSDP2, and DeepSpeed's ZeRO."""

@@ -1,0 +1,187 @@
+"""Which rank computes which micro-batches, and one rank's forward and backward passes over its own.
+
+A unit is a group of micro-batches that one rank computes: see `abreast.data.plan`.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from abreast import guard
+from abreast.data import stems
+from abreast.data.plan import Limit, Unit, cut, deal, spread
+from abreast.data.sample import Row, count_tokens
+from abreast.errors import InputError
+from abreast.model.network import Network
+from abreast.model.policy import Outputs
+from abreast.model.tree import Prefix
+from abreast.parallel.gradients import GradientSum
+from abreast.ranks import world
+
+T = TypeVar("T")
+
+# A pass's overhead, in tokens. A prefix that units share gets a pass of its own only if that saves more.
+PASS_COST = {"cpu": 96, "other": 2048}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every rank computes the same plan for itself."""
+
+    rows: list[Row]
+    units: list[Unit]
+    assignment: list[list[int]]  # the indices of each rank's units
+    fixed_units: bool  # whether a unit is computed the same way on any number of ranks: whole, and sharing nothing
+
+    def digest(self) -> int:
+        """A checksum of the rows' tokens, and of which rank computes which."""
+        digest = zlib.crc32(repr(([unit.batches for unit in self.units], self.assignment)).encode())
+        for row in self.rows:
+            for sample in row:
+                digest = zlib.crc32(sample.tokens.astype(np.int32, copy=False).tobytes(), digest)
+        return digest
+
+
+def make_plan(
+    rows: list[Row], limit: Limit, *, skip: frozenset[int], share_prefixes: bool, fixed_units: bool, lockstep: bool
+) -> Plan:
+    """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks."""
+    ranks = world.size()
+    units = cut(rows, limit, share=share_prefixes, only=(index for index in range(len(rows)) if index not in skip))
+    if len(units) < ranks and not fixed_units:
+        units = spread(units, rows, limit, ranks, share=share_prefixes)
+    if fixed_units or not lockstep:
+        return Plan(rows, units, deal(units, ranks), fixed_units)
+    # In lockstep the ranks wait for the longest micro-batch, so those of similar length run at the same time.
+    units = [
+        dataclasses.replace(unit, batches=(batch,), cost=count_tokens(rows[index] for index in batch))
+        for unit in units
+        for batch in unit.batches
+    ]
+    units.sort(key=lambda unit: -unit.cost)
+    return Plan(rows, units, [list(range(rank, len(units), ranks)) for rank in range(ranks)], fixed_units)
+
+
+@dataclass
+class Passes(Generic[T]):
+    """This rank's part of a plan. With `gradients`, each forward pass is followed by a backward pass.
+
+    `process` gets a micro-batch's row indices and outputs, and returns its loss, if it has one, and a result.
+    Each unit is computed inside `unit_context(unit)`. In the methods, `last` marks this rank's last backward pass.
+    """
+
+    network: Network
+    plan: Plan
+    process: Callable[[tuple[int, ...], Outputs], tuple[Tensor | None, T]]
+    gradients: GradientSum | None = None
+    unit_context: Callable[[int], AbstractContextManager[object]] = nullcontext
+
+    _results: dict[int, list[T]] = field(init=False, default_factory=dict)
+    _error: InputError | None = field(init=False, default=None)
+
+    def run(self, *, lockstep: bool) -> dict[int, list[T]]:
+        """Return the results of each of this rank's units.
+
+        An `InputError` from `process` is raised only after the last pass, because other ranks may wait in every pass.
+        """
+        units = self.plan.assignment[world.rank()]
+        self._results = {unit: [] for unit in units}
+        if lockstep:
+            self._run_in_lockstep(units)
+        else:
+            self._run_tree(self._build_prefix_tree(units), None, last=True)
+        if self._error:
+            raise self._error
+        return self._results
+
+    def run_micro_batch(self, unit: int | None, indices: tuple[int, ...], prefix: Prefix | None, *, last: bool) -> None:
+        """A micro-batch without a `unit` is a dummy: it is computed like any other, and counts for nothing."""
+        samples = [sample for index in indices for sample in self.plan.rows[index]]
+        loss = self._compute_loss(unit, indices, self.network.score(samples, prefix))
+        if self.gradients and loss is not None:
+            self.gradients.backward([loss * 0 if unit is None else loss], None, last=last)
+        guard.advance()
+
+    def _compute_loss(self, unit: int | None, indices: tuple[int, ...], outputs: Outputs) -> Tensor | None:
+        if self._error is None:
+            try:
+                loss, result = self.process(indices, outputs)
+            except InputError as error:
+                self._error = error
+            else:
+                if unit is not None:
+                    self._results[unit].append(result)
+                return loss
+        # After an error: a zero whose backward pass still goes through the whole model.
+        return 0 * (outputs.log_probs.sum() + outputs.values.sum())
+
+    def _run_in_lockstep(self, units: list[int]) -> None:
+        """Make as many passes as the busiest rank, by adding dummy micro-batches.
+
+        No prefix is shared between micro-batches: its backward pass would be one that other ranks do not make.
+        """
+        plan = self.plan
+        remaining = max(sum(len(plan.units[unit].batches) for unit in assigned) for assigned in plan.assignment)
+        for unit in units:
+            with self.unit_context(unit):
+                for batch in plan.units[unit].batches:
+                    remaining -= 1
+                    self.run_micro_batch(unit, batch, None, last=remaining == 0)
+        if remaining:
+            # A real row, so that a dummy takes the same path through the code as any other micro-batch.
+            indices = (index for unit in plan.units for index in unit.rows)
+            shortest = min(indices, key=lambda index: count_tokens([plan.rows[index]]))
+            for dummy in range(1, remaining + 1):
+                self.run_micro_batch(None, (shortest,), None, last=dummy == remaining)
+
+    def _build_prefix_tree(self, units: list[int]) -> list[stems.Trunk | int]:
+        if self.plan.fixed_units or not self.network.shares_prefixes:
+            return list(units)
+        pass_cost = PASS_COST.get(self.network.device.type, PASS_COST["other"])
+        return stems.nest({unit: self._common_tokens(self.plan.units[unit]) for unit in units}, pass_cost)
+
+    def _run_tree(self, nodes: list[stems.Trunk | int], parent: Prefix | None, *, last: bool) -> None:
+        """A node is a unit, or a prefix that the nodes below it share. It is computed once, and so is its gradient."""
+        for position, node in enumerate(nodes, 1):
+            is_last = last and position == len(nodes)
+            if isinstance(node, int):
+                with self.unit_context(node):
+                    self._run_unit(node, parent, last=is_last)
+            else:
+                prefix = self.network.prefix(node.tokens, parent, scored=self.network.lends_outputs)
+                self._run_tree(node.branches, prefix, last=False)
+                self._backward_prefix(prefix, last=is_last)
+
+    def _run_unit(self, unit: int, parent: Prefix | None, *, last: bool) -> None:
+        batches = self.plan.units[unit].batches
+        prefix = self._compute_unit_prefix(self.plan.units[unit], parent)
+        for position, batch in enumerate(batches, 1):
+            self.run_micro_batch(unit, batch, prefix or parent, last=last and not prefix and position == len(batches))
+        if prefix:
+            self._backward_prefix(prefix, last=last)
+
+    def _compute_unit_prefix(self, unit: Unit, parent: Prefix | None) -> Prefix | None:
+        """The prefix that the unit's micro-batches share, if it is longer than `parent`."""
+        if not (unit.prefix and self.network.shares_prefixes):
+            return None
+        tokens = self._common_tokens(unit)
+        # A prefix without outputs skips most of the last block, which is worth more than a few tokens.
+        with_outputs = len(tokens) >= unit.prefix + stems.LEAST_SHARED
+        if not with_outputs:
+            tokens = tokens[: unit.prefix]
+        if len(tokens) <= (parent.length if parent else 0):
+            return None
+        return self.network.prefix(tokens, parent, scored=with_outputs)
+
+    def _backward_prefix(self, prefix: Prefix, *, last: bool) -> None:
+        if self.gradients:
+            self.gradients.backward(*prefix.reached(), last=last)
+
+    def _common_tokens(self, unit: Unit) -> np.ndarray:
+        return stems.stem((self.plan.rows[index] for index in unit.rows), scored=self.network.lends_outputs)
