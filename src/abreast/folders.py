@@ -1,4 +1,4 @@
-"""Writing to a folder safely: a lock that ends with its process, and files that appear only when all are written."""
+"""Writing to a folder safely: a file lock, and a way to publish a set of files only once all are on disk."""
 
 import errno
 import fcntl
@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 
 from abreast.errors import InputError
 
-_SMALL = 2**26  # bytes of a file that is worth comparing with the one it replaces
-_descriptors: set[int] = set()  # of the locks that this process holds
+_MAX_COMPARED_BYTES = 2**26  # a larger file is taken to differ from the one it replaces
+_lock_descriptors: set[int] = set()  # of the locks that this process holds
 
 
 class Lock:
@@ -31,8 +31,8 @@ class Lock:
         self.path, self.enforced = path.absolute(), True
         while True:
             self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            _descriptors.add(self.descriptor)
-            self._process = os.getpid()
+            _lock_descriptors.add(self.descriptor)
+            self._pid = os.getpid()
             try:
                 fcntl.flock(self.descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
@@ -40,41 +40,46 @@ class Lock:
                 raise
             except OSError:
                 self.enforced = False
-            if self.is_on(path) or not self.enforced:
+            if self._holds_current_file() or not self.enforced:
                 return
             self._close()  # its last holder removed the file meanwhile
 
-    def is_on(self, path: Path) -> bool:
+    def release(self) -> None:
+        """Remove the file, and unlock it. In a forked child, this does nothing."""
+        if self._pid != os.getpid():
+            return
+        if self._holds_current_file():
+            with suppress(OSError):
+                self.path.unlink()
+        self._close()
+
+    def _holds_current_file(self) -> bool:
+        """Whether the open file is still the one at `path`."""
         with suppress(OSError):
-            return self._process == os.getpid() and os.path.samestat(os.fstat(self.descriptor), path.stat())
+            return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
         return False
 
-    def release(self) -> None:
-        if self._process == os.getpid():
-            if self.is_on(self.path):
-                with suppress(OSError):
-                    self.path.unlink()
-            self._close()
-
     def _close(self) -> None:
-        _descriptors.discard(self.descriptor)
+        _lock_descriptors.discard(self.descriptor)
         with suppress(OSError):
             os.close(self.descriptor)
 
 
-def _close_in_child() -> None:
+def _close_locks_in_child() -> None:
     """A forked child shares its parent's locks, and could outlive it."""
-    while _descriptors:
-        os.close(_descriptors.pop())
+    while _lock_descriptors:
+        os.close(_lock_descriptors.pop())
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+os.register_at_fork(after_in_child=_close_locks_in_child)
 
 
 class Replaced(NamedTuple):
-    """What becomes of a folder's earlier contents, besides the files that are overwritten.
+    """What `publish` does with the target's old files.
 
-    `stale` files go too. With `keep_in`, all that goes is moved to that new folder instead of deleted.
+    Attributes:
+        stale: Files to remove, besides those that are overwritten.
+        keep_in: A new folder. If given, the removed and overwritten files are moved there instead of deleted.
     """
 
     stale: Iterable[str] = ()
@@ -96,25 +101,25 @@ def publish(
 
     Args:
         staging: A scratch folder on the target's file system.
-        markers: The files by which a reader knows a whole folder. Where `target` exists, files are moved one by one,
-            and it has no marker while it holds a mixture.
+        markers: The files that tell a reader that the folder is complete. If `target` exists, files are moved one by
+            one, and it has no marker while it holds both old and new ones.
         replaces: Given the filled folder, says what else must leave `target`.
-        advance: Called as the work goes on.
+        advance: Called after each file is flushed, to show the guard that the work goes on.
     """
     new, old = staging / "new", staging / "old"
     try:
         staging.parent.mkdir(parents=True, exist_ok=True)
-        with _signals_deferred(), _scratch(staging):
+        with _defer_signals(), _scratch_folder(staging):
             new.mkdir()
             fill(new)
             for path in (*new.rglob("*"), new):
-                _sync(path)
+                _fsync(path)
                 advance()
             if target.exists():
-                _merge(new, target, old, markers, replaces(new))
+                _merge_into(new, target, old, markers, replaces(new))
             else:
                 new.rename(target)
-                _sync(target.parent)
+                _fsync(target.parent)
     except Exception as error:
         # tokenizers reports the system's errors as a bare `Exception`.
         if not (isinstance(error, OSError | SafetensorError) or "(os error " in str(error)):
@@ -130,19 +135,25 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def _merge(new: Path, target: Path, old: Path, markers: tuple[str, ...], replaced: Replaced) -> None:
+def _merge_into(new: Path, target: Path, old: Path, markers: tuple[str, ...], replaced: Replaced) -> None:
+    """Move the files in `new` into `target`, and those that they replace into `old`."""
     names, stale = files_in(new), set(replaced.stale)
-    if taken := [name for name in names if (target / name).is_dir()]:
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target / taken[0]))
-    changed = [name for name in names if not _same(new / name, target / name)]
+    for name in names:
+        if (target / name).is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target / name))
+    changed = [name for name in names if not _is_unchanged(new / name, target / name)]
     if len(changed) == 1 and not stale and (target / changed[0]).exists():
-        (new / changed[0]).replace(target / changed[0])  # as a rule the weights, and then the folder is always whole
+        # Usually only the weights differ. One rename then keeps the folder complete at all times.
+        (new / changed[0]).replace(target / changed[0])
     else:
+        # The markers leave first, and arrive last.
         leaving = stale | {name for name in names if os.path.lexists(target / name)}
         moves = [(target / name, old / name) for name in sorted(leaving, key=lambda name: name not in markers)]
         moves += [(new / name, target / name) for name in sorted(names, key=lambda name: name in markers)]
-        _move_all([*moves, (old, replaced.keep_in)] if replaced.keep_in else moves)
-    _sync(target)
+        if replaced.keep_in:
+            moves.append((old, replaced.keep_in))
+        _move_all(moves)
+    _fsync(target)
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
@@ -159,12 +170,12 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
         raise
 
 
-def _same(new: Path, old: Path) -> bool:
-    return new.stat().st_size <= _SMALL and old.is_file() and filecmp.cmp(new, old, shallow=False)
+def _is_unchanged(new: Path, old: Path) -> bool:
+    return new.stat().st_size <= _MAX_COMPARED_BYTES and old.is_file() and filecmp.cmp(new, old, shallow=False)
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[None]:
+def _scratch_folder(folder: Path) -> Iterator[None]:
     """An empty folder, for one process at a time: a script may save the same model on every rank."""
     lock = Lock(folder.with_name(f"{folder.name}.lock"), wait=True)
     try:
@@ -177,30 +188,31 @@ def _scratch(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[None]:
+def _defer_signals() -> Iterator[None]:
+    """Hold SIGINT and SIGTERM back, and raise the first of them at the end."""
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         received.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # so a second Ctrl-C ends the process at once
 
-    before = {}
+    handlers = {}
     if threading.current_thread() is threading.main_thread():
-        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        for number, handler in before.items():
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        for number, handler in handlers.items():
             # Ctrl-C has its default action only when it is the second.
             if handler != signal.SIG_IGN and (number, handler) != (signal.SIGINT, signal.SIG_DFL):
-                signal.signal(number, note)
+                signal.signal(number, record)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if received:
             signal.raise_signal(received[0])
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

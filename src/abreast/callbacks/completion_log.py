@@ -1,0 +1,162 @@
+"""Logs the latest generation batch: a few completions with each entry, and all of them with `log_completions`."""
+
+import json
+import math
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol, TypedDict, cast
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
+from abreast.algorithms.interface import Rollouts
+from abreast.callbacks.dispatcher import NotesCallback
+from abreast.log import inert, logger, shortened, transcript
+from abreast.ranks import world
+
+FORMAT = 1
+_NUM_EXCERPTS = 4  # completions that go into each entry of metrics.jsonl
+_EXCERPT_CHARACTERS = 1200  # of each text there
+
+
+class _Line(TypedDict):
+    """One completion. `prompt` and `completion` are text or conversations."""
+
+    row: int
+    prompt: object
+    completion: object
+    rewards: dict[str, float | None]
+    advantage: float | None
+    extra: dict[str, object]
+
+
+class _Settings(Protocol):
+    """What the log reads of an online trainer's config."""
+
+    output_dir: str
+    report_to: Collection[str]
+    log_unique_prompts: bool
+    num_completions_to_print: int | None
+
+
+class CompletionLog(NotesCallback):
+    """Keeps rank 0's latest rollouts until the next log entry. `wanted` is the config's `log_completions`."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted, self._warned = wanted, False
+        self._pending: dict[bool, list[_Line]] = {False: [], True: []}  # by whether they are an evaluation's
+        self._excerpts: list[_Line] = []
+
+    def record(self, rollouts: Rollouts, *, evaluation: bool) -> None:
+        """Keep these rollouts in place of the last."""
+        if world.rank() != 0:
+            return
+        limit = None if self._wanted else _NUM_EXCERPTS
+        group_size = rollouts.rewards.shape[1]
+        lines: list[_Line] = []
+        for index, rewards in enumerate(rollouts.rewards.flatten(0, 1)[:limit].tolist()):
+            record = rollouts.prompts[index // group_size].record
+            named_rewards = zip(rollouts.reward_names, rewards, strict=True)
+            lines.append(
+                _Line(
+                    row=record.number,
+                    prompt=record.fields["prompt"],
+                    completion=rollouts.replies[index],
+                    rewards={name: None if math.isnan(reward) else reward for name, reward in named_rewards},
+                    advantage=None,
+                    extra={column: values[index] for column, values in rollouts.extra.items()},
+                )
+            )
+        self._pending[evaluation] = lines
+
+    def record_advantages(self, advantages: torch.Tensor, *, evaluation: bool) -> None:
+        """Add `advantages` [group, completion] to the rollouts that were last recorded."""
+        lines = self._pending[evaluation]
+        for line, advantage in zip(lines, advantages.flatten()[: len(lines)].tolist(), strict=True):
+            line["advantage"] = advantage
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        evaluation = bool(self._pending[True])
+        lines, self._pending[evaluation] = self._pending[evaluation], []
+        self._excerpts = lines[:_NUM_EXCERPTS]
+        if not (lines and self._wanted):
+            return
+        settings, step = cast(_Settings, args), state.global_step
+        prefix = "eval_" if evaluation else ""
+        path = Path(settings.output_dir, "completions", f"{prefix}completions_{step:05d}.jsonl")
+        try:
+            _write_file(path, step, lines)
+        except (OSError, TypeError, ValueError, RecursionError) as error:  # a log must not end the run
+            if not self._warned:
+                logger.warning(f"{path} could not be written, and later ones may be missing: {error}.")
+            self._warned = True
+        _log_table(settings, step, lines)
+
+    def notes(self) -> dict[str, object]:
+        return {"_samples": [_shorten(line) for line in self._excerpts]} if self._excerpts else {}
+
+
+def _shorten(line: _Line) -> _Line:
+    extra = {
+        column: value if isinstance(value, int | float | None) else shortened(value, _EXCERPT_CHARACTERS)
+        for column, value in line["extra"].items()
+    }
+    return {
+        **line,
+        "prompt": shortened(line["prompt"], _EXCERPT_CHARACTERS),
+        "completion": shortened(line["completion"], _EXCERPT_CHARACTERS),
+        "extra": extra,
+    }
+
+
+def _write_file(path: Path, step: int, lines: list[_Line]) -> None:
+    """Write the whole file, or leave none."""
+    text = "".join(json.dumps({"format": FORMAT, "step": step, **line}, default=str) + "\n" for line in lines)
+    unfinished = path.with_name(".unfinished")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        unfinished.write_text(text)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _log_table(settings: _Settings, step: int, lines: list[_Line]) -> None:
+    """Print the completions as a table, and send it to the trackers that take tables."""
+    if settings.log_unique_prompts:
+        first_lines: dict[str, _Line] = {}
+        for line in lines:
+            first_lines.setdefault(transcript(line["prompt"]), line)
+        lines = list(first_lines.values())
+    columns = ["prompt", "completion", *lines[0]["rewards"], *lines[0]["extra"], "advantage"]
+    rows = [
+        [
+            transcript(line["prompt"]),
+            transcript(line["completion"]),
+            *line["rewards"].values(),
+            *line["extra"].values(),
+            line["advantage"],
+        ]
+        for line in lines
+    ]
+    if printed_rows := rows[: settings.num_completions_to_print]:
+        _print_table(step, columns, printed_rows)
+    for name in ("wandb", "trackio"):
+        if name in settings.report_to and (tracker := sys.modules.get(name)):
+            tracker.log({"completions": tracker.Table(columns=columns, data=rows)})
+
+
+def _print_table(step: int, columns: list[str], rows: list[list[object]]) -> None:
+    table = Table(title=f"Completions at step {step}", show_lines=True)
+    for column in columns:
+        table.add_column(Text(inert(column)), overflow="fold")
+    for row in rows:
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        table.add_row(*(Text(inert(cell, keep="\n\t")) for cell in cells))
+    with suppress(OSError):  # the output may be a file on a full disk
+        Console().print(table)

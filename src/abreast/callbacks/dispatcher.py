@@ -1,0 +1,145 @@
+"""Fires transformers' callbacks, keeps their requests the same on all ranks, and times the steps for their logs."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypedDict, get_args
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler, ExportableState
+
+from abreast import guard, timing
+from abreast.log import logger
+from abreast.metrics import Metrics, report
+from abreast.ranks.collectives import any_rank, gather_objects
+
+_CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+_PHASES: tuple[timing.Phase, ...] = get_args(timing.Phase)
+
+
+class NotesCallback(TrainerCallback, ABC):
+    """A callback that adds fields to `metrics.jsonl` which are too large for `log_history` and the trackers."""
+
+    @abstractmethod
+    def notes(self) -> dict[str, object]:
+        """The fields to add to the entry that has just been logged."""
+
+
+class CallbackState(TypedDict):
+    """What `ExportableState.state` returns, as far as a resume reads it."""
+
+    attributes: dict[str, object]
+
+
+class Callbacks:
+    """Holds the `state` and `control` that callbacks see, and the run's stopwatch."""
+
+    def __init__(self, handler: CallbackHandler, args: TrainingArguments) -> None:
+        self.handler, self._args = handler, args
+        self.control = TrainerControl()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new run."""
+        self.stopwatch = Stopwatch()
+        self.state = TrainerState(
+            is_world_process_zero=self._args.process_index == 0,
+            is_local_process_zero=self._args.local_process_index == 0,
+        )
+
+    def fire(self, event: str, **kwargs: object) -> None:
+        """Call the method `event`, such as "on_step_end", of every callback on this rank."""
+        try:
+            with guard.watch(f"callback {event}"):
+                self.control = getattr(self.handler, event)(self._args, self.state, self.control, **kwargs)
+        except SystemExit:
+            # The exit is deliberate, so it goes ahead. If other ranks go on, the guard ends them and names this one.
+            logger.warning(
+                f"A callback called exit() in {event}, after step {self.state.global_step}, so nothing more is saved. "
+                "To end training and go on with the script, set control.should_training_stop = True."
+            )
+            raise
+
+    def sync_control(self) -> None:
+        """Set on every rank each control flag that is set on any. All ranks must call it."""
+        flags = any_rank([bool(getattr(self.control, name)) for name in _CONTROL_FLAGS], label="share control flags")
+        for name, flag in zip(_CONTROL_FLAGS, flags, strict=True):
+            setattr(self.control, name, flag)
+
+    def notes(self) -> dict[str, object]:
+        """The fields that only `metrics.jsonl` gets, for the entry that has just been logged."""
+        notes = self.stopwatch.notes()
+        for callback in self.handler.callbacks:
+            if isinstance(callback, NotesCallback):
+                notes |= callback.notes()
+        return notes
+
+    def state_dict(self) -> dict[str, list[Mapping[str, object]]]:
+        """The states of the callbacks that have `ExportableState`, by class name."""
+        return {name: [callback.state() for callback in callbacks] for name, callbacks in self._stateful().items()}
+
+    def load_state_dict(self, states: Mapping[str, list[CallbackState]]) -> None:
+        """Restore them in place, so that the objects the user holds stay the ones that are called."""
+        for name, callbacks in self._stateful().items():
+            for callback, state in zip(callbacks, states.get(name, []), strict=False):
+                vars(callback).update(state["attributes"])
+
+    def _stateful(self) -> dict[str, list[ExportableState]]:
+        by_class: dict[str, list[ExportableState]] = defaultdict(list)
+        for callback in self.handler.callbacks:
+            if isinstance(callback, ExportableState):
+                by_class[type(callback).__name__].append(callback)
+        return by_class
+
+
+class Stopwatch:
+    """Adds up the seconds that the steps since the last log entry spent in each phase.
+
+    Attributes:
+        latest: The last step's metrics, for the progress bar.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[str, object] = {}
+        self._seconds: dict[timing.Phase, float] = defaultdict(float)
+        self._steps = self._tokens = 0
+        self._seconds_by_rank: dict[timing.Phase, tuple[float, ...]] = {}
+
+    def count(self, tokens: int, metrics: Metrics) -> None:
+        """Count a step that has just ended, in which the model processed `tokens`."""
+        self._steps += 1
+        self._tokens += tokens
+        self.stop()
+        self.latest |= {**report(metrics), "tokens_per_second": self._tokens / sum(self._seconds.values())}
+
+    def stop(self) -> None:
+        """Count the time up to now as step time."""
+        for phase, seconds in timing.take().items():
+            self._seconds[phase] += seconds
+
+    def start(self) -> None:
+        """Discard the time since `stop`."""
+        timing.take()
+
+    def read(self) -> dict[str, float]:
+        """The timings for a log entry, as means over ranks and steps. It resets the counts. All ranks must call it."""
+        seconds, steps, tokens = self._seconds, self._steps, self._tokens
+        self._seconds, self._steps, self._tokens = defaultdict(float), 0, 0
+        if not steps:
+            return {}
+        by_rank = gather_objects([seconds[phase] / steps for phase in _PHASES], label="share the times")
+        by_phase = zip(_PHASES, zip(*by_rank, strict=True), strict=True)
+        self._seconds_by_rank = {phase: times for phase, times in by_phase if any(times)}
+        means = {f"time/{phase}": sum(times) / len(times) for phase, times in self._seconds_by_rank.items()}
+        step_time = sum(means.values())
+        return {
+            **means,
+            "time/wait_share": means.get("time/wait", 0.0) / step_time,
+            "tokens_per_second": tokens / steps / step_time,
+        }
+
+    def notes(self) -> dict[str, object]:
+        """Each rank's seconds a step by phase, from the last `read`. A second call gives nothing."""
+        by_phase, self._seconds_by_rank = self._seconds_by_rank, {}
+        rounded = {phase: [round(seconds, 5) for seconds in times] for phase, times in by_phase.items()}
+        return {"_seconds": rounded} if rounded else {}

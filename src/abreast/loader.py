@@ -1,0 +1,354 @@
+"""The data loader: from a user's data set to batches of items.
+
+Each rank encodes its share of the rows, and every rank gets the whole batch. A batch is a function of its epoch and
+index, so those two numbers are all that a checkpoint needs to know of the loader.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from abreast import guard, threads
+from abreast.data.keys import key
+from abreast.data.order import shuffled
+from abreast.data.source import Record, Stream, Table, canonical, fingerprint, open_source
+from abreast.errors import InputError
+from abreast.log import count, logger
+from abreast.ranks import world
+from abreast.ranks.sync import run_on_all_ranks
+
+Encoded = TypeVar("Encoded")
+Item = TypeVar("Item")
+
+# A data set within both limits is encoded and checked in full before the first step.
+MAX_EAGER_ROWS = 100_000
+MAX_EAGER_BYTES = 2**28
+SKIPPED = "Skipped "  # starts the warning that lists a bad row
+_SAMPLE_ROWS = 1024  # of a larger data set, for its fingerprint
+_MAX_LEADING_BAD_ROWS = 10_000  # an endless stream of bad rows must not be read for ever
+
+
+class Preprocessor(Protocol[Encoded, Item]):
+    """Turns rows into the items that an algorithm trains on."""
+
+    @property
+    def regroups(self) -> bool:
+        """Whether rows and items are not one to one, as in packing."""
+
+    def encode(self, row: dict[str, Any]) -> Encoded:
+        """Tokenize one row. It runs on one rank, and raises `InputError` for a bad row."""
+
+    def finish(self, records: list[Record], encoded: list[Encoded], name: str) -> list[Item]:
+        """Make items of encoded rows, on every rank. `name` is the data set's, or empty if these are one batch."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """Batches of `size` items. With a `seed`, each epoch is shuffled anew."""
+
+    size: int
+    seed: int | None = None
+    drop_last: bool = False
+
+    def sizes(self, total: int) -> tuple[int, int]:
+        """The number of full batches in `total` items, and the size of a short last one."""
+        return total // self.size, 0 if self.drop_last else total % self.size
+
+    def indices(self, total: int, epoch: int, index: int) -> list[int]:
+        """Which of `total` items are in batch `index` of the epoch."""
+        positions = range(total)[index * self.size : (index + 1) * self.size]
+        if self.seed is None:
+            return list(positions)
+        return shuffled(positions, total, key(self.seed, "order", epoch))
+
+    def makes_batch(self, num_items: int) -> bool:
+        return num_items >= (self.size if self.drop_last else 1)
+
+
+class Batch(NamedTuple, Generic[Item]):
+    """A global batch.
+
+    Attributes:
+        fingerprint: Identifies the batch's rows. Empty where the loader's own fingerprint covers every row.
+        skipped: All its rows are bad, so it gives no step.
+    """
+
+    items: list[Item]
+    fingerprint: str = ""
+    skipped: bool = False
+
+
+class DataLoader(ABC, Generic[Item]):
+    """A data set that is ready for training.
+
+    Attributes:
+        fingerprint: Identifies the rows: all of them, or a sample of a large data set or a stream.
+        items: All items, or None where they are encoded a batch at a time.
+        streams: Whether the rows can only be read from the start.
+    """
+
+    fingerprint: str
+    items: list[Item] | None = None
+    streams = False
+
+    @abstractmethod
+    def sizes(self, order: Order) -> tuple[int, int] | None:
+        """The number of full batches in an epoch, and the size of a short last one. None for a stream."""
+
+    @abstractmethod
+    def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
+        """Batch `index` of the epoch, or None past its end. All ranks must call it."""
+
+
+def create_loader(
+    name: str, dataset: object, preprocessor: Preprocessor[Encoded, Item], *, skip_bad_rows: bool = False
+) -> DataLoader[Item]:
+    """Open a data set, and check that all ranks have the same one. `name` is what messages call it."""
+    source = open_source(name, dataset)
+    if isinstance(source, Stream):
+        with guard.watch(f"reading {name}"):
+            sample = source.peek(_SAMPLE_ROWS if preprocessor.regroups else 1)
+            return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
+
+    sample = source.take(range(0, len(source), math.ceil(len(source) / _SAMPLE_ROWS)))
+    bytes_per_row = sum(len(canonical(record)) for record in sample) / len(sample)
+    if len(source) > MAX_EAGER_ROWS or bytes_per_row * len(source) > MAX_EAGER_BYTES:
+        return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
+    return _EagerLoader(source, preprocessor, skip_bad_rows)
+
+
+class _EagerLoader(DataLoader[Item]):
+    """Encodes every row up front, and holds the items in memory."""
+
+    items: list[Item]
+
+    def __init__(self, source: Table, preprocessor: Preprocessor[Encoded, Item], skip: bool) -> None:
+        name, records = source.name, source.take(range(len(source)))
+        rows = _gather_shares(name, lambda: _encode_share(name, preprocessor, records, skip))
+        if not rows.records:
+            raise _no_usable_row(name, rows.faults)
+        if rows.faults:
+            _warn_of_skipped(rows.faults)
+            logger.warning(f"{name}: skip_bad_rows leaves out {len(rows.faults):,} of {count(len(records), 'row')}.")
+        self.items = preprocessor.finish(rows.records, rows.encoded, name)
+        self.fingerprint = f"{len(records)} rows, {rows.fingerprint}"
+
+    def sizes(self, order: Order) -> tuple[int, int]:
+        return order.sizes(len(self.items))
+
+    def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
+        items = [self.items[i] for i in order.indices(len(self.items), epoch, index)]
+        return Batch(items) if order.makes_batch(len(items)) else None
+
+
+class _Position(NamedTuple):
+    """Names a batch. `order` counts rows, not items."""
+
+    order: Order
+    epoch: int
+    batch: int
+
+    def next(self) -> "_Position":
+        return self._replace(batch=self.batch + 1)
+
+
+class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
+    """Reads and encodes each batch in a background thread, while the step before it runs."""
+
+    def __init__(
+        self, source: Table | Stream, preprocessor: Preprocessor[Encoded, Item], sample: list[Record], skip: bool
+    ) -> None:
+        self._source, self._preprocessor, self._skip = source, preprocessor, skip
+        self.streams = isinstance(source, Stream)
+
+        name = source.name
+        rows = _gather_shares(name, lambda: _encode_share(name, preprocessor, sample, skip))
+        if not rows.records and (preprocessor.regroups or not self.streams):
+            raise _no_usable_row(name, rows.faults)
+        length = f"{len(source)} rows" if isinstance(source, Table) else "a stream"
+        self.fingerprint = f"{length}, {rows.fingerprint}"
+        self._rows_per_item = 1.0
+        if preprocessor.regroups:
+            self._rows_per_item = len(sample) / len(preprocessor.finish(rows.records, rows.encoded, name))
+
+        self._reader = threads.Pool(1)
+        self._prefetched: tuple[_Position, Future[_Share[Encoded]]] | None = None
+        self._stream_cursor: tuple[_Position, Iterator[Record]] | None = None
+        self._leading_faults: list[str] | None = None  # None once the epoch has had a good row
+
+    def sizes(self, order: Order) -> tuple[int, int] | None:
+        return self._row_order(order).sizes(len(self._source)) if isinstance(self._source, Table) else None
+
+    def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
+        position = _Position(self._row_order(order), epoch, index)
+        prefetched, self._prefetched = self._prefetched, None
+        share = prefetched[1] if prefetched and prefetched[0] == position else self._start_reading(position)
+        rows = _gather_shares(self._source.name, share.result)
+
+        epoch_ended = not position.order.makes_batch(len(rows.records) + len(rows.faults))
+        self._require_good_row(rows, index, epoch_ended)
+        if epoch_ended:
+            return None
+        self._prefetched = position.next(), self._start_reading(position.next())
+        if epoch == 0:
+            _warn_of_skipped(rows.faults)
+        items = self._preprocessor.finish(rows.records, rows.encoded, "")
+        return Batch(items, rows.fingerprint, skipped=not rows.records)
+
+    def _row_order(self, order: Order) -> Order:
+        """The order in which to read rows, so that a batch gives about `order.size` items."""
+        return replace(order, size=max(1, round(order.size * self._rows_per_item)))
+
+    def _require_good_row(self, rows: "_Rows[Encoded]", index: int, epoch_ended: bool) -> None:
+        """Without this, a run on nothing but bad rows would succeed, or never end."""
+        if rows.records:
+            self._leading_faults = None
+        elif index == 0:
+            self._leading_faults = []
+        if self._leading_faults is None:
+            return
+        self._leading_faults += rows.faults
+        if self._leading_faults and (epoch_ended or len(self._leading_faults) >= _MAX_LEADING_BAD_ROWS):
+            raise _no_usable_row(self._source.name, self._leading_faults)
+
+    def _start_reading(self, position: _Position) -> "Future[_Share[Encoded]]":
+        return self._reader.submit(
+            lambda: _encode_share(self._source.name, self._preprocessor, self._read(position), self._skip)
+        )
+
+    def _read(self, position: _Position) -> list[Record]:
+        order, epoch, index = position
+        if isinstance(self._source, Table):
+            return self._source.take(order.indices(len(self._source), epoch, index))
+        if self._stream_cursor and self._stream_cursor[0] == position:
+            records = self._stream_cursor[1]
+        else:
+            records = self._source.read(epoch, order.seed)
+            for _ in itertools.islice(records, index * order.size):
+                guard.advance()
+        self._stream_cursor = position.next(), records
+        return list(itertools.islice(records, order.size))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands for a bad row among encoded ones. `fault` says which row, and what is wrong with it."""
+
+    fault: str
+
+
+def encode_record(
+    name: str, preprocessor: Preprocessor[Encoded, Item], record: Record, *, skip: bool
+) -> Encoded | Skipped:
+    """Encode one row of the data set `name`. A bad row raises an error that names it, or with `skip` is `Skipped`."""
+    fault = record.fault
+    if not fault:
+        try:
+            return preprocessor.encode(record.fields)
+        except InputError as error:
+            location = record.place or f"{name}, {record.where}"
+            fault = f"{location}: {error}"
+    if not skip:
+        raise InputError(fault)
+    return Skipped(fault)
+
+
+class _Share(NamedTuple, Generic[Encoded]):
+    """All the rows that this rank read, their fingerprint, and its share of them encoded."""
+
+    records: list[Record]
+    fingerprint: str
+    encoded: list[Encoded | Skipped]
+
+
+class _Rows(NamedTuple, Generic[Encoded]):
+    """The good rows with their encodings, the faults of the bad ones, and the fingerprint of both."""
+
+    records: list[Record]
+    encoded: list[Encoded]
+    faults: list[str]
+    fingerprint: str
+
+
+def _encode_share(
+    name: str, preprocessor: Preprocessor[Encoded, Item], records: list[Record], skip: bool
+) -> _Share[Encoded]:
+    encoded = []
+    for record in records[world.share(len(records))]:
+        encoded.append(encode_record(name, preprocessor, record, skip=skip))
+        guard.advance()
+    return _Share(records, fingerprint(records), encoded)
+
+
+def _gather_shares(name: str, get_share: Callable[[], _Share[Encoded]]) -> _Rows[Encoded]:
+    """Join all ranks' encoded shares, after checking that they read the same rows."""
+    records: list[Record] = []
+
+    def work() -> tuple[int, str, list[Encoded | Skipped]]:
+        with guard.watch(f"reading {name}"):
+            share = get_share()
+        records.extend(share.records)  # every rank has read them, so they are not sent
+        return len(share.records), share.fingerprint, share.encoded
+
+    lengths, fingerprints, shares = zip(*run_on_all_ranks(f"share {name}", work), strict=True)
+    for rank, rank_fingerprint in enumerate(fingerprints):
+        if rank_fingerprint != fingerprints[0]:
+            raise InputError(
+                f"{name} differs between rank 0 and rank {rank}, which read {lengths[0]:,} and {lengths[rank]:,} rows. "
+                "Give every rank the same rows in the same order: seed any shuffle, and do not shard by rank."
+            )
+
+    rows: _Rows[Encoded] = _Rows([], [], [], fingerprints[0])
+    for record, encoded in zip(records, itertools.chain.from_iterable(shares), strict=True):
+        if isinstance(encoded, Skipped):
+            rows.faults.append(encoded.fault)
+        else:
+            rows.records.append(record)
+            rows.encoded.append(encoded)
+    return rows
+
+
+def _warn_of_skipped(faults: list[str]) -> None:
+    for fault in faults:
+        logger.warning(SKIPPED + fault)
+
+
+def _no_usable_row(name: str, faults: list[str]) -> InputError:
+    return InputError(
+        f"{name}: none of the {count(len(faults), 'row')} that were read can be used. The first is {faults[0]}"
+    )
+
+
+def digest_tokens(items: Iterable[object]) -> str:
+    """A digest of the items' token ids, loss positions and grouping. A resume compares it with the checkpoint's."""
+    digest = hashlib.blake2b(digest_size=8)
+    for item in items:
+        for array in _token_arrays(item):
+            digest.update(array.size.to_bytes(8) + array.astype("<i4", copy=False).tobytes())
+        digest.update(b"\xff")
+        guard.advance()
+    return digest.hexdigest()
+
+
+def _token_arrays(value: object) -> Iterator[np.ndarray]:
+    """The arrays in sequences and dataclasses, in order.
+
+    Mappings are left out. They hold a user's row, which has its own fingerprint, and per-token values such as
+    log-probs, which round differently from one machine to the next.
+    """
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list | tuple):
+        for element in value:
+            yield from _token_arrays(element)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _token_arrays(getattr(value, field.name))
