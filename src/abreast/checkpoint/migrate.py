@@ -15,6 +15,14 @@ from abreast.parallel.optimizer import OptimizerWrapper
 
 _State = dict[str, Any]  # as read from a file of any format
 
+_PER_TOKEN_NAMES = {
+    "sampled": "sampler_log_probs",
+    "old": "old_log_probs",
+    "log_probs": "old_log_probs",  # PPO's
+    "reference": "ref_log_probs",
+    **{name: name for name in ("kl", "values", "advantages", "returns")},
+}
+
 
 def migrate_identity(saved: _State, current: Identity) -> Identity:
     """The content of an `identity.json`, with every key. What it did not record is then not compared."""
@@ -56,7 +64,37 @@ def migrate_run_state(
 
 def _algorithm_state(method: _State) -> _State:
     """An algorithm's state dataclass as `to_plain` gives it, from format 1's `method`."""
-    return {name: value for name, value in method.items() if name != "reference"}
+    if "round" in method:
+        experience = method["round"] and _ppo_experience(method["round"])
+        return {"kl_coef": method["kl_coef"], "score_moments": method["running"]["scores"], "experience": experience}
+    samples = method.get("samples", [])
+    state = {"samples": [*map(_sample, samples)], "advantages": [sample["advantage"] for sample in samples]}
+    if bonus := method.get("bonus"):
+        state |= {"entropy_coef": bonus["coefficient"], "last_entropy": bonus["last_entropy"]}
+    return state
+
+
+def _ppo_experience(saved: _State) -> _State:
+    return {
+        "samples": [*map(_sample, saved["experience"])],
+        "original_order": saved["arrival"],
+        "ratios": saved["ratios"],
+        "num_tokens": saved["tokens"],
+        "score_moments": saved["running"]["scores"],
+        "metrics": saved["statistics"],
+        "epoch_metrics": saved["this_epoch"],
+        "updates": saved["updates"],
+    }
+
+
+def _sample(saved: _State) -> _State:
+    sequence = saved["sequence"]
+    return {
+        "tokens": sequence["tokens"],
+        "loss_positions": sequence["places"],
+        "targets": sequence["targets"],
+        "per_token": {new: saved[old] for old, new in _PER_TOKEN_NAMES.items() if saved.get(old) is not None},
+    }
 
 
 def _rename_text_only_weights(state: _State, model: PreTrainedModel, optimizer: OptimizerWrapper) -> None:
