@@ -15,18 +15,18 @@ COMPLETION = 16
 
 def measure(prompt, group, prompts):
     """Prompts of random digits, which are a token each and share no start. No completion ends early."""
-    draw, texts, laps = random.Random(0), [], workloads.Laps()
-    rows = [{"prompt": "".join(draw.choices("0123456789", k=prompt))} for _ in range(2 * prompts)]
+    rng, texts, laps = random.Random(0), [], workloads.Laps()
+    rows = [{"prompt": "".join(rng.choices("0123456789", k=prompt))} for _ in range(2 * prompts)]
 
-    def varied(prompts, completion_ids, **_):
+    def random_reward(prompts, completion_ids, **_):
         texts.append(list(zip(prompts, completion_ids, strict=True)))
-        return [draw.random() for _ in prompts]
+        return [rng.random() for _ in prompts]
 
     with tempfile.TemporaryDirectory() as folder:
         config = workloads.config(folder, 2, 2) | {"gradient_accumulation_steps": prompts * group // 2}
         lengths = {"max_completion_length": COMPLETION, "generation_kwargs": {"min_new_tokens": COMPLETION}}
         args = abreast.GRPOConfig(num_generations=group, **lengths, **config)
-        trainer = abreast.GRPOTrainer(workloads.MODEL, varied, args, rows, callbacks=[laps])
+        trainer = abreast.GRPOTrainer(workloads.MODEL, random_reward, args, rows, callbacks=[laps])
         trainer.train()
     work = sum(Work.of(trainer.model, "grpo", texts[1:]))
     return {"work": work, "seconds": laps.times[1] - laps.times[0], "peak_mib": workloads.peak_mib()}
@@ -36,11 +36,14 @@ def main():
     cases = {"base": BASE} | {f"10 times the {name}": BASE | {name: 10 * size} for name, size in BASE.items()}
     results = {name: speed.run_module("benchmarks.growth", json.dumps(sizes)) for name, sizes in cases.items()}
     print("| | Work | Seconds | Peak MiB |\n|---|---|---|---|")
-    for name, figures in results.items():
-        work, seconds, memory = (figures[key] / results["base"][key] for key in figures)
-        cells = f"{figures['seconds']:.1f} ({seconds:.1f}) | {figures['peak_mib']:,} ({memory:.1f})"
+    for name, result in results.items():
+        work, seconds, memory = (result[key] / results["base"][key] for key in result)
+        cells = f"{result['seconds']:.1f} ({seconds:.1f}) | {result['peak_mib']:,} ({memory:.1f})"
         print(f"| {name} | {work:.1f} | {cells} |")
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(**json.loads(sys.argv[1])))) if sys.argv[1:] else main()
+    if sys.argv[1:]:  # one case, in a process of its own
+        print(json.dumps(measure(**json.loads(sys.argv[1]))))
+    else:
+        main()

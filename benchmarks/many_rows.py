@@ -25,8 +25,8 @@ class Generated:
         return self.rows
 
     def __getitem__(self, number):
-        draw = random.Random(number)
-        return {"text": " ".join(draw.choices(WORDS, k=draw.randint(5, 40)))}
+        rng = random.Random(number)
+        return {"text": " ".join(rng.choices(WORDS, k=rng.randint(5, 40)))}
 
 
 class OneStep(transformers.TrainerCallback):
@@ -54,10 +54,10 @@ def main():
     parser.add_argument("--packing", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        figures = {"first_step_s": seconds_to_a_step(folder, options, resume=False)}
-        figures["peak_mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        figures["resumed_step_s"] = seconds_to_a_step(folder, options, resume=True)
-    print(json.dumps({**vars(options), **figures}))
+        result = {"first_step_s": seconds_to_a_step(folder, options, resume=False)}
+        result["peak_mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        result["resumed_step_s"] = seconds_to_a_step(folder, options, resume=True)
+    print(json.dumps({**vars(options), **result}))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Format 1 gained optional keys after release 0.2.0. That release also trained som
 class, whose weights have other names.
 """
 
-from collections.abc import Mapping
 from typing import Any, cast
 
 from transformers import PreTrainedModel
@@ -23,7 +22,7 @@ def migrate_identity(saved: _State, current: Identity) -> Identity:
         for name, fingerprint in current["text_only"].items():
             if run.get(name) == fingerprint:
                 run[name] = current["run"][name]
-    defaults: Mapping[str, object] = {"text_only": {}, "parts": {}, "versions": [], "tokens": None, "launch": None}
+    defaults: _State = {"text_only": {}, "parts": {}, "versions": [], "tokens": None, "launch": None}
     return cast(Identity, {**defaults, **saved, "run": run})
 
 

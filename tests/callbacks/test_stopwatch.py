@@ -1,4 +1,4 @@
-"""A step's time by phase. The clock is one that the tests move, so no figure depends on the machine."""
+"""A step's time by phase. The clock is one that the tests move, so no result depends on the machine."""
 
 import time
 import types
@@ -20,6 +20,10 @@ def clock(monkeypatch):
 
 def spent():
     return {phase: seconds for phase, seconds in timing.take().items() if seconds}
+
+
+def step_seconds(entry):
+    return sum(value for name, value in entry.items() if name.startswith("time/") and name != "time/wait_share")
 
 
 def test_a_phase_inside_another_is_taken_out_of_it(clock):
@@ -57,10 +61,11 @@ def test_an_entry_has_the_mean_time_of_its_steps_without_evaluating_logging_or_s
     assert second["tokens_per_second"] == pytest.approx((second["num_tokens"] - first["num_tokens"]) / 9)
 
 
+@pytest.mark.slow
 def test_time_spent_on_a_slow_rank_is_the_others_waiting():
     def work():
-        dawdle = runs.On(step_end=lambda *_: time.sleep(0.3 * ranks.rank()))
-        trainer = runs.sft(arguments={"callbacks": [dawdle]}, max_steps=1)
+        delay = runs.On(step_end=lambda *_: time.sleep(0.3 * ranks.rank()))
+        trainer = runs.sft(arguments={"callbacks": [delay]}, max_steps=1)
         trainer.train()
         return {name: value for name, value in trainer.state.log_history[0].items() if name.startswith("time/")}
 
@@ -71,13 +76,13 @@ def test_time_spent_on_a_slow_rank_is_the_others_waiting():
     assert times["time/other"] >= 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "passes"), [({"num_iterations": 2}, 2), ({"steps_per_generation": 2}, 1)])
 def test_each_step_on_a_reused_generation_counts_its_own_rows_in_its_speed(config, passes):
     trainer = runs.grpo(max_steps=2, **config)
     trainer.train()
     first, second = entries = trainer.state.log_history[:2]
-    seconds = [sum(one[key] for key in one if key.startswith("time/") and key != "time/wait_share") for one in entries]
-    tokens = [entry["tokens_per_second"] * time for entry, time in zip(entries, seconds, strict=True)]
+    tokens = [entry["tokens_per_second"] * step_seconds(entry) for entry in entries]
     assert first["num_tokens"] == second["num_tokens"]
     assert min(tokens) > 0
     assert sum(tokens) == pytest.approx(passes * first["num_tokens"])

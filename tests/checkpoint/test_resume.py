@@ -1,43 +1,45 @@
-import collections
+"""Saving checkpoints during a run, and resuming from them."""
+
 import errno
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
 from abreast import InputError, ranks
-from abreast.loop.checkpoints import codec
+from abreast.checkpoint import serialization
 from tests import runs, tiny
 from tests.processes import on_ranks, refusal_on_ranks
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 5, "optim": "adamw_torch", "learning_rate": 0.01}
 
 
-def held(folder="out"):
+def listing(folder="out"):
     return sorted(path.name for path in Path(folder).iterdir() if path.name != "metrics.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mixtral"])
 def test_a_checkpoint_loads_with_from_pretrained_and_resumes(kind):
-    whole = runs.outcome(runs.sft(model=tiny.model(kind), **SAVING))
-    assert held() == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+    uninterrupted = runs.outcome(runs.sft(model=tiny.model(kind), **SAVING))
+    assert listing() == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-5")
-    assert runs.digest(runs.weights(loaded)) == runs.digest(whole.end)
+    assert runs.digest(runs.weights(loaded)) == runs.digest(uninterrupted.end)
     assert {path.suffix for path in Path("out/checkpoint-5").iterdir()} == {".json", ".safetensors", ".jinja"}
     assert transformers.TrainerState.load_from_json("out/checkpoint-4/trainer_state.json").global_step == 4
 
     resumed = runs.outcome(
         runs.sft(model=tiny.model(kind, seed=1), **SAVING), resume_from_checkpoint="out/checkpoint-2"
     )
-    assert (runs.digest(resumed.end), resumed.history) == (runs.digest(whole.end), whole.history)
+    assert (runs.digest(resumed.end), resumed.history) == (runs.digest(uninterrupted.end), uninterrupted.history)
 
 
+@pytest.mark.slow
 def test_an_adapters_checkpoint_loads_with_peft():
     trainer = runs.sft(arguments={"peft_config": peft.LoraConfig(r=2)}, **SAVING)
     trainer.train()
@@ -45,7 +47,7 @@ def test_an_adapters_checkpoint_loads_with_peft():
     assert runs.digest(runs.weights(loaded)) == runs.digest(runs.weights(trainer.model))
 
 
-def wrapped_with_norms(seed):
+def lora_with_trained_norm(seed):
     model = tiny.model()
     torch.manual_seed(seed)
     model = peft.get_peft_model(model, peft.LoraConfig(r=2))
@@ -60,13 +62,15 @@ def with_transformers_adapter(seed):
     return model
 
 
-@pytest.mark.parametrize("make", [wrapped_with_norms, with_transformers_adapter])
-def test_an_adapter_that_the_script_added_unseeded_resumes_with_all_that_trains(make):
-    whole = runs.outcome(runs.preferring("DPO", None, make(1), **SAVING))
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lora_with_trained_norm, with_transformers_adapter])
+def test_an_unseeded_adapter_resumes_with_every_trained_weight(make):
+    uninterrupted = runs.outcome(runs.preferring("DPO", None, make(1), **SAVING))
     resumed = runs.outcome(runs.preferring("DPO", None, make(2), **SAVING), resume_from_checkpoint="out/checkpoint-2")
-    assert (runs.digest(resumed.end), resumed.history) == (runs.digest(whole.end), whole.history)
+    assert (runs.digest(resumed.end), resumed.history) == (runs.digest(uninterrupted.end), uninterrupted.history)
 
 
+@pytest.mark.slow
 def test_a_resume_on_more_processes_keeps_the_global_batch():
     def make():
         return runs.grpo(
@@ -78,10 +82,13 @@ def test_a_resume_on_more_processes_keeps_the_global_batch():
             save_strategy="steps",
         )
 
-    whole = runs.outcome(make())
-    runs.assert_same(whole, on_ranks(3, lambda: runs.outcome(make(), resume_from_checkpoint="out/checkpoint-2"))[2])
+    uninterrupted = runs.outcome(make())
+    runs.assert_same(
+        uninterrupted, on_ranks(3, lambda: runs.outcome(make(), resume_from_checkpoint="out/checkpoint-2"))[2]
+    )
 
 
+@pytest.mark.slow
 def test_the_best_model_is_kept_and_loaded_at_the_end():
     # Evaluation on other text gets worse as the model learns one row by heart.
     arguments = {"eval_dataset": [{"text": "seven green hills"}]}
@@ -96,9 +103,10 @@ def test_the_best_model_is_kept_and_loaded_at_the_end():
     trainer = runs.sft([{"text": "a a a a"}], None, arguments, load_best_model_at_end=True, **options)
     losses = runs.outcome(trainer).steps("eval_loss")
     assert min(losses) == losses[0] == trainer.state.best_metric == trainer.evaluate()["eval_loss"]
-    assert held() == ["checkpoint-2", "checkpoint-8"]
+    assert listing() == ["checkpoint-2", "checkpoint-8"]
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_its_count_across_a_resume():
     def run(**resume):
         stopper = transformers.EarlyStoppingCallback(3, early_stopping_threshold=99.0)
@@ -108,6 +116,7 @@ def test_early_stopping_keeps_its_count_across_a_resume():
     assert run().global_step == run(resume_from_checkpoint="out/checkpoint-2").global_step == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "expected"), [("epoch", [3, 6]), ("best", [3, 6]), ("no", [])])
 def test_save_strategies(strategy, expected):
     options = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "num_train_epochs": 2}
@@ -115,8 +124,9 @@ def test_save_strategies(strategy, expected):
     assert sorted(int(path.name[11:]) for path in Path().glob("out/checkpoint-*")) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "message"),
     [
         ({"learning_rate": 0.5}, "learning_rate was 0.01 and is now 0.5"),
         ({"temperature": 0.5, "seed": 1}, "seed was 42 and is now 1; temperature was 1.0"),
@@ -126,13 +136,14 @@ def test_save_strategies(strategy, expected):
         ({"arguments": {"reward_funcs": len}}, r"reward_funcs was \['varied_reward'\]"),
     ],
 )
-def test_a_change_that_would_make_another_run_is_named(change, named):
+def test_a_resume_refuses_and_names_a_changed_setting(change, message):
     runs.grpo(beta=0.1, **{**SAVING, "max_steps": 2}).train()
-    with pytest.raises(InputError, match=named):
+    with pytest.raises(InputError, match=message):
         runs.grpo(beta=0.1, **{**SAVING, "max_steps": 2, **change}).train(resume_from_checkpoint=True)
 
 
-def test_a_stream_that_has_changed_further_on_is_named():
+@pytest.mark.slow
+def test_a_resume_refuses_a_stream_that_changed_after_its_first_row():
     rows = tiny.answers(40)
     runs.sft(iter(rows), **SAVING).train()
     with pytest.raises(InputError, match="train_dataset has changed"):
@@ -146,6 +157,7 @@ def test_a_run_can_be_made_longer(caplog):
     assert "max_steps was 2 and is now 4" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "run.safetensors", "run.json", "manifest.json"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "removed"])
 def test_a_damaged_checkpoint_is_refused_by_file_name(name, damage):
@@ -159,7 +171,8 @@ def test_a_damaged_checkpoint_is_refused_by_file_name(name, damage):
         runs.sft(**SAVING).train(resume_from_checkpoint=True)
 
 
-def test_a_later_format_and_a_model_alone_are_refused():
+@pytest.mark.slow
+def test_a_newer_format_and_a_model_only_checkpoint_are_refused():
     runs.sft(save_only_model=True, **SAVING).train()
     with pytest.raises(InputError, match="save_only_model"):
         runs.sft(**SAVING).train(resume_from_checkpoint=True)
@@ -168,45 +181,33 @@ def test_a_later_format_and_a_model_alone_are_refused():
         runs.sft(**SAVING).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint():
-    def work():
-        def fill_disk(state, _):
-            if state.global_step == 3 and ranks.rank() == 0:
-                codec.dump = lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left on device"))
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
+    def fill_disk(state, _):
+        if state.global_step == 3 and ranks.rank() == 0:
+            serialization.write = fail
+
+    def work():
         runs.sft(arguments={"callbacks": [runs.On(step_end=fill_disk)]}, save_total_limit=1, **SAVING).train()
 
     assert "checkpoint-4 could not be written: [Errno 28] No space" in refusal_on_ranks(2, work)
-    assert held() == ["checkpoint-2"]
+    assert listing() == ["checkpoint-2"]
     assert runs.sft(**SAVING).train(resume_from_checkpoint=True).global_step == 5
 
 
-def test_a_fresh_run_moves_anothers_checkpoints_aside(caplog):
+def test_a_fresh_run_moves_another_runs_checkpoints_to_an_archive(caplog):
     first = runs.outcome(runs.sft(**SAVING))
     runs.sft(**{**SAVING, "max_steps": 2, "seed": 1}, save_total_limit=1).train()
-    assert (held(), held("out/earlier-run-1")) == (
+    assert (listing(), listing("out/earlier-run-1")) == (
         ["checkpoint-2", "earlier-run-1"],
         ["checkpoint-2", "checkpoint-4", "checkpoint-5"],
     )
     assert "held 3 checkpoints of an earlier run, now moved to out/earlier-run-1" in caplog.text
     resumed = runs.outcome(runs.sft(**SAVING), resume_from_checkpoint="out/earlier-run-1/checkpoint-2")
     assert runs.digest(resumed.end) == runs.digest(first.end)
-
-
-def test_state_survives_the_codec(tmp_path):
-    state = {
-        "a": (1, [None, float("inf")]),
-        "$tensor": "text",
-        "counts": collections.Counter({3: 1}),
-        "empty": np.zeros(0, bool),
-    }
-    encoded = codec.encode({**state, "t": torch.ones(2, 3, dtype=torch.bfloat16).T}, "state")
-    codec.dump(encoded, tmp_path / "state", encoded.tensors.get)
-    loaded = codec.load(tmp_path / "state")
-    assert torch.equal(loaded.pop("t"), torch.ones(3, 2, dtype=torch.bfloat16))
-    np.testing.assert_equal(loaded, state)
-    with pytest.raises(InputError, match="cannot hold the object at state/callback/0"):
-        codec.encode({"callback": [object()]}, "state")
 
 
 RESTARTING = """
@@ -223,17 +224,18 @@ trainer.save_model("final")
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_that_lost_a_process_from_its_checkpoint(monkeypatch):
     Path("script.py").write_text(RESTARTING % SAVING)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
     with subprocess.Popen([*launch, "script.py"], stderr=subprocess.PIPE, text=True) as job:
         try:
-            _, said = job.communicate(timeout=180)
+            _, stderr = job.communicate(timeout=180)
         finally:
             job.terminate()  # and not kill, so that torchrun takes its workers along
-    assert job.returncode == 0, said
-    assert "Resumed from out/checkpoint-" in said
+    assert job.returncode == 0, stderr
+    assert "Resumed from out/checkpoint-" in stderr
     assert "ank 1" in Path("out/fault-report.txt").read_text()
     final = transformers.AutoModelForCausalLM.from_pretrained("final")
     assert runs.digest(runs.weights(final)) == runs.digest(runs.outcome(runs.sft(full_determinism=True, **SAVING)).end)

@@ -35,14 +35,15 @@ def contents(folder="out"):
 
 
 def test_a_model_and_an_adapter_replace_each_other_and_the_other_is_kept():
-    adapter, whole = lora(), runs.sft(model=tiny.model(seed=1))
+    adapter, full = lora(), runs.sft(model=tiny.model(seed=1))
     adapter.save_model()
-    whole.save_model()
-    assert loads_as(whole) and loads_as(adapter, "out/earlier-model-1")
+    full.save_model()
+    assert loads_as(full) and loads_as(adapter, "out/earlier-model-1")
     adapter.save_model()
-    assert loads_as(adapter) and loads_as(whole, "out/earlier-model-2")
+    assert loads_as(adapter) and loads_as(full, "out/earlier-model-2")
 
 
+@pytest.mark.slow
 def test_shards_a_value_head_and_templates_do_not_outlive_their_model():
     runs.ppo(
         arguments={"processing_class": tiny.tokenizer(chat_template={"default": "a", "tool_use": "b"})}
@@ -59,12 +60,12 @@ def test_shards_a_value_head_and_templates_do_not_outlive_their_model():
 
 
 def test_a_users_own_files_stay():
-    own = dict.fromkeys(("config.json", "model-old.safetensors", "vocab.txt", "notes/model.bin"), b'{"mine": 1}')
+    files = dict.fromkeys(("config.json", "model-old.safetensors", "vocab.txt", "notes/model.bin"), b'{"mine": 1}')
     Path("out/notes").mkdir(parents=True)
-    for name, content in {**own, "README.md": b"My own words."}.items():
+    for name, content in {**files, "README.md": b"My own words."}.items():
         Path("out", name).write_bytes(content)
     lora().save_model()
-    assert own.items() <= contents().items()
+    assert files.items() <= contents().items()
     assert "My own words." in Path("out/README.md").read_text()
 
 
@@ -74,6 +75,7 @@ def test_an_adapter_that_is_saved_beside_its_base_leaves_the_base():
     assert loads_as(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", ["all", "lora_only"])
 def test_an_adapter_records_its_stop_tokens_and_holds_its_biases(bias, caplog):
     trainer = lora(tiny.saved(tiny.model(attention_bias=True, eos_token_id=tiny.BOS), "base"), bias=bias)
@@ -87,14 +89,15 @@ def test_an_adapter_records_its_stop_tokens_and_holds_its_biases(bias, caplog):
     assert "norm.weight is trained but is not part of the adapter" in caplog.text
 
 
-@pytest.mark.parametrize("room", [100, 2_000, 6_000])
-def test_a_full_disk_is_one_line_and_leaves_the_earlier_model(room):
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [100, 2_000, 6_000])
+def test_a_full_disk_gives_an_error_and_leaves_the_earlier_model(limit):
     runs.sft().save_model()
     before, trainer = contents(), lora(r=1, target_modules=["q_proj"])
     Path("out/README.md").write_bytes(before.setdefault("README.md", b"A short card."))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(InputError, match=r"out could not be written: .*File too large"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
         try:
             trainer.save_model()
         finally:
@@ -102,6 +105,7 @@ def test_a_full_disk_is_one_line_and_leaves_the_earlier_model(room):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_at_no_moment_would_a_kill_leave_a_mixture_and_a_failed_move_is_undone(monkeypatch):
     lora().save_model()
     Path("out/README.md").unlink()
@@ -109,14 +113,14 @@ def test_at_no_moment_would_a_kill_leave_a_mixture_and_a_failed_move_is_undone(m
     trainer.save_model("clean")
     old, new = contents(), contents("clean")
 
-    def watched(source, destination):
+    def checked_rename(source, destination):
         seen = {name: content for name, content in contents().items() if "/" not in name and name[0] != "."}
         assert seen in (old, new) or not {"config.json", "adapter_config.json"} & seen.keys()
         if next(failures):
             raise OSError("the disk has gone")
         return rename(source, destination)
 
-    monkeypatch.setattr(Path, "rename", watched)
+    monkeypatch.setattr(Path, "rename", checked_rename)
     for failing in itertools.count():
         failures = map(failing.__eq__, itertools.count())
         try:
@@ -127,6 +131,7 @@ def test_at_no_moment_would_a_kill_leave_a_mixture_and_a_failed_move_is_undone(m
     assert failing > len(new) and loads_as(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "seed"), [(signal.SIGTERM, 1), (signal.SIGKILL, 0)])
 def test_a_signal_waits_for_the_save_and_a_kill_leaves_the_earlier_model(number, seed):
     def work():
@@ -142,6 +147,7 @@ def test_a_signal_waits_for_the_save_and_a_kill_leaves_the_earlier_model(number,
     assert not list(Path("out").glob(".*"))
 
 
+@pytest.mark.slow
 def test_every_rank_may_save_a_model_with_a_value_head_to_one_folder():
     def work():
         model = abreast.AutoModelForCausalLMWithValueHead.from_pretrained(tiny.model())

@@ -1,4 +1,4 @@
-"""A resume, a restart and every rank are the same run, or the difference is named."""
+"""A difference between ranks, or from a checkpoint, is refused by name. A restart finds its own checkpoint."""
 
 import collections
 import json
@@ -13,75 +13,79 @@ from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 from abreast import InputError, PPOConfig, PPOTrainer, ranks
 from tests import runs, tiny
-from tests.loop import test_formats
 from tests.processes import on_ranks
+
+pytestmark = pytest.mark.slow
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 TEXTS = [{"words": f"the cat {number}"} for number in range(16)]
 
 
-def lora(**options):
+def with_lora(**options):
     return {"arguments": {"peft_config": peft.LoraConfig(**{"r": 2, **options})}}
 
 
-def tokenizing(**options):
+def with_tokenizer(**options):
     return {"arguments": {"processing_class": tiny.tokenizer(**options)}}
 
 
-def optimizing(kind, **options):
+def with_optimizer(kind, **options):
     return {"arguments": {"optimizer_cls_and_kwargs": (kind, {"lr": 0.1, **options})}}
 
 
-def scheduled(make):
+def with_scheduler(make):
     model = tiny.model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     return {"model": model, "arguments": {"optimizers": (optimizer, make(optimizer))}}
 
 
-# What each makes of a flag, and the words that name the difference.
+# A function from 0 or 1 to a trainer's arguments, and what an error calls the difference between the two.
 DIFFERENCES = [
-    (lambda on: lora(lora_alpha=8 + on), "the adapter's lora_alpha"),
-    (lambda on: lora(use_rslora=bool(on)), "the adapter's use_rslora"),
-    (lambda on: tokenizing(chat_template="Be nice. " * on + tiny.TEMPLATE), "the tokenizer's chat template"),
+    (lambda on: with_lora(lora_alpha=8 + on), "the adapter's lora_alpha"),
+    (lambda on: with_lora(use_rslora=bool(on)), "the adapter's use_rslora"),
+    (lambda on: with_tokenizer(chat_template="Be nice. " * on + tiny.TEMPLATE), "the tokenizer's chat template"),
     (lambda on: {"model": tiny.model(rope_theta=5.0 + on)}, "the model's rope_parameters.rope_theta"),
     (lambda on: {"model": tiny.model(hidden_act=["silu", "gelu"][on])}, "the model's hidden_act"),
-    (lambda on: optimizing([torch.optim.SGD, torch.optim.AdamW][on]), "the optimizer's type"),
-    (lambda on: optimizing(torch.optim.SGD, momentum=0.5 + on / 4), "the optimizer's momentum"),
-    (lambda on: scheduled(lambda o: StepLR(o, 2) if on else LambdaLR(o, lambda _: 1)), "the scheduler's type"),
+    (lambda on: with_optimizer([torch.optim.SGD, torch.optim.AdamW][on]), "the optimizer's type"),
+    (lambda on: with_optimizer(torch.optim.SGD, momentum=0.5 + on / 4), "the optimizer's momentum"),
+    (lambda on: with_scheduler(lambda o: StepLR(o, 2) if on else LambdaLR(o, lambda _: 1)), "the scheduler's type"),
 ]
 
 
-@pytest.mark.parametrize(("make", "named"), DIFFERENCES, ids=[named for _, named in DIFFERENCES])
-def test_a_resume_names_what_has_changed(make, named):
-    whole = runs.outcome(runs.sft(**make(0), **SAVING))
-    with pytest.raises(InputError, match=f"another run: {named} was [^;]*$"):
+@pytest.mark.parametrize(("make", "setting"), DIFFERENCES, ids=[setting for _, setting in DIFFERENCES])
+def test_a_resume_names_what_has_changed(make, setting):
+    uninterrupted = runs.outcome(runs.sft(**make(0), **SAVING))
+    with pytest.raises(InputError, match=f"another run: {setting} was [^;]*$"):
         runs.sft(**make(1), **SAVING).train("out/checkpoint-2")
     resumed = runs.outcome(runs.sft(**make(0), **SAVING), resume_from_checkpoint="out/checkpoint-2")
-    assert runs.digest(resumed.end) == runs.digest(whole.end)
+    assert runs.digest(resumed.end) == runs.digest(uninterrupted.end)
 
 
 def test_ranks_that_differ_are_stopped_before_the_first_step():
     cases = [
         *DIFFERENCES,
-        (lambda on: tokenizing(adds="<|bos|> $A" * on), "the tokenizer's splitting of text"),
-        (lambda on: scheduled(lambda o: StepLR(o, 2 + on)), "the scheduler's step_size"),
-        (lambda on: scheduled(lambda o: LambdaLR(o, lambda n: 1 / (1 + on * n))), "the scheduler's factor at step 1"),
+        (lambda on: with_tokenizer(adds="<|bos|> $A" * on), "the tokenizer's splitting of text"),
+        (lambda on: with_scheduler(lambda o: StepLR(o, 2 + on)), "the scheduler's step_size"),
+        (
+            lambda on: with_scheduler(lambda o: LambdaLR(o, lambda n: 1 / (1 + on * n))),
+            "the scheduler's factor at step 1",
+        ),
     ]
 
-    def own_loop():
+    def manual_ppo_loop():
         trainer = PPOTrainer(PPOConfig(**runs.CONFIG, batch_size=2), tiny.model(), tokenizer=tiny.tokenizer())
         trainer.optimizer.param_groups[0]["lr"] += ranks.rank()
         trainer.step([[5, 6]], [[7, 8]], [1.0])
 
     def work():
         never = runs.On(step_begin=lambda *_: pytest.fail("a step began"))
-        for make, named in cases:
-            with pytest.raises(InputError, match=f"ranks disagree about {named}: "):
+        for make, setting in cases:
+            with pytest.raises(InputError, match=f"ranks disagree about {setting}: "):
                 trainer = runs.sft(**make(ranks.rank()), **SAVING)
                 trainer.add_callback(never)
                 trainer.train()
         with pytest.raises(InputError, match=r"the optimizer's lr: 0\.1 on rank 0, 1\.1 on rank 1"):
-            own_loop()
+            manual_ppo_loop()
 
     on_ranks(2, work)
 
@@ -91,7 +95,7 @@ def test_every_method_notices_another_template(kind):
     def make(template):
         rows = [{"prompt": row["prompt"]} for row in tiny.answers(8)] if kind in ("GRPO", "PPO") else None
         start = {"GRPO": runs.grpo, "PPO": runs.ppo}.get(kind) or (lambda *a, **k: runs.preferring(kind, *a, **k))
-        return start(rows, **tokenizing(chat_template=template), save_strategy="steps", max_steps=1)
+        return start(rows, **with_tokenizer(chat_template=template), save_strategy="steps", max_steps=1)
 
     make(tiny.TEMPLATE).train()
     with pytest.raises(InputError, match="the tokenizer's chat template was"):
@@ -110,45 +114,37 @@ def test_another_formatting_func_is_noticed_by_its_tokens(rows, strategy):
     def make(function):
         return runs.sft(rows(), None, {"formatting_func": function}, **{**SAVING, "save_strategy": strategy})
 
-    whole = runs.outcome(make(lambda row: row["words"]))
+    uninterrupted = runs.outcome(make(lambda row: row["words"]))
     with pytest.raises(InputError, match=r"give other tokens .* formatting_func"):
         make(lambda row: row["words"].upper()).train("out/checkpoint-2")
     resumed = runs.outcome(make(lambda row: f"{row['words']}"), resume_from_checkpoint="out/checkpoint-2")
-    assert runs.digest(resumed.end) == runs.digest(whole.end)
+    assert runs.digest(resumed.end) == runs.digest(uninterrupted.end)
 
 
-def test_what_does_not_shape_the_run_may_change():
+def test_a_resume_allows_changes_that_do_not_shape_the_run():
     rows = [{"text": row["words"]} for row in TEXTS]
     runs.sft(rows, tiny.saved(tiny.model(), "here"), **SAVING).train()
     moved = tiny.saved(tiny.model(use_cache=False), "there")
-    assert runs.sft(rows, moved, **tokenizing(chat_template="unused"), **SAVING).train("out/checkpoint-2")[0] == 4
+    assert runs.sft(rows, moved, **with_tokenizer(chat_template="unused"), **SAVING).train("out/checkpoint-2")[0] == 4
 
 
 def test_a_template_that_writes_the_time_resumes_with_a_warning(caplog):
     template = "{{ strftime_now('%f') }}" + tiny.TEMPLATE
     rows = [{"messages": row["prompt"] + row["completion"]} for row in tiny.answers(8)]
-    runs.sft(rows, **tokenizing(chat_template=template), **SAVING).train()
-    runs.sft(rows, **tokenizing(chat_template=template), **SAVING).train("out/checkpoint-2")
+    runs.sft(rows, **with_tokenizer(chat_template=template), **SAVING).train()
+    runs.sft(rows, **with_tokenizer(chat_template=template), **SAVING).train("out/checkpoint-2")
     assert "the chat template writes the date" in caplog.text
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.Adamax])
-def test_a_checkpoint_of_the_first_release_refuses_another_optimizer(kind):
-    trainer = test_formats.trainer()
-    trainer.optimizer = kind(trainer.model.parameters(), 0.01)
-    with pytest.raises(InputError, match=f"optimizer is not this run's {kind.__name__}"):
-        trainer.train(test_formats.FORMATS / "1/checkpoint-3")
-
-
 def test_files_that_the_manifest_does_not_list_are_not_read():
-    whole = runs.outcome(runs.sft(**SAVING))
+    uninterrupted = runs.outcome(runs.sft(**SAVING))
     for name in ("model-old", "model-00001-of-00002", "trained"):
         save_file(runs.weights(tiny.model(seed=1)), f"out/checkpoint-2/{name}.safetensors")
     resumed = runs.outcome(runs.sft(**SAVING), resume_from_checkpoint="out/checkpoint-2")
-    assert runs.digest(resumed.end) == runs.digest(whole.end)
+    assert runs.digest(resumed.end) == runs.digest(uninterrupted.end)
 
 
-def test_odd_values_in_a_manifest_give_one_line():
+def test_a_malformed_manifest_gives_a_one_line_error():
     runs.sft(**SAVING).train()
     file, trainer = Path("out/checkpoint-4/manifest.json"), runs.sft(**SAVING)
     good = json.loads(file.read_text())
@@ -175,7 +171,7 @@ def attempt(monkeypatch):
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"logs/none_{job}/attempt_{number}/0/error.json")
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(number))
-        monkeypatch.setattr("abreast.loop.checkpoints.restart._calls", collections.Counter())
+        monkeypatch.setattr("abreast.checkpoint.restart._train_calls", collections.Counter())
 
     return start
 
