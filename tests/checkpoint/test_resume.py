@@ -89,6 +89,16 @@ def test_a_resume_on_more_processes_keeps_the_global_batch():
 
 
 @pytest.mark.slow
+def test_unused_rollouts_without_a_trained_token_are_saved_and_resumed():
+    def make():
+        return runs.grpo(mask_truncated_completions=True, num_iterations=2, **{**SAVING, "save_steps": 3})
+
+    uninterrupted = runs.outcome(make())
+    assert max(uninterrupted.steps("completions/clipped_ratio")) == 1
+    assert runs.outcome(make(), resume_from_checkpoint="out/checkpoint-3").history == uninterrupted.history
+
+
+@pytest.mark.slow
 def test_the_best_model_is_kept_and_loaded_at_the_end():
     # Evaluation on other text gets worse as the model learns one row by heart.
     arguments = {"eval_dataset": [{"text": "seven green hills"}]}

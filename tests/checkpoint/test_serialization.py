@@ -111,6 +111,11 @@ def test_plain_state_comes_back_from_disk():
         serialization.encode({"words": np.array(["a"])}, "state")
 
 
+def test_empty_and_single_values_are_stored_whatever_their_strides():
+    state = [np.zeros(0, np.int32), torch.arange(3.0)[None][:, 1], torch.tensor(2.0).expand(1)]
+    assert_identical(through_disk(state), state)
+
+
 def test_fields_become_dicts_and_metrics_are_packed():
     metrics = {"loss": Mean(1.5, 2)}
     assert to_plain({"point": Point(1.0), "metrics": metrics}) == {
