@@ -102,7 +102,7 @@ class CompletionLog(NotesCallback):
 
 
 def _shorten(line: _Line) -> _Line:
-    extra = {
+    extra: dict[str, object] = {
         column: value if isinstance(value, int | float | None) else shortened(value, _EXCERPT_CHARACTERS)
         for column, value in line["extra"].items()
     }

@@ -84,7 +84,8 @@ def _field_hints(cls: type) -> dict[str, object]:
 
 def _to_plain(value: object, hint: object, path: str) -> object:
     """`hint` is the declared type of `value`. It is None outside any dataclass, where there is none to check."""
-    cls, declared = type(value), _parse_hint(hint)
+    cls: type = type(value)
+    declared = _parse_hint(hint)
 
     def convert_item(item: object, name: object, index: int) -> object:
         return _to_plain(item, None if hint is None else declared.item(index), f"{path}/{name}")
