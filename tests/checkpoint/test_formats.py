@@ -6,6 +6,7 @@ Never rewrite a folder in `formats/`. `python -m tests.checkpoint.test_formats` 
 import json
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,25 @@ def test_the_optional_keys_of_format_1_are_kept():
 def test_only_release_0_2_may_have_the_text_only_fingerprint(saved, expected):
     current = {"run": {"the frozen weights": "all"}, "text_only": {"the frozen weights": "text"}}
     assert migrate.migrate_identity(saved, current)["run"] == {"the frozen weights": expected}
+
+
+def rewrite_as_release_0_2(checkpoint):
+    """Turn a new checkpoint, of a method without state of its own, into what that release would have written."""
+    manifest, identity, run = (
+        json.loads((checkpoint / f"{name}.json").read_text()) for name in ("manifest", "identity", "run")
+    )
+    identity = {name: identity[name] for name in ("run", "asked", "sizes")}
+    progress = run["progress"]
+    progress["part"], progress["mark"] = progress.pop("step_in_batch"), progress.pop("batch_fingerprint")
+    del progress["token_digests"]
+    method = {"reference": run["reference"]}
+    run = {"method": method, **{name: run[name] for name in ("progress", "optimizer", "callbacks", "evaluation_due")}}
+    for name, content in (("identity.json", identity), ("run.json", run)):
+        data = json.dumps(content).encode()
+        (checkpoint / name).write_bytes(data)
+        manifest["files"][name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
+    (checkpoint / "manifest.json").write_text(json.dumps({**manifest, "format": 1}))
+    return checkpoint
 
 
 def store_current_format():
