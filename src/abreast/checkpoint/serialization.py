@@ -84,7 +84,8 @@ def _field_hints(cls: type) -> dict[str, object]:
 
 def _to_plain(value: object, hint: object, path: str) -> object:
     """`hint` is the declared type of `value`. It is None outside any dataclass, where there is none to check."""
-    cls, declared = type(value), _parse_hint(hint)
+    cls: type = type(value)
+    declared = _parse_hint(hint)
 
     def convert_item(item: object, name: object, index: int) -> object:
         return _to_plain(item, None if hint is None else declared.item(index), f"{path}/{name}")
@@ -176,8 +177,15 @@ def encode(state: object, name: str) -> EncodedState:
 
 def write(state: EncodedState, path: Path, fetch: Callable[[str], torch.Tensor]) -> None:
     """Write the JSON file `path`, and the tensors beside it. `fetch` gives each tensor unsharded, one at a time."""
+
+    def fetch_dense(name: str) -> torch.Tensor:
+        tensor = fetch(name)
+        # torch calls so small a tensor contiguous whatever its strides, but then refuses to view it as bytes.
+        return tensor.clone(memory_format=torch.contiguous_format) if tensor.numel() < 2 else tensor
+
     path.write_text(json.dumps(state.values))
-    tensor_files.write(path.with_suffix(".safetensors"), state.tensors, ((name, fetch(name)) for name in state.tensors))
+    tensors = ((name, fetch_dense(name)) for name in state.tensors)
+    tensor_files.write(path.with_suffix(".safetensors"), state.tensors, tensors)
 
 
 def read(path: Path) -> Any:
