@@ -7,7 +7,7 @@ import pytest
 
 from abreast.log import inert
 from tests import tiny
-from tests.cli.command import jsonl, logged, run, workplace  # noqa: F401
+from tests.cli.command import logged, run, workplace, write_jsonl  # noqa: F401
 
 ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6 --global_batch_size 8"
 PAIR = {"prompt": "the cat", "chosen": " sat", "rejected": " ran far"}
@@ -15,13 +15,16 @@ PAIR = {"prompt": "the cat", "chosen": " sat", "rejected": " ran far"}
 
 def check(capsys, method, rows, flags=""):
     capsys.readouterr()
-    run(f"check {method} --dataset_name {jsonl('a.jsonl', rows)} --json {flags}")
+    run(f"check {method} --dataset_name {write_jsonl('a.jsonl', rows)} --json {flags}")
     return json.loads(capsys.readouterr().out)
 
 
-def marked(row):
+def mark_trained(row):
+    """Return the text of each sequence, with its trained tokens in brackets."""
     spans = [sequence["spans"] for sequence in row["sequences"]]
-    return ["".join(f"[{span['text']}]" if span["trained"] else span["text"] for span in one) for one in spans]
+    return [
+        "".join(f"[{span['text']}]" if span["trained"] else span["text"] for span in sequence) for sequence in spans
+    ]
 
 
 @pytest.mark.parametrize(
@@ -36,26 +39,30 @@ def marked(row):
     ],
 )
 def test_trained_tokens_are_marked_and_nothing_is_written(method, row, flags, expected, capsys):
-    found = check(capsys, method, [row], flags)
-    assert (found["format"], found["rows"][0]["place"], marked(found["rows"][0])) == (1, "a.jsonl, line 1", expected)
+    result = check(capsys, method, [row], flags)
+    assert (result["format"], result["rows"][0]["place"], mark_trained(result["rows"][0])) == (
+        1,
+        "a.jsonl, line 1",
+        expected,
+    )
     assert not Path("out").exists()
     run(f"check {method} --dataset_name a.jsonl {flags}")
     assert expected[0].replace("[", "«").replace("]", "»") in capsys.readouterr().out
 
 
-def test_lengths_and_losses_are_counted(capsys):
+def test_lengths_and_truncation_are_counted(capsys):
     rows = [
-        {"input_ids": [9] * size, "completion_mask": [0] * at + [1] * (size - at)}
-        for size, at in [(5, 2), (12, 4), (20, 9)]
+        {"input_ids": [9] * size, "completion_mask": [0] * start + [1] * (size - start)}
+        for size, start in [(5, 2), (12, 4), (20, 9)]
     ]
-    found = check(capsys, "sft", rows, "--max_length 8")
-    assert [found["lengths"][name] for name in ("min", "median", "max")] == [5, 12, 20]
-    assert [(part["from"], part["to"]) for part in found["lengths"]["histogram"] if part["rows"]] == [
+    result = check(capsys, "sft", rows, "--max_length 8")
+    assert [result["lengths"][name] for name in ("min", "median", "max")] == [5, 12, 20]
+    assert [(part["from"], part["to"]) for part in result["lengths"]["histogram"] if part["rows"]] == [
         (5, 6),
         (11, 12),
         (19, 20),
     ]
-    assert found["truncation"] == {
+    assert result["truncation"] == {
         "max_length": 8,
         "shortened_rows": 1,
         "left_out_rows": 1,
@@ -65,7 +72,7 @@ def test_lengths_and_losses_are_counted(capsys):
         "trained_tokens": 3 + 8 + 11,
         "lost_trained_tokens": 4 + 11,
     }
-    assert "the first is a.jsonl, line 3" in found["warnings"][0]
+    assert "the first is a.jsonl, line 3" in result["warnings"][0]
 
 
 def test_the_plan_is_that_of_the_run(capsys):
@@ -84,14 +91,14 @@ def test_the_samples_are_those_of_the_first_step(capsys):
 
 def test_memory_follows_what_is_trained(capsys):
     size = 4 * tiny.model().num_parameters()
-    whole = check(capsys, "dpo", [PAIR], "--optim adamw_torch")["memory"]["parts"]
-    assert [whole[name] / size for name in ("weights", "gradients", "optimizer", "reference")] == [1, 1, 2, 1]
-    adapted = check(capsys, "dpo", [PAIR], "--use_peft --lora_r 1 --dtype bfloat16")["memory"]["parts"]
-    assert adapted["weights"] - adapted["gradients"] == size / 2
-    assert 0 < adapted["reference"] == adapted["gradients"] < size / 20
+    full = check(capsys, "dpo", [PAIR], "--optim adamw_torch")["memory"]["parts"]
+    assert [full[name] / size for name in ("weights", "gradients", "optimizer", "reference")] == [1, 1, 2, 1]
+    lora = check(capsys, "dpo", [PAIR], "--use_peft --lora_r 1 --dtype bfloat16")["memory"]["parts"]
+    assert lora["weights"] - lora["gradients"] == size / 2
+    assert 0 < lora["reference"] == lora["gradients"] < size / 20
 
 
-def test_text_stays_inert_and_advice_is_given(capsys):
+def test_control_characters_are_escaped_and_advice_is_given(capsys):
     text = "[bold]a[/] :smile: \x1b]0;title\x07\x9b\u202e\r"
     Path("flat.py").write_text("def same(completions):\n    print('noise')\n    return [0] * len(completions)\n")
     flags = "--reward flat.py:same --max_completion_length 2"
@@ -104,6 +111,7 @@ def test_text_stays_inert_and_advice_is_given(capsys):
     assert "would teach nothing" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "method", "rows"), [(0, "sft", 48), (1, "grpo", 256)])
 def test_the_tutorials_settings_fit_its_files(number, method, rows, capsys):
     root = Path(__file__).parents[2]

@@ -9,14 +9,20 @@ from pathlib import Path
 
 import pytest
 
-from abreast.cli import launch, main
-from abreast.cli.flags import help, sorting, values
-from abreast.cli.flags.words import Given
+from abreast.cli import main
+from abreast.cli.arguments import SCRIPT_ONLY_FIELDS, argument_groups, field_types
+from abreast.cli.flags import Flag, parse_value
+from abreast.cli.launch import choose_launcher
 from abreast.cli.methods import METHODS
 from tests import tiny
-from tests.cli.command import jsonl, read, refusal, workplace  # noqa: F401
+from tests.cli.command import parse, refusal, workplace, write_jsonl  # noqa: F401
 
 SFT = "sft --dataset_name a.jsonl"
+
+
+def launcher_for(flags):
+    job = parse(f"{SFT} {flags}")
+    return choose_launcher(job.launch, job.launcher_flags, use_cpu=job.use_cpu)
 
 
 def test_help_imports_nothing_slow():
@@ -27,31 +33,36 @@ def test_help_imports_nothing_slow():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("\nset()\n")
 
 
+def test_the_module_that_sets_the_environment_imports_neither_numpy_nor_torch():
+    code = "import sys, abreast.cli.job; print({'numpy', 'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 @pytest.mark.parametrize("name", METHODS)
-def test_help_fits_a_screen_and_the_rest_is_behind_help_all(name, capsys):
-    short = help.short(METHODS[name])
+def test_help_fits_a_screen_and_help_all_lists_every_flag(name, capsys):
+    short = METHODS[name].format_help()
     assert len(short.splitlines()) <= 24
     assert max(map(len, short.splitlines())) <= 80
     main([name, "--help-all"])
     listed = set(re.findall(r"--(\w+)", capsys.readouterr().out.removeprefix(short)))
-    known = {flag for group in sorting.groups_of(METHODS[name]) for flag in sorting.hints(group)}
-    assert listed >= known - sorting.FOR_SCRIPTS.keys()
+    known = {flag for group in argument_groups(METHODS[name]) for flag in field_types(group)}
+    assert listed >= known - SCRIPT_ONLY_FIELDS.keys()
     assert set(re.findall(r"--(\w+)", short)) <= {*known, "config", "help"}
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_default_can_be_written_as_a_flag(name):
-    for group in sorting.groups_of(METHODS[name]):
+    for group in argument_groups(METHODS[name]):
         for field in dataclasses.fields(group):
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             default = default.value if isinstance(default, enum.Enum) else default
             if field.init:
                 word = json.dumps(default) if isinstance(default, dict | list) else str(default)
-                assert values.read(Given(field.name, [word], field.name), sorting.hints(group)[field.name]) == default
+                assert parse_value(Flag(field.name, [word], field.name), field_types(group)[field.name]) == default
 
 
 def test_flags_are_read_by_their_types():
-    job = read(
+    job = parse(
         "grpo --dataset_name a --max-steps=1e3 --seed -1 --no_shuffle_dataset --bf16 False --reward_weights 1 -0.5 "
         "--report_to none --max_completion_length None --generation_kwargs '{\"top_k\": 3}' --scale_rewards false "
         "--resume_from_checkpoint --run_name 007 --reward_funcs a b --reward c"
@@ -78,7 +89,7 @@ def test_a_yaml_file_of_trl_is_read_and_the_command_line_overrides_it():
         "lr_scheduler_kwargs: {min_lr: 1e-6}\nseed: 1\nuse_peft: false\nlora_r: 4\nloss_type: [sigmoid, sft]\n",
         encoding="utf-16",
     )
-    job = read("dpo --seed 2 --config run.yaml")
+    job = parse("dpo --seed 2 --config run.yaml")
     names = ("eval_strategy", "weight_decay", "max_length", "lr_scheduler_kwargs", "seed", "loss_type")
     assert [job.config[name] for name in names] == ["no", 0.01, None, {"min_lr": 1e-6}, 2, ["sigmoid", "sft"]]
     assert (os.environ["ABREAST_TEST"], job.notes) == ("1", ["lora_r has no effect: use_peft is off."])
@@ -88,17 +99,17 @@ def test_variables_are_set_as_they_are_written_and_aliases_work():
     Path("run.yaml").write_text(
         "lr_scheduler_kwargs: &a {A: 2026-13-45, B: 1.2.3e4}\nenv: {<<: *a, C: 007, D: off, E: 1.10, F: ''}\n"
     )
-    assert read(f"{SFT} --config run.yaml").config["lr_scheduler_kwargs"] == {"A": "2026-13-45", "B": "1.2.3e4"}
+    assert parse(f"{SFT} --config run.yaml").config["lr_scheduler_kwargs"] == {"A": "2026-13-45", "B": "1.2.3e4"}
     assert [os.environ[name] for name in "ABCDEF"] == ["2026-13-45", "1.2.3e4", "007", "off", "1.10", ""]
 
 
-def aliases(form):
+def exponential_aliases(form):
     levels = (f"  a{n}: &a{n} {form.format(', '.join([f'*a{n - 1}'] * 10))}\n" for n in range(1, 12))
     return f"env:\n  a0: &a0 {{x: y}}\n{''.join(levels)}"
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (
             "seed: 1\nlearning_rat: 2",
@@ -109,8 +120,11 @@ def aliases(form):
         ("seed: 1\n  a: b", "run.yaml, line 2: it is not YAML"),
         ("seed: !!python/name:os.system []", "run.yaml, line 1: it is not YAML"),
         ("- seed", "run.yaml holds no settings"),
-        (aliases("[{}]"), "run.yaml, line 8: with its aliases written out, it has over 1,048,576 characters"),
-        (aliases("{{<<: [{}]}}"), "with its aliases written out"),
+        (
+            exponential_aliases("[{}]"),
+            "run.yaml, line 8: with its aliases written out, it has over 1,048,576 characters",
+        ),
+        (exponential_aliases("{{<<: [{}]}}"), "with its aliases written out"),
         ("env: &a [*a]", "has an alias inside its own anchor"),
         ("[a]: 1", "line 1: a key is a list or a mapping"),
         ("seed: 2026-13-45", "seed needs a whole number, not '2026-13-45'"),
@@ -125,13 +139,13 @@ def aliases(form):
     ],
     ids=lambda text: text[:30],
 )
-def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, said, capsys):
+def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, message, capsys):
     Path("run.yaml").write_text(content)
-    assert said in refusal(capsys, f"{SFT} --config run.yaml")
+    assert message in refusal(capsys, f"{SFT} --config run.yaml")
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["stf"], "Use one of sft, grpo"),
         (["grop"], "Did you mean grpo?"),
@@ -173,9 +187,9 @@ def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, said, capsys):
         ("ppo --dataset_name a.jsonl --steps 3", "--steps is refused: only a script would read it. Use --max_steps."),
     ],
 )
-def test_a_mistake_gets_one_line(arguments, said, capsys):
-    jsonl("a.jsonl", tiny.answers(3))
-    assert said in refusal(capsys, arguments)
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    write_jsonl("a.jsonl", tiny.answers(3))
+    assert message in refusal(capsys, arguments)
 
 
 @pytest.mark.parametrize(
@@ -191,13 +205,13 @@ def test_a_mistake_gets_one_line(arguments, said, capsys):
 )
 def test_launchers_get_their_own_flags(flags, arguments, processes):
     Path("a.yaml").write_text("num_machines: 2\nnum_processes: 8\n")
-    launcher = launch.choose(read(f"{SFT} {flags}"))
-    assert (" ".join(launcher.arguments), launcher.processes) == (arguments, processes)
+    launcher = launcher_for(flags)
+    assert (" ".join(launcher.arguments), launcher.world_size) == (arguments, processes)
 
 
-def test_a_launched_process_launches_no_more(capsys):
+def test_a_launched_process_does_not_launch_again(capsys):
     os.environ.update(RANK="0", LOCAL_WORLD_SIZE="2")
-    assert launch.choose(read(f"{SFT} --processes 2")) is None
+    assert launcher_for("--processes 2") is None
     assert "a launcher has started this process already" in refusal(capsys, f"{SFT} --processes 3")
 
 
@@ -205,10 +219,10 @@ def test_a_launched_process_launches_no_more(capsys):
     ("words", "value"), [("", True), ("false", False), ("full_shard", "full_shard"), ("a b", ["a", "b"])]
 )
 def test_fsdp_is_a_switch_that_also_takes_words(words, value):
-    assert read(f"{SFT} --fsdp {words}").config["fsdp"] == value
+    assert parse(f"{SFT} --fsdp {words}").config["fsdp"] == value
 
 
 def test_under_full_determinism_a_process_has_one_thread_however_many_there_are():
     del os.environ["OMP_NUM_THREADS"]
-    read(f"{SFT} --full_determinism")
+    parse(f"{SFT} --full_determinism")
     assert os.environ["OMP_NUM_THREADS"] == "1"

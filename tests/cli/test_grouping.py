@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from abreast import InputError
-from abreast.cli import data
+from abreast.cli.data import load_splits
 from tests import runs, tiny
-from tests.cli.command import jsonl, logged, read, run, workplace  # noqa: F401
+from tests.cli.command import logged, parse, run, workplace, write_jsonl  # noqa: F401
 from tests.tiny import turn
 
 TABLE = """conversation_id,speaker,text,topic,time
@@ -27,16 +27,16 @@ GROUPED = "--dataset_name a.csv --group_by conversation_id"
 
 def load(flags, table=TABLE, method="sft"):
     Path("a.csv").write_text(table)
-    return list(data.load(read(f"{method} {flags}")).train)
+    return list(load_splits(parse(f"{method} {flags}")).train)
 
 
 def test_lines_become_conversations_and_keep_the_columns_that_they_agree_on():
-    found = load(GROUPED)
-    assert found == [
+    rows = load(GROUPED)
+    assert rows == [
         {"conversation_id": "7", "topic": "cats", "time": None, "messages": FIRST},
         {"conversation_id": "8", "topic": "hills", "time": None, "messages": SECOND},
     ]
-    assert found[1].place == "a.csv, line 3 (conversation '8')"
+    assert rows[1].place == "a.csv, line 3 (conversation '8')"
 
 
 def test_a_method_that_samples_gets_the_conversation_before_its_last_answer():
@@ -61,7 +61,7 @@ def test_each_file_counts_its_own_conversations_and_a_mixture_groups_only_the_pa
     lines = [{"chat": 1, **message} for message in FIRST]
     for name in ("parts/a.parquet", "parts/b.parquet"):
         datasets.Dataset.from_list(lines).to_parquet(name)
-    jsonl("whole.jsonl", [{"messages": SECOND}])
+    write_jsonl("whole.jsonl", [{"messages": SECOND}])
     Path("run.yaml").write_text("datasets: [{path: parts, group_by: chat}, {path: whole.jsonl}]")
     assert [row["messages"] for row in load("--config run.yaml")] == [FIRST, FIRST, SECOND]
 
@@ -79,24 +79,25 @@ conversations = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(conversations, st.randoms(), st.booleans())
-def test_conversations_that_were_written_line_by_line_are_read_back(written, draw, streaming):
-    owners = [number for number, messages in enumerate(written) for _ in messages]
+def test_conversations_that_were_written_line_by_line_are_read_back(written, random, streaming):
+    conversation_ids = [number for number, messages in enumerate(written) for _ in messages]
     if not streaming:
-        draw.shuffle(owners)
-    left = [iter(messages) for messages in written]
-    lines = [{"id": owner, **next(left[owner])} for owner in owners]
+        random.shuffle(conversation_ids)
+    remaining = [iter(messages) for messages in written]
+    lines = [{"id": index, **next(remaining[index])} for index in conversation_ids]
     with Path("b.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, ["id", "role", "content"])
         writer.writeheader()
         writer.writerows(lines)
-    found = load(f"--dataset_name b.csv --group_by id --dataset_streaming {streaming}")
-    assert [row["messages"] for row in found] == [written[owner] for owner in dict.fromkeys(owners)]
+    rows = load(f"--dataset_name b.csv --group_by id --dataset_streaming {streaming}")
+    assert [row["messages"] for row in rows] == [written[index] for index in dict.fromkeys(conversation_ids)]
 
 
 @pytest.mark.parametrize(
-    ("flags", "table", "said"),
+    ("flags", "table", "message"),
     [
         (GROUPED, TABLE.replace("bot", "Kim"), "line 5: the speaker 'Kim' has no role. Add --speakers Kim=ROLE"),
         (GROUPED, TABLE.replace("8,bot", ",bot"), "line 5: 'conversation_id' is empty"),
@@ -111,8 +112,8 @@ def test_conversations_that_were_written_line_by_line_are_read_back(written, dra
     ],
     ids=lambda value: value[:25],
 )
-def test_what_cannot_be_grouped_is_explained(flags, table, said):
-    with pytest.raises(InputError, match=said):
+def test_what_cannot_be_grouped_is_explained(flags, table, message):
+    with pytest.raises(InputError, match=message):
         load(flags, table)
 
 
@@ -131,7 +132,8 @@ def test_a_conversation_with_a_bad_line_can_be_skipped(caplog):
     assert len(logged("loss")) == 1
 
 
-def test_the_recipe_for_scripts_gives_the_run_that_the_command_gives():
+@pytest.mark.slow
+def test_the_documented_script_gives_the_same_run_as_the_command():
     lines = [
         f"{number},{speaker},{row[side][0]['content']}\n"
         for number, row in enumerate(tiny.answers(5))
@@ -145,7 +147,7 @@ def test_the_recipe_for_scripts_gives_the_run_that_the_command_gives():
 
 
 @pytest.mark.parametrize(
-    ("method", "table", "proposed"),
+    ("method", "table", "suggestion"),
     [
         (
             "sft",
@@ -160,6 +162,6 @@ def test_the_recipe_for_scripts_gives_the_run_that_the_command_gives():
         ("sft", "Q (en),$(A)\nWhy?,So", "'prompt=q_(en),completion=$(a)'"),
     ],
 )
-def test_the_hint_proposes_the_columns_that_hold_the_text(method, table, proposed):
-    with pytest.raises(InputError, match=f"--columns {re.escape(proposed)}$"):
+def test_the_hint_proposes_the_columns_that_hold_the_text(method, table, suggestion):
+    with pytest.raises(InputError, match=f"--columns {re.escape(suggestion)}$"):
         load("--dataset_name a.csv", table, method)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from abreast import cli
-from abreast.cli.report import digests, summary
+from abreast.cli.report import Curve, EvenSample, summarize_runs
 from tests import runs, tiny
 
 HOSTILE = '</script><!-- <img src=x onerror="document.title=1"><b id="made">&amp; ${x} $runs \u2028'
@@ -25,14 +25,14 @@ FAULT = {
     "last_agreed": None,
     "advice": "Fix it.",
 }
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-def command(*arguments):
+def run_report(*arguments):
     cli.main(["report", *arguments])
 
 
-def logged(folder, entries, tail=""):
+def write_log(folder, entries, tail=""):
     Path(folder).mkdir(parents=True)
     Path(folder, "metrics.jsonl").write_text("".join(json.dumps({"_format": 1, **e}) + "\n" for e in entries) + tail)
     return Path(folder)
@@ -48,7 +48,7 @@ def browser():
     if chromium is None:
         pytest.skip("chromium is not on PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def visit(browser):
     page.on("console", lambda message: errors.append(message.text))
 
     def open_report(*folders):
-        command(*map(str, folders), "-o", "pages/report.html")
+        run_report(*map(str, folders), "-o", "pages/report.html")
         page.goto(Path("pages/report.html").absolute().as_uri())
         return page
 
@@ -70,6 +70,7 @@ def visit(browser):
     assert (len(requests), errors) == (1, [])
 
 
+@pytest.mark.slow
 def test_real_runs_are_overlaid_with_their_times_and_completions(visit):
     evaluating = {"arguments": {"eval_dataset": tiny.prompts(2)}, "eval_strategy": "steps", "eval_steps": 2}
     runs.grpo(output_dir="runs/a", **evaluating).train()
@@ -85,32 +86,34 @@ def test_real_runs_are_overlaid_with_their_times_and_completions(visit):
     page.locator("[data-metric=reward] svg").hover(position={"x": 5, "y": 50})
     assert page.locator("[data-metric=reward] .tip").inner_text() == f"{first['reward']:.4g} step 1"
     page.locator(".batch input").fill("0")
-    assert page.locator(".said").all_text_contents() == [one["completion"] for one in first["_samples"]]
+    assert page.locator(".completion-text").all_text_contents() == [row["completion"] for row in first["_samples"]]
     page.locator("summary").click()
     page.locator("[data-metric=learning_rate]").wait_for()
 
 
+@pytest.mark.slow
 def test_what_a_model_wrote_stays_text(visit):
-    folder = logged("<i>", [{"step": 1, "loss": None, HOSTILE: 2, "__proto__": 1, "_samples": [sample(HOSTILE)]}])
+    folder = write_log("<i>", [{"step": 1, "loss": None, HOSTILE: 2, "__proto__": 1, "_samples": [sample(HOSTILE)]}])
     (folder / "fault-report.json").write_text(json.dumps(FAULT))
     page = visit(folder)
     page.locator("summary").click()
     assert page.locator(".charts.small figcaption").text_content() == HOSTILE
-    assert page.locator(".said, .prompt pre, dt").all_text_contents() == [HOSTILE] * 3
+    assert page.locator(".completion-text, .prompt pre, dt").all_text_contents() == [HOSTILE] * 3
     assert FAULT["headline"] in page.locator(".fault pre").text_content()
     assert (page.title(), page.locator("#made, img").count()) == ("<i> · abreast report", 0)
     assert page.locator("[data-metric=loss] .gap").count() == 1
     assert page.locator("td").first.text_content() == "fault"
 
 
+@pytest.mark.slow
 def test_a_long_run_on_many_ranks_makes_a_small_page_that_names_the_slow_rank(visit):
     seconds = {"learn": [1 + (rank == 777) for rank in range(1024)], "wait": [rank != 777 for rank in range(1024)]}
     entries = [{"step": step, "loss": 1 / step, "_samples": [sample("word " * 50)]} for step in range(1, 20_001)]
     for entry in entries[999::1000]:
         entry["_seconds"] = seconds if entry["step"] > 5000 else {"learn": [3, 3]}
-    page = visit(logged("long", entries))
+    page = visit(write_log("long", entries))
     assert Path("pages/report.html").stat().st_size < 150_000
-    assert page.locator(".stint h3 small").all_inner_texts() == [
+    assert page.locator(".segment h3 small").all_inner_texts() == [
         "steps 1 to 5,000, on 2 ranks",
         "steps 5,001 to 20,000, on 1,024 ranks",
     ]
@@ -118,6 +121,7 @@ def test_a_long_run_on_many_ranks_makes_a_small_page_that_names_the_slow_rank(vi
     assert page.locator(".batch label").inner_text() == "step 20,000"
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_last_release_opens(visit):
     shutil.copytree(Path(__file__).parents[1] / "loop/formats/1", "old")
     Path("old/completions").mkdir()
@@ -127,41 +131,41 @@ def test_a_folder_of_the_last_release_opens(visit):
     page = visit("old")
     assert page.locator("h2").all_inner_texts() == ["Faults", "Curves", "Completions"]
     assert page.locator("tbody tr").inner_text().split()[:4] == ["old", "fault", "2", "1.775"]
-    assert page.locator(".said").inner_text() == "assistant: b"
+    assert page.locator(".completion-text").inner_text() == "assistant: b"
 
 
 def test_a_curve_keeps_its_spikes_and_its_gaps():
-    curve = digests.Curve()
+    curve = Curve()
     for step in range(10_000):
         curve.add(step, {4321: 99.0, 7654: math.inf}.get(step, 1.0))
-    shown = curve.summary()
-    assert (len(shown["points"]), max(point[3] for point in shown["points"]), shown["gaps"]) == (240, 99, [7654])
+    summary = curve.summarize()
+    assert (len(summary["points"]), max(point[3] for point in summary["points"]), summary["gaps"]) == (240, 99, [7654])
 
 
 @pytest.mark.parametrize("total", [0, 1, 7, 8, 9, 1000])
-def test_a_spread_is_even_and_has_both_ends(total):
-    kept = digests.Spread(8, range(total)).kept()
-    assert min(total, 4) <= len(kept) <= 8
-    assert kept == sorted({*range(0, total, kept[1] if total > 1 else 1), *range(total)[-1:]})
+def test_an_even_sample_is_evenly_spaced_and_has_both_ends(total):
+    items = EvenSample(8, range(total)).items()
+    assert min(total, 4) <= len(items) <= 8
+    assert items == sorted({*range(0, total, items[1] if total > 1 else 1), *range(total)[-1:]})
 
 
 def test_seconds_are_weighted_by_the_steps_behind_them():
     entries = [{"step": 3, "loss": 1, "_seconds": {"learn": [1, 2]}}, {"step": 4, "_seconds": {"wait": [4, 0]}}]
-    (run,) = summary.of_all([logged("a", entries)])
-    assert run["stints"] == [{"ranks": 2, "first": 1, "last": 4, "seconds": {"learn": [0.75, 1.5], "wait": [1, 0]}}]
+    (run,) = summarize_runs([write_log("a", entries)])
+    assert run["segments"] == [{"ranks": 2, "first": 1, "last": 4, "seconds": {"learn": [0.75, 1.5], "wait": [1, 0]}}]
 
 
-def test_a_half_written_last_line_is_passed_over_and_a_damaged_one_is_named(capsys, caplog):
-    logged("a", [{"step": 1, "loss": 1}], tail='{"step": 2, "lo')
-    command("a")
+def test_a_half_written_last_line_is_ignored_and_a_damaged_one_is_named(capsys, caplog):
+    write_log("a", [{"step": 1, "loss": 1}], tail='{"step": 2, "lo')
+    run_report("a")
     assert (capsys.readouterr().out, caplog.text) == ("a/report.html\n", "")
-    command(str(logged("b", [{"step": 1, "loss": 1}], tail='\0\0\n[1]\n{"step": 2, "loss": 3}\n')), "a")
+    run_report(str(write_log("b", [{"step": 1, "loss": 1}], tail='\0\0\n[1]\n{"step": 2, "loss": 3}\n')), "a")
     assert "b/metrics.jsonl: left out 2 damaged lines, from line 2." in caplog.text
     assert '"points":[[1,1.0],[2,3.0]]' in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["missing"], "missing is not a folder"),
         (["."], ". holds no log entry"),
@@ -170,16 +174,16 @@ def test_a_half_written_last_line_is_passed_over_and_a_damaged_one_is_named(caps
         (["good", "-o", "good/metrics.jsonl/a.html"], "File exists"),
     ],
 )
-def test_a_mistake_gets_one_line(arguments, said, capsys):
-    logged("later", [{"step": 1, "_format": 2}])
-    logged("good", [{"step": 1, "loss": 1}])
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    write_log("later", [{"step": 1, "_format": 2}])
+    write_log("good", [{"step": 1, "loss": 1}])
     with pytest.raises(SystemExit, match="2"):
-        command(*arguments)
+        run_report(*arguments)
     (line,) = capsys.readouterr().err.splitlines()
-    assert said in line
+    assert message in line
 
 
 def test_it_imports_nothing_slow():
-    logged("a", [{"step": 1, "loss": 1}])
+    write_log("a", [{"step": 1, "loss": 1}])
     code = "import sys, abreast.cli; abreast.cli.main(['report', 'a']); print(*{'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "a/report.html\n\n"

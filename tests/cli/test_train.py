@@ -7,7 +7,7 @@ import transformers
 
 from abreast.cli import rewards
 from tests import runs, tiny
-from tests.cli.command import jsonl, logged, refusal, run, words, workplace  # noqa: F401
+from tests.cli.command import logged, refusal, run, to_argv, workplace, write_jsonl  # noqa: F401
 
 ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6"
 REWARDS = """
@@ -32,11 +32,13 @@ def saved_weights(folder="out"):
     return runs.weights(transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
-def launched(line):
-    return subprocess.run([sys.executable, "-m", "abreast", *words(line)], capture_output=True, text=True, timeout=240)
+def run_in_subprocess(line):
+    return subprocess.run(
+        [sys.executable, "-m", "abreast", *to_argv(line)], capture_output=True, text=True, timeout=240
+    )
 
 
-def test_a_spreadsheets_file_gives_the_run_that_a_script_gives():
+def test_a_spreadsheets_csv_gives_the_same_run_as_a_script():
     rows = tiny.answers(19)
     lines = [f"{row['prompt'][0]['content']};{row['completion'][0]['content']}" for row in rows]
     Path("a.csv").write_bytes("\r\n".join(["Our rows;", "Question;Answer ", *lines]).encode("utf-16"))
@@ -45,6 +47,7 @@ def test_a_spreadsheets_file_gives_the_run_that_a_script_gives():
     runs.assert_same_weights(expected.start, expected.end, saved_weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "rows", "flags", "saved"),
     [
@@ -57,7 +60,7 @@ def test_a_spreadsheets_file_gives_the_run_that_a_script_gives():
     ],
 )
 def test_each_method_trains_evaluates_and_saves(method, rows, flags, saved):
-    jsonl("a.jsonl", rows(6))
+    write_jsonl("a.jsonl", rows(6))
     run(f"{method} --dataset_name a.jsonl --eval_dataset_name a.jsonl --global_batch_size 8 --max_steps 2 {flags}")
     assert len(logged("loss")) == 2
     assert len(logged("eval_runtime")) == 1
@@ -65,7 +68,7 @@ def test_each_method_trains_evaluates_and_saves(method, rows, flags, saved):
 
 
 def test_rewards_of_each_kind_are_scored_without_training():
-    jsonl("a.jsonl", [{"Prompt": "the cat", "Number": 3}])
+    write_jsonl("a.jsonl", [{"Prompt": "the cat", "Number": 3}])
     Path("mine.py").write_text(REWARDS)
     tiny.saved(tiny.scorer(), "judge")
     run(
@@ -78,11 +81,12 @@ def test_rewards_of_each_kind_are_scored_without_training():
 
 
 @pytest.mark.parametrize(
-    ("reward", "said"),
+    ("reward", "message"),
     [
         ("accuracy_rewrd", "Did you mean accuracy_reward?"),
         ("get_regex_reward", "write 'get_regex_reward(pattern"),
         ("'get_regex_reward(open(\"x\"))'", "with numbers or quoted text"),
+        ("'get_regex_reward(\"a\", **{})'", "with numbers or quoted text"),
         ("mine.py", "names no function"),
         ("mien.py:later", "there is no file mien.py. Did you mean mine.py?"),
         ("mine.py:latr", "mine.py has no function latr. Did you mean later?"),
@@ -93,42 +97,45 @@ def test_rewards_of_each_kind_are_scored_without_training():
         ("mine.py:infinite", "Row 2 is a.jsonl, line 3."),
     ],
 )
-def test_a_mistake_in_a_reward_gets_one_line(reward, said, capsys):
-    jsonl("a.jsonl", tiny.prompts(3))
+def test_a_mistake_in_a_reward_gets_one_line(reward, message, capsys):
+    write_jsonl("a.jsonl", tiny.prompts(3))
     Path("mine.py").write_text(REWARDS)
     Path("exits.py").write_text("import sys; sys.exit(0)")
     Path("bad.py").write_text("\n1 / 0\n")
-    assert said in refusal(capsys, f"grpo --dataset_name a.jsonl --max_completion_length 2 --reward {reward}")
+    assert message in refusal(capsys, f"grpo --dataset_name a.jsonl --max_completion_length 2 --reward {reward}")
 
 
-def test_only_ready_rewards_are_loaded_by_a_launcher():
+def test_built_in_rewards_are_told_from_user_code():
     specs = ["accuracy_reward", "get_regex_reward('a.b:c')", "mine.py:f", "package.module.f(1.5)"]
-    assert [rewards.is_ready_made(spec) for spec in specs] == [True, True, False, False]
+    assert [rewards.runs_user_code(spec) for spec in specs] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
-def test_what_a_trainer_finds_in_a_row_names_the_line(streaming, capsys):
+def test_a_trainers_error_in_a_row_names_the_line(streaming, capsys):
     Path("a.jsonl").write_text('{"text": "the cat"}\n\n{"text": 7}\n')
     line = f"sft --dataset_name a.jsonl --max_steps 1 --dataset_streaming {streaming}"
     assert "error: a.jsonl, line 3: field 'text' holds 7" in refusal(capsys, line)
 
 
-def test_a_margin_that_is_no_number_is_named(capsys):
-    jsonl("a.jsonl", [{**tiny.pairs(1)[0], "margin": {"by": 1}}])
+def test_a_margin_that_is_not_a_number_is_named(capsys):
+    write_jsonl("a.jsonl", [{**tiny.pairs(1)[0], "margin": {"by": 1}}])
     assert "a.jsonl, line 1: field 'margin' holds {'by': 1}" in refusal(capsys, "reward --dataset_name a.jsonl")
 
 
+@pytest.mark.slow
 def test_a_run_resumes():
-    line = f"sft --dataset_name {jsonl('a.jsonl', tiny.answers(9))} --max_steps 3 --save_strategy steps --save_steps 2"
+    write_jsonl("a.jsonl", tiny.answers(9))
+    line = "sft --dataset_name a.jsonl --max_steps 3 --save_strategy steps --save_steps 2"
     run(line)
     run(f"{line} --output_dir again --resume_from_checkpoint out/checkpoint-2")
     assert runs.digest(saved_weights("again")) == runs.digest(saved_weights())
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_run_of_one():
     Path("random.py").write_text("raise SystemExit('a file of the working folder stood in for a module')")
-    line = f"sft --dataset_name {jsonl('a.jsonl', tiny.answers(9))} --global_batch_size 4 --max_steps 2"
-    command = [sys.executable, "-P", "-m", "abreast", *words(f"{line} --output_dir two --processes 2")]
+    line = f"sft --dataset_name {write_jsonl('a.jsonl', tiny.answers(9))} --global_batch_size 4 --max_steps 2"
+    command = [sys.executable, "-P", "-m", "abreast", *to_argv(f"{line} --output_dir two --processes 2")]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("on 2 processes") == result.stderr.count("The model is saved in two.") == 1
@@ -136,11 +143,12 @@ def test_two_processes_give_the_run_of_one():
     runs.assert_same_weights(saved_weights("model"), saved_weights(), saved_weights("two"))
 
 
-def test_a_mistake_that_launched_processes_find_is_said_once():
-    jsonl("a.jsonl", [{"text": "the cat"}, {"text": 7}])
-    result = launched("sft --dataset_name a.jsonl --processes 2")
-    said = [line for line in result.stderr.splitlines() if not line.startswith(("abreast: Global", "abreast: Prec"))]
-    assert said == ["abreast: error: a.jsonl, line 2: field 'text' holds 7, where text is needed."]
+@pytest.mark.slow
+def test_a_mistake_that_launched_processes_find_is_reported_once():
+    write_jsonl("a.jsonl", [{"text": "the cat"}, {"text": 7}])
+    result = run_in_subprocess("sft --dataset_name a.jsonl --processes 2")
+    errors = [line for line in result.stderr.splitlines() if not line.startswith(("abreast: Global", "abreast: Prec"))]
+    assert errors == ["abreast: error: a.jsonl, line 2: field 'text' holds 7, where text is needed."]
     assert result.returncode == 2
 
 
@@ -148,6 +156,6 @@ def test_a_mistake_that_launched_processes_find_is_said_once():
 def test_any_callable_reward_that_raises_gets_one_line(name, shown, capsys):
     more = "import functools\nbound = functools.partial(broken, a=1)\nclass Broken:\n    def __call__(self, **c):\n"
     Path("callables.py").write_text(f"{REWARDS}{more}        return c['nothing']\ninstance = Broken()\n")
-    jsonl("a.jsonl", tiny.prompts(2))
+    write_jsonl("a.jsonl", tiny.prompts(2))
     line = f"grpo --dataset_name a.jsonl --num_generations 2 --max_completion_length 2 --reward callables.py:{name}"
     assert f"The reward function {shown} raised KeyError at callables.py, line" in refusal(capsys, line)

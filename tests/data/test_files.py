@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 from abreast import InputError
 from abreast.data import files, rows
-from abreast.data.columns import STANDARD
-from abreast.data.files import decoding
-from abreast.data.files.objects import NESTING_LIMIT
-from abreast.data.files.text import ROW_LIMIT
+from abreast.data.columns import STANDARD_COLUMNS
+from abreast.data.files import MAX_JSON_DEPTH
+from abreast.data.rows import MAX_ROW_CHARS
 
 CSV = 'prompt,completion\n"Café, s\'il vous plaît",007\n"Say ""no""\nagain",NA\nThe sky is, blue\n'
 ROWS = [
@@ -29,7 +28,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(name, content, encoding=None):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(files.read(Path(name), files.Reading(encoding, STANDARD)))
+    return list(files.read_rows(Path(name), files.ReadOptions(encoding, STANDARD_COLUMNS)))
 
 
 def table(rows, header=("prompt", "completion"), **dialect):
@@ -93,8 +92,8 @@ def test_quotations_and_commas_stay_where_a_file_has_no_quoting():
 
 
 def test_a_text_file_has_a_row_on_each_line():
-    found = read("a.txt", "  one \r\n\r\ntwo\u2028too")
-    assert [(row.place, row["text"]) for row in found] == [
+    result = read("a.txt", "  one \r\n\r\ntwo\u2028too")
+    assert [(row.place, row["text"]) for row in result] == [
         ("a.txt, line 1", "  one"),
         ("a.txt, line 3", "two\u2028too"),
     ]
@@ -143,7 +142,7 @@ def test_utf_8_is_read_as_such_however_odd_it_looks(text, caplog):
     assert not caplog.text
 
 
-def test_a_guess_is_shown(caplog):
+def test_a_guessed_encoding_gets_a_warning_with_an_excerpt(caplog):
     read("a.csv", CSV.encode("cp1252"))
     assert "a.csv: it is read as cp1252, which gives" in caplog.text
     assert "Café" in caplog.text
@@ -152,12 +151,12 @@ def test_a_guess_is_shown(caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 def test_the_sample_of_a_large_file_may_end_inside_a_character(encoding, monkeypatch):
     for size in range(32, 96, 4):
-        monkeypatch.setattr(decoding, "SAMPLE", size)
+        monkeypatch.setattr(files, "_DETECTION_BYTES", size)
         assert read("a.txt", ("é漢😀 !\n" * 30).encode(encoding)) == [{"text": "é漢😀 !"}] * 30
 
 
 def test_what_follows_the_sample_must_be_in_its_encoding(monkeypatch):
-    monkeypatch.setattr(decoding, "SAMPLE", 64)
+    monkeypatch.setattr(files, "_DETECTION_BYTES", 64)
     with pytest.raises(InputError, match=r"line 41: it is not in utf-8.*--dataset_encoding"):
         read("a.txt", ("one\n" * 40 + "déjà vu").encode("cp1252"))
 
@@ -170,7 +169,7 @@ def test_what_follows_the_sample_must_be_in_its_encoding(monkeypatch):
         (unicodedata.normalize("NFD", "déjà"), "a.csv, line 2: accents are stored apart"),
     ],
 )
-def test_what_may_be_an_accident_is_kept_and_told_of_once(cell, warning, caplog):
+def test_an_odd_cell_is_kept_with_one_warning(cell, warning, caplog):
     written = [{"prompt": "a", "completion": cell}] * 2
     assert read("a.csv", table(written)) == written
     assert [warning in message for message in caplog.messages] == [True]
@@ -178,8 +177,8 @@ def test_what_may_be_an_accident_is_kept_and_told_of_once(cell, warning, caplog)
 
 @pytest.mark.parametrize("header", ["prompt,completion", "prompt, completion", "prompt , completion"])
 def test_a_quoted_cell_is_exact_under_any_header(header):
-    found = read("a.csv", f'{header}\n"def ""f"": ", "    return 1 "\n')
-    assert found == [{"prompt": 'def "f": ', "completion": "    return 1 "}]
+    result = read("a.csv", f'{header}\n"def ""f"": ", "    return 1 "\n')
+    assert result == [{"prompt": 'def "f": ', "completion": "    return 1 "}]
 
 
 def test_a_code_fence_is_a_row_unless_it_closes_one_above_the_header():
@@ -188,7 +187,7 @@ def test_a_code_fence_is_a_row_unless_it_closes_one_above_the_header():
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "said"),
+    ("name", "content", "message"),
     [
         ("a.csv", "", "a.csv has no rows"),
         ("a.csv", "prompt,completion\n", "a.csv has no rows"),
@@ -208,11 +207,12 @@ def test_a_code_fence_is_a_row_unless_it_closes_one_above_the_header():
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )
-def test_what_is_broken_is_named_with_its_line(name, content, said):
-    with pytest.raises(InputError, match=said):
+def test_a_broken_file_is_named_with_its_line(name, content, message):
+    with pytest.raises(InputError, match=message):
         read(name, content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "more"),
     [("a.jsonl", '\n{"text": "', "x"), ("a.txt", "\n", "x"), ("a.csv", 'text,id\n"', "x" * 999 + "\n")],
@@ -221,7 +221,7 @@ def test_what_is_broken_is_named_with_its_line(name, content, said):
 def test_a_row_past_the_limit_is_refused_quickly(name, start, more):
     started = time.process_time()
     with pytest.raises(InputError, match="line 2: the row has over 16,777,216 characters"):
-        read(name, start + more * (2 * ROW_LIMIT // len(more)))
+        read(name, start + more * (2 * MAX_ROW_CHARS // len(more)))
     assert time.process_time() - started < 3
 
 
@@ -234,14 +234,14 @@ def test_nesting_has_a_limit():
     def nested(levels):
         return '{"a":' * levels + "1" + "}" * levels
 
-    assert read("a.jsonl", nested(NESTING_LIMIT)) == [json.loads(nested(NESTING_LIMIT))]
-    for levels in (NESTING_LIMIT + 1, 10**6):
+    assert read("a.jsonl", nested(MAX_JSON_DEPTH)) == [json.loads(nested(MAX_JSON_DEPTH))]
+    for levels in (MAX_JSON_DEPTH + 1, 10**6):
         with pytest.raises(InputError, match="line 1: it is nested over 32 levels"):
             read("a.jsonl", nested(levels))
 
 
-_BITS = [*"ab0é漢😀 ,;|\t\n\r\"'\\{[#\u00d7\u0301\u2028", "\r\n", ", ", "    ", "```", "text", "input", "NA"]
-cells = st.lists(st.sampled_from(_BITS), min_size=1, max_size=6).map("".join)
+FRAGMENTS = [*"ab0é漢😀 ,;|\t\n\r\"'\\{[#\u00d7\u0301\u2028", "\r\n", ", ", "    ", "```", "text", "input", "NA"]
+cells = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=6).map("".join)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 HEADERS = [("prompt", "completion"), ("text",), ("id", "chosen", "rejected"), ("q", "a")]
 
@@ -251,6 +251,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data(), st.sampled_from(HEADERS), st.sampled_from(",;\t|"), st.booleans(), encodings)
 def test_what_a_csv_writer_wrote_is_read_back(folder, data, header, separator, quote_all, encoding):
@@ -263,6 +264,7 @@ def test_what_a_csv_writer_wrote_is_read_back(folder, data, header, separator, q
     assert read(folder / "a.csv", text.encode(encoding)) == written
 
 
+@pytest.mark.slow
 @given(st.lists(st.fixed_dictionaries({"text": cells | st.text()}), min_size=1), st.booleans(), encodings)
 def test_what_a_json_writer_wrote_is_read_back(folder, written, escaped, encoding):
     text = "".join(json.dumps(row, ensure_ascii=escaped) + "\r\n" for row in written)
@@ -274,6 +276,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.fixed_dictionaries({"text": values}), min_size=1, max_size=4), st.booleans(), st.integers(0, 60))
 def test_json_is_read_back_wherever_a_block_ends(folder, written, escaped, early):
     text = " " * (2**16 - early) + json.dumps(written, ensure_ascii=escaped, indent=0)
@@ -292,16 +295,16 @@ def test_damage_gives_rows_or_an_error_that_names_the_file(folder, sample, at, n
 
 
 @given(st.sets(st.integers(0, 9)))
-def test_a_split_keeps_every_row_once_and_in_order(folder, held):
-    spool = rows.spooled(read(folder / "a.txt", "\n".join("0123456789")))
-    kept, out = ([int(row["text"]) for row in part] for part in spool.split(held))
-    assert (kept, out) == ([n for n in range(10) if n not in held], sorted(held))
+def test_a_split_keeps_every_row_once_and_in_order(folder, test_indices):
+    dataset = rows.spool(read(folder / "a.txt", "\n".join("0123456789")))
+    train, test = ([int(row["text"]) for row in part] for part in dataset.split(test_indices))
+    assert (train, test) == ([n for n in range(10) if n not in test_indices], sorted(test_indices))
 
 
-def test_a_large_file_waits_on_disk(monkeypatch):
-    monkeypatch.setattr(rows, "_IN_MEMORY", 10)
-    spool = rows.spooled(read("a.csv", CSV))
-    assert [spool[2], spool[0], spool[1].place] == [ROWS[2], ROWS[0], "a.csv, line 3"]
+def test_a_large_file_is_spooled_to_disk(monkeypatch):
+    monkeypatch.setattr(rows, "_MAX_SPOOL_BYTES_IN_MEMORY", 10)
+    dataset = rows.spool(read("a.csv", CSV))
+    assert [dataset[2], dataset[0], dataset[1].place] == [ROWS[2], ROWS[0], "a.csv, line 3"]
 
 
 def test_rows_may_be_spaced_under_a_header_that_is_not():

@@ -1,26 +1,145 @@
-"""The `abreast` command. A subcommand is a module with `add_to(subcommands)`, which imports nothing slow."""
+"""The `abreast` command: its subcommands, and where each is dispatched.
 
-from collections.abc import Sequence
+`--help` must not wait for torch, so a subcommand imports the module that does its work only once it runs. The flags of
+a training method are the fields of its config, which takes seconds to import, so argparse hands those over unparsed.
+"""
 
-from abreast.errors import InputError
+import argparse
+import contextlib
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
 
-from . import check, guard, mistakes, report, train
-from .parser import Parser
+from abreast.cli import guard
+from abreast.cli.arguments import CheckArguments, format_full_help
+from abreast.cli.errors import exit_with_error
+from abreast.cli.methods import METHODS, Method
+from abreast.errors import InputError, suggest
 
-SUBCOMMANDS = (train, check, report, guard)
+_Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+_HELP_FLAGS = {"--help", "-h"}
+_FULL_HELP_FLAGS = {"--help-all", "--help_all"}
+_CHECK_HELP = f"""usage: abreast check {"|".join(METHODS)} FLAGS
+
+Show what a run would do, and train nothing: rows as the model will see them,
+their lengths, what truncation would lose, the plan, an estimate of memory,
+and what the rewards give. It takes the method's flags, and these:
+
+  --rows N     how many rows to show (3)
+  --samples N  how many prompts to complete and score (2)
+  --json       print JSON, for scripts
+
+example: abreast check sft --model_name_or_path gpt2 --dataset_name train.csv"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = Parser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="abreast", description="Post-train language models.", epilog="Each command has its own --help."
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in SUBCOMMANDS:
-        module.add_to(subcommands)
+    for method in METHODS.values():
+        _add_unparsed(subcommands, method.name, method.summary, functools.partial(_train, method))
+    _add_unparsed(subcommands, "check", "show what a run would do, and train nothing", _check)
+    _add_report(subcommands)
+    guard.add_to(subcommands)
     try:
-        flags = parser.parse_args(arguments)
-        flags.run(flags)
+        args = parser.parse_args(arguments)
+        args.run(args)
     except InputError as error:
-        mistakes.end(error)
+        exit_with_error(error)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def _add_unparsed(subcommands: _Subcommands, name: str, help: str, run: Callable[[list[str]], None]) -> None:
+    """Add a subcommand whose `run` gets the rest of the command line as it is."""
+    parser = subcommands.add_parser(name, help=help, add_help=False, prefix_chars="\0")
+    parser.add_argument("argv", nargs=argparse.REMAINDER)
+    parser.set_defaults(run=lambda args: run(args.argv))
+
+
+def _train(method: Method, argv: list[str]) -> None:
+    if _FULL_HELP_FLAGS.intersection(argv):
+        print(format_full_help(method))
+    elif not argv or _HELP_FLAGS.intersection(argv):
+        print(method.format_help())
+    else:
+        from abreast.cli.job import parse_job
+
+        job = parse_job(method, argv)  # it sets the environment, so the slow imports come after it
+        from abreast.cli.train import run_job
+
+        run_job(job, argv)
+
+
+def _check(argv: list[str]) -> None:
+    if not argv or _HELP_FLAGS.intersection(argv) or argv == ["--help-all"]:
+        print(_CHECK_HELP)
+        return
+    method = METHODS.get(argv[0])
+    if method is None:
+        hint = suggest(argv[0].lower(), METHODS, f"Use one of {', '.join(METHODS)}.")
+        raise InputError(f"check needs a method first, not {argv[0]!r}.{hint}")
+    if _FULL_HELP_FLAGS.intersection(argv):
+        print(format_full_help(method, CheckArguments))
+        return
+
+    with contextlib.redirect_stdout(sys.stderr):  # libraries and reward functions may print
+        from abreast.cli.job import parse_job
+
+        job = parse_job(method, argv[1:], CheckArguments)  # it sets the environment, so the slow imports come after it
+        from abreast.cli.check import check_job
+        from abreast.cli.check_output import print_result
+
+        result = check_job(job)
+    if job.check.json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        print_result(result)
+
+
+def _add_report(subcommands: _Subcommands) -> None:
+    parser = subcommands.add_parser(
+        "report",
+        help="write a page of curves, times, completions and faults",
+        description="Write one self-contained HTML page on runs, finished or not. Several runs are overlaid.",
+        epilog="example: abreast report runs/baseline runs/longer -o compared.html",
+    )
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run's output folder, or a checkpoint")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: report.html, in DIR if there is only one"
+    )
+    parser.set_defaults(run=_report)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from abreast.cli.report import write_report
+
+    try:
+        print(write_report(args.folders, args.output))
+    except OSError as error:
+        raise InputError(f"The report could not be made: {error}") from error
+
+
+class _Parser(argparse.ArgumentParser):
+    """Raises `InputError` for a bad command line, with a suggestion for a typo."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            hint = suggest(unknown[0].partition("=")[0], self._option_string_actions, f"See {self.prog} --help.")
+            raise InputError(f"{self.prog} does not take {unknown[0]}.{hint}")
+        return namespace, unknown
+
+    def _check_value(self, action: argparse.Action, value: object) -> None:
+        if action.choices is not None and value not in action.choices:
+            choices = list(map(str, action.choices))
+            hint = suggest(str(value).lower(), choices, f"Use one of {', '.join(choices)}.")
+            raise InputError(f"{self.prog} does not know {value!r}.{hint}")

@@ -1,92 +1,119 @@
-"""All that a command line asks for, read and checked."""
+"""Turning a command line into a `Job`: each flag goes to its dataclass or to the launcher, or is refused."""
 
 import dataclasses
-import logging
 import os
-import sys
+import typing
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from abreast.cli.flags import groups, sorting, values, words
-from abreast.cli.methods import Method
-from abreast.errors import InputError
-from abreast.log import logger
+from abreast.cli.arguments import (
+    SCRIPT_ONLY_FIELDS,
+    CheckArguments,
+    DataArguments,
+    LaunchArguments,
+    ModelArguments,
+    RewardArguments,
+    argument_groups,
+    field_types,
+)
+from abreast.cli.flags import Flag, accepts_bool, parse_value, read_flags
+from abreast.cli.methods import METHODS, Method
+from abreast.errors import InputError, suggest
 
-_LONGEST_VARIABLE = 2**17  # Linux's limit
+_REPEATABLE_FLAGS = ("reward", "columns", "speakers")
+_MAX_VARIABLE_BYTES = 2**17  # Linux's limit
 
 
 @dataclass(frozen=True)
 class Job:
-    """`config` has the fields of the method's config that were given. `notes` tell of flags that have no effect."""
+    """Everything that a command line asks for.
+
+    `config` has the keyword arguments of the method's config. `notes` tell of flags that have no effect.
+    """
 
     method: Method
-    model: groups.Model
-    data: groups.Data
-    rewards: groups.Rewards
-    launch: groups.Launch
-    check: groups.Check
+    model: ModelArguments
+    data: DataArguments
+    rewards: RewardArguments
+    launch: LaunchArguments
+    check: CheckArguments
     config: dict[str, Any]
-    launcher: list[words.Given]
+    launcher_flags: list[Flag]
     notes: list[str]
 
     @property
-    def trains(self) -> bool:
+    def do_train(self) -> bool:
         return self.config.get("do_train", True)
 
     @property
-    def evaluates_on_the_way(self) -> bool:
-        return self.config.get("eval_strategy", "no") != "no"
+    def do_eval(self) -> bool:
+        return bool(
+            not self.do_train
+            or self.config.get("do_eval")
+            or self.config.get("eval_on_start")
+            or self.config.get("eval_strategy", "no") != "no"
+            or self.data.eval_dataset_name
+            or self.data.test_split_size
+        )
 
     @property
-    def evaluates(self) -> bool:
-        asked = self.config.get("do_eval") or self.config.get("eval_on_start") or not self.trains
-        return bool(asked or self.evaluates_on_the_way or self.data.eval_dataset_name or self.data.test_split_size)
+    def use_cpu(self) -> bool:
+        return self.config.get("use_cpu", False)
 
 
-def read(method: Method, given_words: list[str], *more: type) -> Job:
-    given = words.read(given_words)
-    # Before anything is imported that reads the environment.
-    for flag in given:
+def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
+    """Parse and check a method's flags, and those of any `extra_groups`.
+
+    It sets the variables of `--env` before it imports torch, so callers must not import torch first.
+    """
+    flags = read_flags(argv)
+    for flag in flags:
         if flag.name == "env":
             _set_environment(flag)
-    settings, launcher = sorting.sort(given, method, *more)
-    own: tuple[type, ...] = (groups.Model, groups.Data, groups.Rewards, groups.Launch, groups.Check)
-    notes = [note for group in own for note in _idle(group, settings.get(group, {}))]
-    made = {group.__name__.lower(): group(**settings.get(group, {})) for group in own}
-    job = Job(method, config=settings[method.config], launcher=launcher, notes=notes, **made)
-    _require_inputs(job)
+    values, launcher_flags = _assign_flags(flags, method, extra_groups)
+    notes = [
+        note
+        for group in (ModelArguments, DataArguments, RewardArguments, LaunchArguments, CheckArguments)
+        for note in _check_required_flags(group, values[group])
+    ]
+    job = Job(
+        method=method,
+        model=ModelArguments(**values[ModelArguments]),
+        data=DataArguments(**values[DataArguments]),
+        rewards=RewardArguments(**values[RewardArguments]),
+        launch=LaunchArguments(**values[LaunchArguments]),
+        check=CheckArguments(**values[CheckArguments]),
+        config=values[method.config_class],
+        launcher_flags=launcher_flags,
+        notes=notes,
+    )
+    _validate_job(job)
     if job.config.get("full_determinism") and "OMP_NUM_THREADS" not in os.environ:
         _use_one_thread()
     if job.data.ignore_bias_buffers:
         notes.append("ignore_bias_buffers has no effect: gradients are summed without the DDP wrapper.")
-    if "dataset_test_split" in settings[groups.Data] and not job.evaluates:
+    if "dataset_test_split" in values[DataArguments] and not job.do_eval:
         notes.append("dataset_test_split has no effect: nothing asks for evaluation. Set eval_strategy or do_eval.")
     return job
 
 
-def speak(aloud: bool) -> None:
-    """Every process reads the same flags and files, so one is enough to tell of them."""
-    logger.setLevel(logging.INFO if aloud else logging.ERROR)
-    if not (aloud and sys.stderr.isatty()):
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-
-
-def _set_environment(flag: words.Given) -> None:
-    for name, value in (values.read(flag, dict | None) or {}).items():
-        refused = f"{flag.origin} cannot set {name!r:.60}"
+def _set_environment(flag: Flag) -> None:
+    variables = typing.cast("dict[str, object] | None", parse_value(flag, dict | None))
+    for name, value in (variables or {}).items():
+        problem = f"{flag.origin} cannot set {name!r:.60}"
         if not name or "=" in name:
-            raise InputError(f"{refused}: a variable's name is not empty, and has no = in it.")
+            raise InputError(f"{problem}: a variable's name is not empty, and has no = in it.")
         if not isinstance(value, str | int | float):
-            found = "nothing" if value is None else f"a {type(value).__name__}"
-            raise InputError(f'{refused} to {found}. Give text or a number, or "" for an empty value.')
+            shown = "nothing" if value is None else f"a {type(value).__name__}"
+            raise InputError(f'{problem} to {shown}. Give text or a number, or "" for an empty value.')
         try:
-            if len(os.fsencode(f"{name}={value}")) >= _LONGEST_VARIABLE:
-                raise ValueError(f"no process can be started with one of {_LONGEST_VARIABLE:,} bytes or more")
+            if len(os.fsencode(f"{name}={value}")) >= _MAX_VARIABLE_BYTES:
+                raise ValueError(f"no process can be started with one of {_MAX_VARIABLE_BYTES:,} bytes or more")
             os.environ[name] = str(value)
         except ValueError as error:
-            raise InputError(f"{refused}: {error}.") from None
+            raise InputError(f"{problem}: {error}.") from None
 
 
 def _use_one_thread() -> None:
@@ -97,29 +124,95 @@ def _use_one_thread() -> None:
     torch.set_num_threads(1)
 
 
-def _idle(group: type, given: dict[str, Any]) -> list[str]:
-    """A flag is refused without the one that it needs. Files often turn that one off and keep the rest."""
+def _assign_flags(
+    flags: list[Flag], method: Method, extra_groups: tuple[type, ...]
+) -> tuple[Mapping[type, dict[str, Any]], list[Flag]]:
+    """Return the keyword arguments of each dataclass, and the flags that are for a launcher."""
+    from abreast.cli.launch import launcher_flag_names
+
+    groups = {name: group for group in (*argument_groups(method), *extra_groups) for name in field_types(group)}
+    annotations = {name: field_types(group)[name] for name, group in groups.items()}
+    values: dict[type, dict[str, object]] = defaultdict(dict)
+    launcher_flags: dict[str, Flag] = {}
+    for flag in _merge_repeats([_resolve_negation(flag, annotations) for flag in flags]):
+        if flag.name in groups and flag.name in SCRIPT_ONLY_FIELDS:
+            replacement = SCRIPT_ONLY_FIELDS[flag.name]
+            raise InputError(f"{flag.origin} is refused: only a script would read it. Use {replacement}.")
+        if flag.name in groups:
+            values[groups[flag.name]][flag.name] = parse_value(flag, annotations[flag.name])
+        elif flag.name in launcher_flag_names():
+            launcher_flags[flag.name] = flag
+        else:
+            names = [name for name in groups if name not in SCRIPT_ONLY_FIELDS]
+            hint = _unknown_flag_hint(flag, names, launcher_flag_names())
+            raise InputError(f"{flag.origin} is not a setting of {method.name}.{hint}")
+    return values, list(launcher_flags.values())
+
+
+def _resolve_negation(flag: Flag, annotations: dict[str, object]) -> Flag:
+    """`--no_packing` means `--packing false`."""
+    name = flag.name.removeprefix("no_")
+    if flag.name in annotations or name not in annotations or not accepts_bool(annotations[name]):
+        return flag
+    return flag._replace(name=name, values=[not parse_value(flag, bool)])
+
+
+def _merge_repeats(flags: list[Flag]) -> list[Flag]:
+    """The last of a repeated flag wins, except that `--reward a --reward b` means `--reward a b`."""
+    merged: dict[tuple[str, bool], Flag] = {}
+    for flag in flags:
+        key = (flag.name, flag.from_file)
+        if key in merged and flag.name in _REPEATABLE_FLAGS and not flag.from_file:
+            flag = flag._replace(values=merged[key].values + flag.values)
+        merged[key] = flag
+    return list(merged.values())
+
+
+def _unknown_flag_hint(flag: Flag, method_names: list[str], launcher_names: list[str]) -> str:
+    """Return a sentence that names the commands that do take `flag`, or else a flag that it may be a typo of."""
+    commands = [
+        method.name
+        for method in METHODS.values()
+        if any(flag.name in field_types(group) for group in argument_groups(method))
+    ]
+    if flag.name in field_types(CheckArguments):
+        commands.append("check")
+    if commands and flag.name not in SCRIPT_ONLY_FIELDS:
+        return f" It is for {', '.join(commands)}."
+    dashes = "" if flag.from_file else "--"
+    for names in (method_names, launcher_names):
+        if hint := suggest(dashes + flag.name.lower(), (dashes + name for name in names)):
+            return hint
+    return " --help-all lists them."
+
+
+def _check_required_flags(group: type, values: Mapping[str, object]) -> list[str]:
+    """Refuse a flag without the one that it requires.
+
+    YAML files often turn that one off and keep the rest. Those get a note each, which this returns.
+    """
     notes = []
     for field in dataclasses.fields(group):
-        needs = field.metadata["needs"]
-        if needs and given.get(field.name, field.default) != field.default and not given.get(needs):
-            if given.get(needs) is not False:
-                raise InputError(f"--{field.name} would have no effect without --{needs}. Add that, or remove it.")
-            notes.append(f"{field.name} has no effect: {needs} is off.")
+        required = field.metadata["requires"]
+        is_set = values.get(field.name, field.default) != field.default
+        if required and is_set and not values.get(required):
+            if values.get(required) is not False:
+                raise InputError(f"--{field.name} would have no effect without --{required}. Add that, or remove it.")
+            notes.append(f"{field.name} has no effect: {required} is off.")
     return notes
 
 
-def _require_inputs(job: Job) -> None:
+def _validate_job(job: Job) -> None:
     data, name = job.data, job.method.name
     if not job.model.model_name_or_path:
         raise InputError(f"{name} needs a model. Add --model_name_or_path, with a folder or a name on the hub.")
     if data.dataset_name and data.datasets:
         raise InputError("dataset_name and datasets both give the data. Remove one of them.")
-    if not (data.dataset_name or data.datasets or (data.eval_dataset_name and not job.trains)):
+    if not (data.dataset_name or data.datasets or (data.eval_dataset_name and not job.do_train)):
         raise InputError(f"{name} needs data. Add --dataset_name, with a file, a folder or a name on the hub.")
     if data.eval_dataset_name and data.test_split_size:
         raise InputError("--eval_dataset_name and --test_split_size both give the rows to evaluate. Remove one.")
-    if job.config.get("resume_from_checkpoint") and not job.trains:
+    if job.config.get("resume_from_checkpoint") and not job.do_train:
         raise InputError("--resume_from_checkpoint is for training. To evaluate one, give it as --model_name_or_path.")
     if job.method.generates and not (job.rewards.reward or job.rewards.reward_model_name_or_path):
         raise InputError(f"{name} needs a reward. Add --reward, as in exact_match_reward or file.py:function.")

@@ -1,41 +1,84 @@
-"""What the command knows of each method before it has imported any."""
+"""The training methods, and their `--help`. Nothing here imports a trainer until it is asked for."""
 
-import importlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
-_PAIR, _PROMPT = ("chosen", "rejected"), (("prompt",),)
-_MAX_LENGTH = {"--max_length N": "the most tokens in a row"}
-_BETA = {"--beta X": "how closely the model is held to where it started"}
-_SAMPLING = {"--max_completion_length N": "the most tokens in a completion"}
-_GROUPS = {"--num_generations N": "completions for each prompt", **_SAMPLING}
+import abreast
+
+if TYPE_CHECKING:
+    from abreast.configs.base import Config
+    from abreast.trainers.trainer import Trainer
+
+_PAIR = ("chosen", "rejected")
+_PROMPT_ONLY = (("prompt",),)
+
+# The flags that `--help` lists.
+_DATA_FLAGS = {
+    "--model_name_or_path NAME": "a folder, or a name on the hub",
+    "--dataset_name DATA": "a file (JSONL, CSV, ...), a folder or a hub name",
+    "--columns NEW=OLD,...": "rename columns, as in prompt=question",
+    "--group_by COLUMN": "make conversations of a table with one turn a line",
+    "--as_chat": "put plain prompts and answers in the chat template",
+    "--eval_dataset_name DATA": "held-out rows to evaluate on",
+}
+_LENGTH_FLAGS = {"--max_length N": "the most tokens in a row"}
+_PREFERENCE_FLAGS = {**_LENGTH_FLAGS, "--beta X": "how closely the model is held to where it started"}
+_REWARD_FLAGS = {"--reward NAME...": "required: exact_match_reward, file.py:function, ..."}
+_SAMPLING_FLAGS = {"--max_completion_length N": "the most tokens in a completion"}
+_GROUP_FLAGS = {**_REWARD_FLAGS, "--num_generations N": "completions for each prompt", **_SAMPLING_FLAGS}
+_RUN_FLAGS = {
+    "--output_dir DIR": "where the model, checkpoints and metrics go",
+    "--learning_rate X": "the peak learning rate",
+    "--num_train_epochs N": "passes over the data; or set --max_steps",
+    "--global_batch_size N": "rows in a step, on any number of processes",
+    "--use_peft": "train a LoRA adapter",
+    "--processes N": "how many to launch; by default one for each GPU",
+    "--config FILE": "a YAML file of flags, without their dashes",
+    "--help-all": "list every flag",
+}
 
 
 @dataclass(frozen=True)
 class Method:
-    """`prefix` starts the names of its config and trainer. A row needs all the columns of one of the `forms`."""
+    """`class_prefix` starts the names of its config and trainer. A row needs all the columns of one of `formats`."""
 
-    prefix: str
+    class_prefix: str
     summary: str
-    forms: tuple[tuple[str, ...], ...]
-    optional: tuple[str, ...] = ()
-    usual_flags: dict[str, str] = field(default_factory=dict)
+    formats: tuple[tuple[str, ...], ...]
+    optional_columns: tuple[str, ...] = ()
+    help_flags: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return self.prefix.lower()
+        return self.class_prefix.lower()
 
     @property
     def generates(self) -> bool:
-        return self.forms == _PROMPT
+        """Whether it samples completions, and so needs rewards."""
+        return self.formats == _PROMPT_ONLY
 
     @property
-    def config(self) -> Any:
-        return getattr(importlib.import_module("abreast"), f"{self.prefix}Config")
+    def config_class(self) -> "type[Config]":
+        return getattr(abreast, f"{self.class_prefix}Config")
 
     @property
-    def trainer(self) -> Any:
-        return getattr(importlib.import_module("abreast"), f"{self.prefix}Trainer")
+    def trainer_class(self) -> "Callable[..., Trainer]":
+        return getattr(abreast, f"{self.class_prefix}Trainer")
+
+    def format_help(self) -> str:
+        """Return the page of `--help`, which fits one screen."""
+        flags = _DATA_FLAGS | self.help_flags | _RUN_FLAGS
+        formats = [", ".join(columns) for columns in self.formats[:3] if "_ids" not in columns[0]]
+        return "\n".join(
+            [
+                f"usage: abreast {self.name} --model_name_or_path NAME --dataset_name DATA [FLAGS]\n",
+                f"{self.summary.capitalize()}.",
+                f"Columns: {'; or '.join(formats)}.\n",
+                *(f"  {flag:<25}  {help}" for flag, help in flags.items()),
+                f"\nTo see what a run would do: abreast check {self.name} ...",
+            ]
+        )
 
 
 METHODS = {
@@ -44,26 +87,47 @@ METHODS = {
         Method(
             "SFT",
             "learn from examples",
-            (("prompt", "completion"), ("messages",), ("text",), ("conversations",), ("input_ids",)),
-            usual_flags={**_MAX_LENGTH, "--packing": "fill each row with several examples"},
+            formats=(("prompt", "completion"), ("messages",), ("text",), ("conversations",), ("input_ids",)),
+            help_flags={**_LENGTH_FLAGS, "--packing": "fill each row with several examples"},
         ),
-        Method("GRPO", "learn from rewards, by comparing the completions of a prompt", _PROMPT, usual_flags=_GROUPS),
-        Method("RLOO", "learn from rewards, with a leave-one-out baseline", _PROMPT, usual_flags=_GROUPS),
-        Method("PPO", "learn from rewards, with a value head", _PROMPT, usual_flags=_SAMPLING),
-        Method("DPO", "learn from chosen and rejected answers", (_PAIR,), ("prompt",), {**_MAX_LENGTH, **_BETA}),
+        Method(
+            "GRPO",
+            "learn from rewards, by comparing the completions of a prompt",
+            formats=_PROMPT_ONLY,
+            help_flags=_GROUP_FLAGS,
+        ),
+        Method(
+            "RLOO",
+            "learn from rewards, with a leave-one-out baseline",
+            formats=_PROMPT_ONLY,
+            help_flags=_GROUP_FLAGS,
+        ),
+        Method(
+            "PPO",
+            "learn from rewards, with a value head",
+            formats=_PROMPT_ONLY,
+            help_flags=_REWARD_FLAGS | _SAMPLING_FLAGS,
+        ),
+        Method(
+            "DPO",
+            "learn from chosen and rejected answers",
+            formats=(_PAIR,),
+            optional_columns=("prompt",),
+            help_flags=_PREFERENCE_FLAGS,
+        ),
         Method(
             "KTO",
             "learn from answers that are labelled good or bad",
-            (("prompt", "completion", "label"), _PAIR),
-            ("prompt",),
-            {**_MAX_LENGTH, **_BETA},
+            formats=(("prompt", "completion", "label"), _PAIR),
+            optional_columns=("prompt",),
+            help_flags=_PREFERENCE_FLAGS,
         ),
         Method(
             "Reward",
             "train a reward model on chosen and rejected answers",
-            (_PAIR, ("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")),
-            ("prompt", "margin"),
-            _MAX_LENGTH,
+            formats=(_PAIR, ("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")),
+            optional_columns=("prompt", "margin"),
+            help_flags=_LENGTH_FLAGS,
         ),
     )
 }

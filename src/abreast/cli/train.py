@@ -1,49 +1,160 @@
-"""`abreast sft`, `abreast grpo` and the other methods: train, evaluate and save, here or in launched processes."""
+"""`abreast sft`, `abreast grpo` and the other methods: check the inputs, then launch processes or train in this one."""
 
-import functools
+import logging
 import os
-from typing import TYPE_CHECKING, Any
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from abreast.cli.flags import help
-from abreast.cli.methods import METHODS, Method
-from abreast.cli.parser import add_verbatim
+import torch
+import transformers
+from transformers.integrations import get_available_reporting_integrations
+
+from abreast.cli import models, rewards
+from abreast.cli.data import Splits, load_splits
+from abreast.cli.errors import as_input_error, summarize_error
+from abreast.cli.job import Job
+from abreast.cli.launch import choose_launcher
+from abreast.data.rows import RowDataset
+from abreast.errors import InputError
 from abreast.log import logger
 
 if TYPE_CHECKING:
-    from abreast.cli.inputs import Inputs
+    from abreast.configs.base import Config
+    from abreast.trainers.trainer import Trainer
+
+# What transformers, peft and torch raise for a bad setting.
+_SETTING_ERRORS = (ValueError, TypeError, OSError, ImportError)
 
 
-def add_to(subcommands: Any) -> None:
-    for method in METHODS.values():
-        add_verbatim(subcommands, method.name, method.summary, functools.partial(run, method))
+@dataclass(frozen=True)
+class TrainerInputs:
+    """Everything that a config and a trainer are built from."""
+
+    model: str
+    splits: Splits
+    config_kwargs: dict[str, object]
+    trainer_kwargs: dict[str, object]
+
+    def create_trainer(
+        self, config_class: "Callable[..., Config]", trainer_class: "Callable[..., Trainer]"
+    ) -> "Trainer":
+        with as_input_error("The settings are refused", *_SETTING_ERRORS):
+            args = config_class(**self.config_kwargs)
+        with as_input_error(f"Training cannot be set up for {self.model}", *_SETTING_ERRORS):
+            return trainer_class(
+                model=self.model,
+                args=args,
+                train_dataset=self.splits.train,
+                eval_dataset=self.splits.test,
+                **self.trainer_kwargs,
+            )
 
 
-def run(method: Method, words: list[str]) -> None:
-    if page := help.asked(words, method):
-        print(page)
-        return
-    from abreast.cli import job
-
-    asked = job.read(method, words)  # it sets the environment, so the slow imports follow it
-    from abreast.cli import inputs, launch
-
-    launcher = launch.choose(asked)
-    job.speak(launcher is None and os.environ.get("RANK", "0") == "0")
+def run_job(job: Job, argv: list[str]) -> None:
+    """Train, save and evaluate. If the job needs several processes, each parses the flags in `argv` again."""
+    launcher = choose_launcher(job.launch, job.launcher_flags, use_cpu=job.use_cpu)
+    configure_logging(verbose=launcher is None and os.environ.get("RANK", "0") == "0")
     if launcher:
-        inputs.find(asked, users_code=False)
-        launch.start(launcher, [method.name, *words])
-    else:
-        _work(inputs.find(asked))
+        # A user's reward may load a model, which would stay in the launcher's memory.
+        prepare_inputs(job, import_user_code=False)
+        launcher.run([job.method.name, *argv])
+        return
 
-
-def _work(inputs: "Inputs") -> None:
-    job = inputs.job
-    trainer = inputs.trainer(job.method.trainer, inputs.config(job.method.config))
-    with inputs.naming_rows():
-        if job.trains:
-            inputs.train(trainer)
+    inputs = prepare_inputs(job)
+    trainer = inputs.create_trainer(job.method.config_class, job.method.trainer_class)
+    with locate_reward_errors(inputs.splits):
+        if job.do_train:
+            _train(trainer)
             trainer.save_model()
             logger.info(f"The model is saved in {trainer.args.output_dir}.")
-        evaluated = {entry["step"] for entry in trainer.state.log_history if "eval_runtime" in entry}
-        if job.evaluates and trainer.state.global_step not in evaluated:
+        evaluated_steps = {entry["step"] for entry in trainer.state.log_history if "eval_runtime" in entry}
+        if job.do_eval and trainer.state.global_step not in evaluated_steps:
             trainer.evaluate()
+
+
+def configure_logging(*, verbose: bool) -> None:
+    """Every process reads the same flags and files, so only one needs to be `verbose`."""
+    logger.setLevel(logging.INFO if verbose else logging.ERROR)
+    if not (verbose and sys.stderr.isatty()):
+        transformers.logging.disable_progress_bar()
+
+
+def prepare_inputs(job: Job, *, import_user_code: bool = True) -> TrainerInputs:
+    """Check and open what the job names. This loads no weights, so a mistake shows before any process is launched."""
+    for note in job.notes:
+        logger.info(note)
+    _require_writable(Path(job.config.get("output_dir") or "trainer_output"))
+    _require_trackers(job.config.get("report_to") or [])
+    _require_compile_backend(job.config.get("torch_compile_backend"))
+
+    init_kwargs = models.merge_init_kwargs(job.model, job.config.get("model_init_kwargs"))
+    trainer_kwargs: dict[str, object] = {}
+    if (peft_config := models.create_peft_config(job.model, job.method.name)) is not None:
+        trainer_kwargs["peft_config"] = peft_config
+    if (quantization_config := models.create_quantization_config(job.model, job.method.name)) is not None:
+        trainer_kwargs["quantization_config"] = quantization_config
+
+    specs = [spec for spec in job.rewards.reward or () if import_user_code or not rewards.runs_user_code(spec)]
+    reward_funcs = [rewards.load_reward(spec) for spec in specs]
+    splits = load_splits(job, [name for function in reward_funcs for name in rewards.parameter_names(function)])
+
+    model = job.model.model_name_or_path or ""
+    models.require_model(model, init_kwargs)
+    reward_model = job.rewards.reward_model_name_or_path
+    if reward_model:
+        models.require_model(reward_model, {})
+    if job.method.generates:
+        trainer_kwargs["reward_funcs"] = [reward_model, *reward_funcs] if reward_model else reward_funcs
+    return TrainerInputs(model, splits, {**job.config, "model_init_kwargs": init_kwargs or None}, trainer_kwargs)
+
+
+@contextmanager
+def locate_reward_errors(splits: Splits) -> Iterator[None]:
+    """An error about a reward knows a row only by its number. Add its file and line."""
+    try:
+        yield
+    except InputError as error:
+        match = re.search(r"completions? of row (\d+)", str(error))
+        if not match:
+            raise
+        index = int(match[1])
+        places = [rows[index].place for rows in splits if isinstance(rows, RowDataset) and index < len(rows)]
+        if not places:
+            raise
+        raise InputError(f"{error} Row {index} is {', or in evaluation '.join(places)}.") from error
+
+
+def _train(trainer: "Trainer") -> None:
+    """Some settings are first read when `train` creates the optimizer and its schedule."""
+    try:
+        trainer.train()
+    except _SETTING_ERRORS as error:
+        if isinstance(error, InputError) or trainer.lr_scheduler is not None:
+            raise
+        raise InputError(f"The optimizer or its schedule cannot be made: {summarize_error(error)}") from error
+
+
+def _require_writable(output_dir: Path) -> None:
+    """Otherwise the run would find out at its end."""
+    absolute = output_dir.absolute()
+    nearest = next(path for path in (absolute, *absolute.parents) if os.path.exists(path))  # noqa: PTH110
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"--output_dir {output_dir} cannot be written: {nearest} is not a folder that you may write to."
+        )
+
+
+def _require_trackers(report_to: str | list[str]) -> None:
+    for name in [report_to] if isinstance(report_to, str) else report_to:
+        if name not in ("none", "all") and name not in get_available_reporting_integrations():
+            raise InputError(f"--report_to {name} is not an installed tracker. Install it, or use --report_to none.")
+
+
+def _require_compile_backend(backend: str | None) -> None:
+    if backend and backend not in torch.compiler.list_backends(()):
+        raise InputError(f"--torch_compile_backend {backend} is unknown. Use one such as inductor.")

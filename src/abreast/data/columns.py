@@ -1,4 +1,4 @@
-"""The names of columns: whatever their letter case, and as the user maps them."""
+"""Column names: matching them in any spelling, renaming them, and suggesting a `--columns` flag."""
 
 import functools
 import re
@@ -6,11 +6,10 @@ import shlex
 import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from abreast.errors import InputError, suggest
 
-STANDARD = frozenset(
+STANDARD_COLUMNS = frozenset(
     """
     text messages conversations prompt completion chosen rejected label margin tools chat_template_kwargs system
     instruction input output history input_ids labels completion_mask assistant_masks attention_mask seq_lengths
@@ -18,96 +17,116 @@ STANDARD = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Words in the name of a column that speak for its being the standard one. Only a hint rests on them.
-_CLUES = {
+# Words in a column's name that suggest a standard column. They are used in error messages only, never to read data.
+_KEYWORDS = {
     "prompt": "prompt question q query instruction input request problem task customer user human client source src",
     "completion": "completion answer a reply response output solution target tgt agent assistant bot summary",
     "chosen": "chosen preferred accepted good better best winner positive correct",
     "rejected": "rejected non dispreferred bad worse worst loser negative wrong incorrect",
     "label": "label good ok approved correct desirable thumbs vote liked helpful",
 }
-_NO_CONTENT = {"id", "uuid", "key", "no", "nr", "number", "index", "idx", "date", "time", "timestamp", "name", "url"}
-
-
-@functools.lru_cache(maxsize=4096)
-def folded(name: str) -> str:
-    """What all spellings of a name have in common."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+# A column whose name ends in one of these holds nothing to train on.
+_METADATA = {"id", "uuid", "key", "no", "nr", "number", "index", "idx", "date", "time", "timestamp", "name", "url"}
+_MAX_LISTED_COLUMNS = 12
 
 
 @dataclass(frozen=True)
-class Columns:
-    """`mapping` gives, for a new name, the column that takes it. `wanted` names are found however they are spelled."""
+class ColumnMapper:
+    """Renames a row's columns.
+
+    `mapping` is the user's, from each new name to the old one. A column that is another spelling of one of the
+    `canonical_names` gets that name.
+    """
 
     mapping: Mapping[str, str]
-    wanted: frozenset[str] = STANDARD
+    canonical_names: frozenset[str] = STANDARD_COLUMNS
 
     @functools.cached_property
-    def expected(self) -> frozenset[str]:
-        return self.wanted.union(self.mapping.values())
+    def _canonical_by_normalized(self) -> dict[str, str]:
+        return {normalize_name(name): name for name in sorted(self.canonical_names)}
 
-    @functools.cached_property
-    def _spellings(self) -> dict[str, str]:
-        return {folded(name): name for name in sorted(self.wanted)}
-
-    def named(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        sources = {new: find(old, row, f"--columns {new}={old}") for new, old in self.mapping.items()}
-        named = {name: value for name, value in row.items() if name not in sources.values()}
-        for name in [name for name in named if name not in self.wanted and folded(name) in self._spellings]:
-            if named.get(standard := self._spellings[folded(name)]) is None:
-                named[standard] = named.pop(name)
-        # In a mixture, the rows of one part may have the new name already.
-        return named | {new: named.get(new) if row[old] is None else row[old] for new, old in sources.items()}
-
-
-def find(name: str, row: Mapping[str, Any], asker: str) -> str:
-    """The row's own spelling of `name`."""
-    spellings = [column for column in row if folded(column) == folded(name)]
-    if not spellings:
-        hint = suggest(repr(name), map(repr, row))
-        raise InputError(f"{asker} needs the column {name!r}, but the columns are {listed(row)}.{hint}")
-    return min(spellings, key=lambda column: (row[column] is None, column != name))
+    def rename(self, row: Mapping[str, object]) -> dict[str, object]:
+        sources = {new: find_column(old, row, f"--columns {new}={old}") for new, old in self.mapping.items()}
+        renamed = {name: value for name, value in row.items() if name not in sources.values()}
+        for name in [name for name in renamed if name not in self.canonical_names]:
+            canonical = self._canonical_by_normalized.get(normalize_name(name))
+            if canonical is not None and renamed.get(canonical) is None:
+                renamed[canonical] = renamed.pop(name)
+        for new, old in sources.items():
+            # In a mixture, the rows of one part may have the new name already.
+            renamed[new] = renamed.get(new) if row[old] is None else row[old]
+        return renamed
 
 
-def words_of(name: str) -> list[str]:
-    """`ticket` and `id`, for `Ticket ID`, `ticket_id` or `ticketId`."""
+@functools.lru_cache(maxsize=4096)
+def normalize_name(name: str) -> str:
+    """Drop letter case, spaces, `_` and `-`, so that all spellings of a name compare equal."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def split_words(name: str) -> list[str]:
+    """Return `["ticket", "id"]` for `Ticket ID`, `ticket_id` or `ticketId`."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def propose(row: Mapping[str, Any], missing: list[str], *, taken: Collection[str] = ()) -> str:
-    """A value for `--columns` that gives the row its `missing` columns, fit to paste into a shell.
+def find_column(name: str, row: Mapping[str, object], needed_by: str) -> str:
+    """Return the row's spelling of `name`, preferring a column that holds a value. `needed_by` starts the error."""
+    matches = [column for column in row if normalize_name(column) == normalize_name(name)]
+    if not matches:
+        hint = suggest(repr(name), map(repr, row))
+        raise InputError(f"{needed_by} needs the column {name!r}, but the columns are {describe_columns(row)}.{hint}")
+    return min(matches, key=lambda column: (row[column] is None, column != name))
 
-    Columns whose names are clues go first, and then the longest texts, in their order. `COLUMN` stands for none.
+
+def describe_columns(row: Mapping[str, object]) -> str:
+    names = [f"{name!r:.40} (empty)" if value is None else f"{name!r:.40}" for name, value in row.items()]
+    if len(names) > _MAX_LISTED_COLUMNS:
+        names[_MAX_LISTED_COLUMNS:] = ["..."]
+    return ", ".join(names) or "none"
+
+
+def suggest_mapping(row: Mapping[str, object], missing: list[str], *, exclude: Collection[str] = ()) -> str:
+    """Return a shell-quoted value for `--columns` that gives the row its `missing` columns.
+
+    Columns are matched by keywords in their names first. The rest get the longest texts, in the row's order.
+    `COLUMN` stands in where nothing fits.
     """
-    spare = {
-        name: value
-        for name, value in row.items()
-        if name not in taken and name.isprintable() and len(name) <= 60 and "," not in name and value is not None
-        if not _NO_CONTENT.intersection(words_of(name)[-1:])
-    }
-    texts = {name: len(str(value)) for name, value in spare.items() if _is_text(value)}
-    clues = {
-        (new, old): sum(word in _CLUES.get(new, "").split() for word in words_of(old))
-        for new in missing
-        for old in spare
-    }
-    found: dict[str, str] = {}
-    for new, old in sorted(filter(clues.get, clues), key=lambda pair: (-clues[pair], -texts.get(pair[1], 0))):
-        if new not in found and old not in found.values():
-            found[new] = old
-    open_names = [new for new in missing if new not in found and new != "label"]
-    # What the model is given is no answer.
-    given = {"system", "tools", *(() if "prompt" in missing else ("prompt", "question", "query"))}
-    longest = sorted((old for old in texts if old not in {*found.values(), *given}), key=lambda old: -texts[old])
-    found |= zip(open_names, (old for old in texts if old in longest[: len(open_names)]), strict=False)
-    return shlex.quote(",".join(f"{new}={found.get(new, 'COLUMN')}" for new in missing))
+    candidates = [name for name, value in row.items() if name not in exclude and _may_hold_content(name, value)]
+    text_lengths = {name: len(str(row[name])) for name in candidates if _is_text(row[name])}
+    scores = {(new, old): _count_keywords(new, old) for new in missing for old in candidates}
+
+    mapping: dict[str, str] = {}
+    for new, old in sorted(scores, key=lambda pair: (-scores[pair], -text_lengths.get(pair[1], 0))):
+        if scores[new, old] and new not in mapping and old not in mapping.values():
+            mapping[new] = old
+
+    unmatched = [new for new in missing if new not in mapping and new != "label"]
+    # The model's inputs are never suggested as answers.
+    unavailable = {"system", "tools", *mapping.values()}
+    if "prompt" not in missing:
+        unavailable |= {"prompt", "question", "query"}
+    available = [old for old in text_lengths if old not in unavailable]
+    longest = sorted(available, key=lambda old: -text_lengths[old])[: len(unmatched)]
+    mapping.update(zip(unmatched, sorted(longest, key=available.index), strict=False))
+    return shlex.quote(",".join(f"{new}={mapping.get(new, 'COLUMN')}" for new in missing))
 
 
-def _is_text(value: Any) -> bool:
-    """Whether it holds words or messages. A number or a date in a table's cell is no prompt."""
+def _may_hold_content(name: str, value: object) -> bool:
+    fits_in_flag = name.isprintable() and len(name) <= 60 and "," not in name
+    return fits_in_flag and value is not None and _METADATA.isdisjoint(split_words(name)[-1:])
+
+
+def _count_keywords(standard_name: str, name: str) -> int:
+    keywords = _KEYWORDS.get(standard_name, "").split()
+    return sum(word in keywords for word in split_words(name))
+
+
+def _is_text(value: object) -> bool:
+    """Whether `value` holds words or messages, and not a number or a date."""
     return isinstance(value, list | dict) or (isinstance(value, str) and any(map(str.isalpha, value)))
 
 
-def listed(row: Mapping[str, Any], most: int = 12) -> str:
-    names = [f"{name!r:.40}" + " (empty)" * (value is None) for name, value in row.items()]
-    return ", ".join(names[:most] + ["..."] * (len(names) > most)) or "none"
+folded = normalize_name  # SHIM
+words_of = split_words  # SHIM
+find = find_column  # SHIM
+listed = describe_columns  # SHIM

@@ -1,4 +1,4 @@
-"""Data sets that are put together from others without being copied."""
+"""Rows that know their file and line, and lazy data sets of them."""
 
 import bisect
 import itertools
@@ -7,92 +7,120 @@ import tempfile
 import threading
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from abreast.data.located import Located
+from abreast.errors import InputError
 
-_IN_MEMORY = 2**26  # bytes of a spool, past which it goes to a temporary file
+MAX_ROW_CHARS = 2**24
+_MAX_SPOOL_BYTES_IN_MEMORY = 2**26
 
-Change = Callable[[Located], Located]
+
+class LocatedRow(dict[str, Any]):
+    """A row and its `place`, such as "train.csv, line 12", which errors give instead of the row's number."""
+
+    def __init__(self, place: str, fields: Mapping[str, object]) -> None:
+        super().__init__(fields)
+        self.place = place
+
+
+class BadRowError(InputError):
+    """An error in one row, which the message names. The rows after it can still be read."""
+
+
+def row_too_long_error(place: str) -> InputError:
+    return InputError(
+        f"{place}: the row has over {MAX_ROW_CHARS:,} characters. Split it, or close what it leaves open."
+    )
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Rows that can be read in any order."""
+class RowDataset:
+    """A map-style data set: `read(index)` returns a row. Its methods return views, and copy no rows."""
 
     size: int
     columns: tuple[str, ...]
-    read: Callable[[int], Located]
+    read: Callable[[int], LocatedRow]
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, number: int) -> Located:
-        return self.read(range(self.size)[number])
+    def __getitem__(self, index: int) -> LocatedRow:
+        return self.read(range(self.size)[index])
 
-    def __iter__(self) -> Iterator[Located]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         return map(self.read, range(self.size))
 
-    def map(self, change: Change) -> "Rows":
-        return Rows(self.size, self.columns, lambda number: change(self.read(number)))
+    def map(self, transform: Callable[[LocatedRow], LocatedRow]) -> "RowDataset":
+        return RowDataset(self.size, self.columns, lambda index: transform(self.read(index)))
 
-    def first(self, size: int) -> "Rows":
-        return Rows(min(size, self.size), self.columns, self.read)
+    def take(self, size: int) -> "RowDataset":
+        return RowDataset(min(size, self.size), self.columns, self.read)
 
-    def split(self, numbers: Iterable[int]) -> tuple["Rows", "Rows"]:
-        """The rows without these `numbers`, and those with them. Both keep their order."""
-        held = sorted(numbers)
-        kept_before = [number - place for place, number in enumerate(held)]
+    def split(self, test_indices: Iterable[int]) -> tuple["RowDataset", "RowDataset"]:
+        """Return the train rows and the test rows, each in their original order."""
+        test = sorted(test_indices)
+        train_rows_before = [index - position for position, index in enumerate(test)]
+
+        def read_train(index: int) -> LocatedRow:
+            return self.read(index + bisect.bisect_right(train_rows_before, index))
+
         return (
-            Rows(self.size - len(held), self.columns, lambda n: self.read(n + bisect.bisect_right(kept_before, n))),
-            Rows(len(held), self.columns, lambda n: self.read(held[n])),
+            RowDataset(self.size - len(test), self.columns, read_train),
+            RowDataset(len(test), self.columns, lambda index: self.read(test[index])),
         )
 
 
 @dataclass(frozen=True)
-class Flow:
-    """Rows that can only be read from the start."""
+class RowStream:
+    """An iterable data set: `start()` begins a new pass over the rows."""
 
-    start: Callable[[], Iterator[Located]]
+    start: Callable[[], Iterator[LocatedRow]]
 
-    def __iter__(self) -> Iterator[Located]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         return self.start()
 
-    def map(self, change: Change) -> "Flow":
-        return Flow(lambda: map(change, self))
+    def map(self, transform: Callable[[LocatedRow], LocatedRow]) -> "RowStream":
+        return RowStream(lambda: map(transform, self))
 
 
-def spooled(rows: Iterable[Located]) -> Rows:
-    """Read all the rows once, and put them by. Memory holds only where each starts."""
-    spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-    starts, lock = array("q", [0]), threading.Lock()
-    blank: dict[str, None] = {}
+def spool(rows: Iterable[LocatedRow]) -> RowDataset:
+    """Read `rows` once, for random access. Past 64 MiB they go to a temporary file, and memory holds only offsets."""
+    file = tempfile.SpooledTemporaryFile(_MAX_SPOOL_BYTES_IN_MEMORY)  # noqa: SIM115
+    lock = threading.Lock()
+    offsets = array("q", [0])
+    columns: dict[str, None] = {}
 
-    def read(number: int) -> Located:
+    def read(index: int) -> LocatedRow:
         with lock:
-            spool.seek(starts[number])
-            place, fields = marshal.loads(spool.read(starts[number + 1] - starts[number]))
-        return Located(place, fields)
+            file.seek(offsets[index])
+            place, fields = marshal.loads(file.read(offsets[index + 1] - offsets[index]))
+        return LocatedRow(place, fields)
 
-    weakref.finalize(read, spool.close)
+    weakref.finalize(read, file.close)
     for row in rows:
-        starts.append(starts[-1] + spool.write(marshal.dumps((row.place, dict(row)))))
-        blank.update(dict.fromkeys(row))
-    return Rows(len(starts) - 1, tuple(blank), read)
+        size = file.write(marshal.dumps((row.place, dict(row))))
+        offsets.append(offsets[-1] + size)
+        columns.update(dict.fromkeys(row))
+    return RowDataset(len(offsets) - 1, tuple(columns), read)
 
 
-def joined(parts: list[Rows] | list[Flow]) -> Rows | Flow:
-    """One after another. As in a table, a row that lacks a column holds None there."""
-    tables = [part for part in parts if isinstance(part, Rows)]
-    if not tables:
-        return Flow(lambda: itertools.chain(*parts))
-    starts = [0, *itertools.accumulate(map(len, tables))]
-    blank = dict.fromkeys(column for table in tables for column in table.columns)
+def concatenate(parts: Sequence[RowDataset | RowStream]) -> RowDataset | RowStream:
+    """Join data sets, or streams, end to end. In a data set, a row that lacks a column holds None there."""
+    datasets = [part for part in parts if isinstance(part, RowDataset)]
+    if not datasets:
+        return RowStream(lambda: itertools.chain(*parts))
+    offsets = [0, *itertools.accumulate(map(len, datasets))]
+    empty_row = dict.fromkeys(column for dataset in datasets for column in dataset.columns)
 
-    def read(number: int) -> Located:
-        part = bisect.bisect_right(starts, number) - 1
-        row = tables[part].read(number - starts[part])
-        return Located(row.place, blank | row)
+    def read(index: int) -> LocatedRow:
+        part = bisect.bisect_right(offsets, index) - 1
+        row = datasets[part].read(index - offsets[part])
+        return LocatedRow(row.place, empty_row | row)
 
-    return Rows(starts[-1], tuple(blank), read)
+    return RowDataset(offsets[-1], tuple(empty_row), read)
+
+
+Rows = RowDataset  # SHIM
+Flow = RowStream  # SHIM

@@ -22,18 +22,18 @@ const section = (id, title, ...children) => html("section", { id }, html("h2", {
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-const whole = (value) => Math.round(value).toLocaleString("en");
+const formatInteger = (value) => Math.round(value).toLocaleString("en");
 
-const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+const formatPercent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 
-function figure(value, digits = 4) {
+function formatNumber(value, digits = 4) {
   if (value === null || value === undefined) return "–";
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e15)) return Number(value.toPrecision(digits)).toExponential();
   return value.toLocaleString("en", { maximumSignificantDigits: digits, notation: size < 1e4 ? "standard" : "compact" });
 }
 
-function duration(seconds) {
-  if (seconds < 100) return `${whole(seconds)} s`;
-  return seconds < 6000 ? `${whole(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+function formatDuration(seconds) {
+  if (seconds < 100) return `${formatInteger(seconds)} s`;
+  return seconds < 6000 ? `${formatInteger(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }

@@ -3,25 +3,25 @@
 const COLOURS = ["#3d6fd1", "#e8832a", "#1f9e77", "#c94f9b", "#8d6bd1", "#b59a1c", "#35a8c9", "#7d8590"];
 
 const lastOf = (run, ...names) => names.map((name) => run.curves[name]).find(Boolean)?.last;
-const unless = (value, write) => (value === undefined || value === null ? null : write(value));
-const wentOn = (run) => Date.parse(run.times[1]) > Date.parse(run.fault.time);
+const ifPresent = (value, format) => (value === undefined || value === null ? null : format(value));
+const continuedAfterFault = (run) => Date.parse(run.times[1]) > Date.parse(run.fault.time);
 
 function outcome(run) {
-  if (run.fault && !wentOn(run)) return html("a", { class: "down", href: "#faults" }, "fault");
+  if (run.fault && !continuedAfterFault(run)) return html("a", { class: "down", href: "#faults" }, "fault");
   return run.finished ? "finished" : run.times.length ? "unfinished" : null;
 }
 
 const COLUMNS = {
   State: outcome,
-  Steps: (run) => whole(run.step),
-  Ranks: (run) => unless(run.stints.at(-1)?.ranks, whole),
-  Reward: (run) => unless(lastOf(run, "reward", "env/reward_mean"), figure),
-  "Eval reward": (run) => unless(lastOf(run, "eval_reward"), figure),
-  Loss: (run) => unless(lastOf(run, "loss"), figure),
-  "Eval loss": (run) => unless(lastOf(run, "eval_loss"), figure),
-  Tokens: (run) => unless(lastOf(run, "num_tokens"), figure),
-  "Tokens/s": (run) => unless(lastOf(run, "tokens_per_second"), figure),
-  Elapsed: (run) => unless(run.times[0], (first) => duration((Date.parse(run.times[1]) - Date.parse(first)) / 1000)),
+  Steps: (run) => formatInteger(run.step),
+  Ranks: (run) => ifPresent(run.segments.at(-1)?.ranks, formatInteger),
+  Reward: (run) => ifPresent(lastOf(run, "reward", "env/reward_mean"), formatNumber),
+  "Eval reward": (run) => ifPresent(lastOf(run, "eval_reward"), formatNumber),
+  Loss: (run) => ifPresent(lastOf(run, "loss"), formatNumber),
+  "Eval loss": (run) => ifPresent(lastOf(run, "eval_loss"), formatNumber),
+  Tokens: (run) => ifPresent(lastOf(run, "num_tokens"), formatNumber),
+  "Tokens/s": (run) => ifPresent(lastOf(run, "tokens_per_second"), formatNumber),
+  Elapsed: (run) => ifPresent(run.times[0], (first) => formatDuration((Date.parse(run.times[1]) - Date.parse(first)) / 1000)),
 };
 
 function table(runs, redraw) {
@@ -40,7 +40,7 @@ function faults(runs) {
   const cards = runs
     .filter((run) => run.fault)
     .map((run) => {
-      const when = [run.fault.time, wentOn(run) && "the run has gone on since"].filter(Boolean).join("; ");
+      const when = [run.fault.time, continuedAfterFault(run) && "the run has gone on since"].filter(Boolean).join("; ");
       const title = html("h3", {}, runName(run), html("small", {}, when));
       return html("div", { class: "card fault" }, title, html("pre", {}, run.fault.text));
     });
@@ -60,9 +60,9 @@ function page(runs) {
   }
 
   redraw();
-  const remarks = runs.flatMap((run) => run.remarks).map((remark) => html("p", { class: "remark" }, remark));
+  const warnings = runs.flatMap((run) => run.warnings).map((warning) => html("p", { class: "warning" }, warning));
   const title = html("h1", {}, "abreast ", html("span", {}, "report"));
-  return html("main", {}, html("header", {}, title, links), table(runs, redraw), remarks, sections);
+  return html("main", {}, html("header", {}, title, links), table(runs, redraw), warnings, sections);
 }
 
 document.body.append(page(JSON.parse(document.getElementById("runs").textContent)));

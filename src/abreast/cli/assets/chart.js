@@ -18,7 +18,7 @@ function scale(values, from, to, padding) {
   return Object.assign(place, { low, high });
 }
 
-function smoothed(points, strength) {
+function smooth(points, strength) {
   const reach = Math.round((strength * points.length) / 10);
   return points.map(([step], n) => {
     const near = points.slice(Math.max(0, n - reach), n + reach + 1);
@@ -31,10 +31,10 @@ function axes(x, y, width, height) {
   return [
     ...ticks(y.low, y.high, height / 36).flatMap((value) => [
       svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),
-      svg("text", { x: MARGIN.left - 7, y: y(value) + 4, "text-anchor": "end" }, figure(value, digits)),
+      svg("text", { x: MARGIN.left - 7, y: y(value) + 4, "text-anchor": "end" }, formatNumber(value, digits)),
     ]),
     ...ticks(x.low, x.high, width / 70, 1).map((step) =>
-      svg("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, figure(step)),
+      svg("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, formatNumber(step)),
     ),
   ];
 }
@@ -42,7 +42,7 @@ function axes(x, y, width, height) {
 function drawLine({ run, evaluation, points, gaps }, x, y, smoothing) {
   const through = (pairs) => pairs.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
   const edge = (index) => points.map((point) => [point[0], point[index] ?? point[1]]);
-  const shown = evaluation ? points : smoothed(points, smoothing);
+  const shown = evaluation ? points : smooth(points, smoothing);
   const dotted = points.length < (evaluation ? 40 : 12);
   return svg(
     "g",
@@ -52,7 +52,7 @@ function drawLine({ run, evaluation, points, gaps }, x, y, smoothing) {
     svg("polyline", { class: "trend", points: through(shown) }),
     dotted && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.8 })),
     gaps.map((step) =>
-      svg("text", { class: "gap", x: x(step), y: 16 }, "×", svg("title", {}, `Not a number at step ${whole(step)}`)),
+      svg("text", { class: "gap", x: x(step), y: 16 }, "×", svg("title", {}, `Not a number at step ${formatInteger(step)}`)),
     ),
   );
 }
@@ -63,9 +63,9 @@ function readings(lines, step) {
     .filter((line) => line.points.length)
     .map(({ run, evaluation, points }) => {
       const [at, value, least, greatest] = nearest(points);
-      const range = least === undefined || least === greatest ? "" : `, ${figure(least)} to ${figure(greatest)}`;
-      const where = `${evaluation ? "evaluation, " : ""}step ${whole(at)}${range}`;
-      return html("div", {}, swatch(run.colour), html("b", {}, figure(value)), ` ${where}`);
+      const range = least === undefined || least === greatest ? "" : `, ${formatNumber(least)} to ${formatNumber(greatest)}`;
+      const where = `${evaluation ? "evaluation, " : ""}step ${formatInteger(at)}${range}`;
+      return html("div", {}, swatch(run.colour), html("b", {}, formatNumber(value)), ` ${where}`);
     });
 }
 

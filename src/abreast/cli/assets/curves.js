@@ -1,19 +1,19 @@
-// Every logged figure, with the runs overlaid, and each evaluation on the chart of the figure that it measures.
+// Every logged metric, with the runs overlaid, and each evaluation on the chart of the metric that it measures.
 
 const HEADLINES = ["reward", "env/reward_mean", "loss", "accuracy", "rewards/accuracies", "mean_token_accuracy"];
 const NEXT = /^(rewards\/.*\/mean|kl|objective\/kl|entropy|completions\/mean_length|grad_norm|tokens_per_second)$/;
 const [LARGE, SMALL] = [[560, 250], [360, 170]];
 
 function linesByMetric(runs) {
-  const found = new Map();
+  const lines = new Map();
   for (const run of runs) {
     for (const [name, curve] of Object.entries(run.curves)) {
       const metric = name.replace(/^eval_/, "");
       const title = /runtime|per_second$/.test(name) ? name : metric;
-      found.set(title, [...(found.get(title) ?? []), { run, evaluation: metric !== name, ...curve }]);
+      lines.set(title, [...(lines.get(title) ?? []), { run, evaluation: metric !== name, ...curve }]);
     }
   }
-  return found;
+  return lines;
 }
 
 function curves(runs, settings) {

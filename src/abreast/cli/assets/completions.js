@@ -1,19 +1,19 @@
 // Sampled completions with their rewards, a batch at a time.
 
 function completionRow({ completion, rewards, advantage, extra }) {
-  const score = (name, value, kind = "") => [html("dt", {}, name), html("dd", { class: kind }, figure(value, 3))];
+  const score = (name, value, kind = "") => [html("dt", {}, name), html("dd", { class: kind }, formatNumber(value, 3))];
   const scores = Object.entries(rewards).map(([name, value]) => score(name, value));
   if (advantage !== null) scores.push(score("advantage", advantage, advantage > 0 ? "up" : advantage < 0 ? "down" : ""));
   const notes = Object.entries(extra).map(([name, value]) => html("div", { class: "extra" }, html("b", {}, name), " ", value));
-  const said = html("div", {}, html("pre", { class: "said" }, completion), notes);
-  return html("div", { class: "completion" }, said, html("dl", {}, scores));
+  const body = html("div", {}, html("pre", { class: "completion-text" }, completion), notes);
+  return html("div", { class: "completion" }, body, html("dl", {}, scores));
 }
 
 function batchRows({ completions }) {
-  return completions.flatMap((one, n) => {
-    const repeats = n > 0 && completions[n - 1].prompt === one.prompt;
-    const prompt = html("div", { class: "prompt" }, html("small", {}, `Prompt, row ${one.row}`), html("pre", {}, one.prompt));
-    return repeats ? [completionRow(one)] : [prompt, completionRow(one)];
+  return completions.flatMap((row, n) => {
+    const repeats = n > 0 && completions[n - 1].prompt === row.prompt;
+    const prompt = html("div", { class: "prompt" }, html("small", {}, `Prompt, row ${row.row}`), html("pre", {}, row.prompt));
+    return repeats ? [completionRow(row)] : [prompt, completionRow(row)];
   });
 }
 
@@ -23,7 +23,7 @@ function batchCard(run) {
 
   function show(number) {
     const batch = run.batches[(run.shownBatch = number)];
-    label.replaceChildren(`${batch.evaluation ? "evaluation at " : ""}step ${whole(batch.step)}`);
+    label.replaceChildren(`${batch.evaluation ? "evaluation at " : ""}step ${formatInteger(batch.step)}`);
     rows.replaceChildren(...batchRows(batch));
   }
 

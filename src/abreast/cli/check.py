@@ -1,0 +1,330 @@
+"""`abreast check`: what a run would do, computed from the trainer's own preparation without training."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from abreast.cli import check_output as output
+from abreast.cli.job import Job
+from abreast.cli.launch import choose_launcher
+from abreast.cli.train import TrainerInputs, configure_logging, locate_reward_errors, prepare_inputs
+from abreast.data import answers
+from abreast.data.plan import Unit
+from abreast.data.rows import RowDataset
+from abreast.data.sample import Row, Sample, count_targets, count_tokens
+from abreast.errors import InputError
+from abreast.log import logger
+from abreast.loop.feed import SKIPPED
+from abreast.rollout.reward_model import RewardModel
+from abreast.trainers.preview import Fitting, Preview, on_processes, without_running
+
+_MAX_MEASURED_ROWS = 10_000
+_HISTOGRAM_BINS = 8
+# These would need other processes, a server or a tracker.
+_UNTRIED_SETTINGS = ("fsdp", "fsdp_config", "deepspeed", "use_vllm", "report_to", "log_with", "tracker_kwargs")
+# Bytes of state for each weight, by a word in the optimizer's name.
+_OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4}
+_ADAM_BYTES = 8
+
+
+def check_job(job: Job) -> output.CheckResult:
+    if min(job.check.rows, job.check.samples) < 0:
+        raise InputError("--rows and --samples need whole numbers of at least 0.")
+    if not job.do_train:
+        raise InputError("--do_train false leaves nothing to check: check looks at the rows that are trained on.")
+    configure_logging(verbose=True)
+    with _capture_log() as messages:
+        inputs = prepare_inputs(job)
+        preview = _create_preview(job, inputs)
+        rows = preview.fittings(_MAX_MEASURED_ROWS)
+        if not rows:
+            raise InputError(f"None of the rows that check looks at can be used. The first is {preview.skipped[0]}")
+        batch, rank_units = preview.first_update()
+        samples = None
+        if preview.generates and job.check.samples:
+            with locate_reward_errors(inputs.splits):
+                samples = _sample_completions(preview, job.check.samples)
+
+    train_size, eval_size = (len(split) if isinstance(split, RowDataset) else None for split in inputs.splits)
+    longest_row = max(count_tokens([row.kept]) for row in rows)
+    warnings = [message for message in messages if not message.startswith(SKIPPED)]
+    return {
+        "format": output.FORMAT,
+        "method": job.method.name,
+        "model": inputs.model,
+        "data": {"rows": train_size, "measured": len(rows), "eval_rows": eval_size},
+        "rows": [_describe_row(row, preview.tokenizer, job.method.name) for row in rows[: job.check.rows]],
+        "lengths": _measure_lengths(rows),
+        "truncation": _measure_truncation(rows, preview.max_length),
+        "plan": _describe_plan(preview, batch, rank_units),
+        "memory": _estimate_memory(job, preview, batch, rank_units, longest_row),
+        "samples": samples,
+        "skipped": preview.skipped,
+        "warnings": warnings + _give_advice(preview, rows[0], samples or []),
+    }
+
+
+@contextmanager
+def _capture_log() -> Iterator[list[str]]:
+    """Collect the logger's messages in place of printing them."""
+    messages: list[str] = []
+
+    def capture(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logger.addFilter(capture)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(capture)
+
+
+def _create_preview(job: Job, inputs: TrainerInputs) -> Preview:
+    """Build the job's trainer in this process. Weights are loaded only if they are needed."""
+    launcher = choose_launcher(job.launch, job.launcher_flags, use_cpu=job.use_cpu, dry_run=True)
+    world_size = launcher.world_size if launcher else 1
+    config_kwargs = {name: value for name, value in inputs.config_kwargs.items() if name not in _UNTRIED_SETTINGS}
+    config_kwargs.update(report_to="none", log_level="warning")
+    trainer_class, trainer_kwargs = job.method.trainer_class, dict(inputs.trainer_kwargs)
+    if not job.method.generates:
+        # Another model's chat template may add tokens, whose embeddings are made from the existing weights.
+        trainer_class = without_running(trainer_class, hollow=not config_kwargs.get("chat_template_path"))
+        trainer_kwargs.pop("quantization_config", None)
+    inputs = dataclasses.replace(inputs, config_kwargs=config_kwargs, trainer_kwargs=trainer_kwargs)
+    return Preview(inputs.create_trainer(on_processes(job.method.config_class, world_size), trainer_class), world_size)
+
+
+def _give_advice(preview: Preview, first_row: Fitting, samples: list[output.SampledGroup]) -> list[str]:
+    advice = []
+    fields = first_row.record.fields
+    has_messages = any(isinstance(value, list) for value in fields.values())
+    has_plain_prompt = isinstance(fields.get("prompt"), str) or ("chosen" in fields and answers.request(fields))
+    if has_plain_prompt and not has_messages and preview.tokenizer.chat_template:
+        advice.append("The prompts are plain text, and the model has a chat template. To use it, add --as_chat.")
+    groups = [sample["completions"] for sample in samples]
+    group_rewards = [[completion["reward"] for completion in group] for group in groups]
+    if groups and all(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in group_rewards):
+        advice.append("Within each prompt, all completions have the same reward, so these samples would teach nothing.")
+    if groups and all(completion["truncated"] for group in groups for completion in group):
+        advice.append(f"No completion ended within {preview.longest_completion} tokens. Raise max_completion_length.")
+    return advice
+
+
+# Rows, lengths and truncation
+
+
+def _describe_row(row: Fitting, tokenizer: PreTrainedTokenizerBase, method_name: str) -> output.ShownRow:
+    samples = row.kept or row.whole
+    if method_name in ("dpo", "kto", "reward") and len(row.whole) == 2:
+        names = ["chosen", "rejected"]
+    elif method_name == "kto":
+        names = ["desirable" if row.record.fields["label"] else "undesirable"]
+    else:
+        names = [""] * len(samples)
+    return {
+        "place": row.record.where,
+        "left_out": not row.kept,
+        "lost_tokens": _count_lost_tokens(row),
+        "sequences": [
+            {"name": name, "tokens": sample.full_length, "spans": _decode_spans(sample, tokenizer, method_name)}
+            for name, sample in zip(names, samples, strict=False)
+        ],
+    }
+
+
+def _decode_spans(sample: Sample, tokenizer: PreTrainedTokenizerBase, method_name: str) -> list[output.Span]:
+    """Split a sample's text where it changes between trained and untrained tokens."""
+    # A language model learns the token after each loss position. A reward model's score is read at the position.
+    trained_mask = np.zeros(len(sample), bool)
+    trained_mask[sample.loss_positions + (0 if method_name == "reward" else 1)] = True
+    spans: list[output.Span] = []
+    end, previous_text = 0, ""
+    for trained, run in itertools.groupby(trained_mask.tolist()):
+        num_tokens = len(list(run))
+        end += num_tokens
+        # Decoded from the start, since some tokenizers drop the space that a text starts with.
+        text = str(tokenizer.decode(sample.tokens[:end].tolist(), clean_up_tokenization_spaces=False))
+        if end < len(sample):
+            text = text.rstrip("\ufffd")  # part of a character that the next span completes
+        spans.append({"text": text[len(previous_text) :], "tokens": num_tokens, "trained": trained})
+        previous_text = text
+    return spans
+
+
+def _measure_lengths(rows: list[Fitting]) -> output.Lengths:
+    lengths = np.array([max((sample.full_length for sample in row.whole), default=0) for row in rows])
+    shortest, median, p90, p99, longest = map(int, np.percentile(lengths, [0, 50, 90, 99, 100], method="higher"))
+    width = math.ceil((longest - shortest + 1) / _HISTOGRAM_BINS)
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    histogram: list[output.HistogramBin] = [
+        {"from": start, "to": start + width - 1, "rows": num_rows}
+        for start, num_rows in zip(range(shortest, longest + 1, width), counts, strict=True)
+    ]
+    return {"min": shortest, "median": median, "p90": p90, "p99": p99, "max": longest, "histogram": histogram}
+
+
+def _measure_truncation(rows: list[Fitting], max_length: int | None) -> output.Truncation:
+    truncated = [row for row in rows if _count_lost_tokens(row)]
+    trained_tokens = sum(sample.full_targets for row in rows for sample in row.whole)
+    return {
+        "max_length": max_length,
+        "shortened_rows": sum(bool(row.kept) for row in truncated),
+        "left_out_rows": sum(not row.kept for row in truncated),
+        "first": truncated[0].record.where if truncated else None,
+        "tokens": sum(sample.full_length for row in rows for sample in row.whole),
+        "lost_tokens": sum(map(_count_lost_tokens, truncated)),
+        "trained_tokens": trained_tokens,
+        "lost_trained_tokens": trained_tokens - count_targets(row.kept for row in rows),
+    }
+
+
+def _count_lost_tokens(row: Fitting) -> int:
+    return sum(sample.full_length for sample in row.whole) - count_tokens([row.kept])
+
+
+# The first step
+
+
+def _describe_plan(preview: Preview, batch: list[Row], rank_units: list[list[Unit]]) -> output.Plan:
+    steps, steps_per_epoch = preview.steps()
+    return {
+        "processes": preview.processes,
+        "global_batch_size": preview.sizes.step,
+        "pinned": preview.args.global_batch_size is not None,
+        "steps": steps,
+        "steps_per_epoch": steps_per_epoch,
+        "ranks": [
+            {
+                "rows": sum(len(unit.rows) for unit in units),
+                "micro_batches": sum(len(unit.batches) for unit in units),
+                "tokens": sum(unit.cost for unit in units),
+            }
+            for units in rank_units
+        ],
+        "tokens": count_tokens(batch),
+        "trained_tokens": count_targets(batch),
+    }
+
+
+def _sample_completions(preview: Preview, num_prompts: int) -> list[output.SampledGroup]:
+    rollouts, total_rewards = preview.rollouts(num_prompts)  # [prompt, completion]
+    reward_names = list(preview.reward_functions())
+    completions = iter(rollouts.completions)  # of all prompts, in order
+
+    def describe_next(rewards: list[float], total: float) -> output.SampledCompletion:
+        completion = next(completions)
+        return {
+            "text": str(preview.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)),
+            "truncated": bool(completion.truncated),
+            "reward": _finite_or_none(total),
+            "rewards": dict(zip(reward_names, map(_finite_or_none, rewards), strict=True)),
+        }
+
+    groups = zip(rollouts.prompts, rollouts.rewards.tolist(), total_rewards.tolist(), strict=True)
+    return [
+        {
+            "place": prompt.record.where,
+            "prompt": _last_message_text(prompt.record.fields["prompt"]),
+            "completions": list(map(describe_next, rewards, totals)),
+        }
+        for prompt, rewards, totals in groups
+    ]
+
+
+def _last_message_text(prompt: str | list[dict[str, object]]) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content", prompt[-1]))
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+# Memory
+
+
+def _estimate_memory(
+    job: Job, preview: Preview, batch: list[Row], rank_units: list[list[Unit]], longest_row: int
+) -> output.Memory:
+    """Estimate one process's bytes from the model's sizes and the first update."""
+    args, parameters = preview.args, list(preview.model.parameters())
+    num_trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    optimizer_name = str(args.optim).lower()
+    optimizer_bytes = next((size for word, size in _OPTIMIZER_BYTES.items() if word in optimizer_name), _ADAM_BYTES)
+    keeps_reference = getattr(args, "needs_reference", False) and not getattr(args, "precompute_ref_log_probs", False)
+    unit_tokens = [_largest_micro_batch(unit, batch) for units in rank_units for unit in units]
+    num_tokens = max([longest_row + preview.longest_completion, *unit_tokens])
+    parts: dict[output.MemoryPart, int] = {
+        "weights": 4 * num_trained + _frozen_weight_bytes(job, preview.model),
+        "gradients": (12 if args.full_determinism else 4) * num_trained,
+        "optimizer": optimizer_bytes * num_trained,
+        "reference": 4 * num_trained if keeps_reference else 0,
+        "reward_models": _reward_model_bytes(preview) if preview.generates else 0,
+        "activations": _activation_bytes(preview, num_tokens),
+        "sampler": _kv_cache_bytes(preview, longest_row) if preview.generates else 0,
+    }
+    return {
+        "parameters": sum(parameter.numel() for parameter in parameters),
+        "trained_parameters": num_trained,
+        "micro_batch_tokens": num_tokens,
+        "sharded": bool(job.config.get("fsdp") or job.config.get("deepspeed")),
+        "parts": parts,
+        # Sampling and the backward pass take turns, so only the larger of the two counts.
+        "peak": sum(parts.values()) - min(parts["activations"], parts["sampler"]),
+    }
+
+
+def _largest_micro_batch(unit: Unit, batch: list[Row]) -> int:
+    """Return its number of tokens, with the shared prefix counted once."""
+    micro_batches = [[batch[index] for index in indices] for indices in unit.batches]
+    return unit.prefix + max(count_tokens(rows) - unit.prefix * sum(map(len, rows)) for rows in micro_batches)
+
+
+def _frozen_weight_bytes(job: Job, model: PreTrainedModel) -> int:
+    # Only a model that samples was really quantised. For the others, count what that would do to all but embeddings.
+    to_quantize = (job.model.load_in_4bit or job.model.load_in_8bit) and not job.method.generates
+    quantized_bits = 4 if job.model.load_in_4bit else 8
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding_ids = {id(getattr(module, "weight", None)) for module in embeddings}
+    total = 0
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            is_quantized = to_quantize and id(parameter) not in embedding_ids
+            total += parameter.numel() * (quantized_bits if is_quantized else 8 * parameter.element_size()) // 8
+    return total
+
+
+def _reward_model_bytes(preview: Preview) -> int:
+    functions = preview.reward_functions().values()
+    return sum(function.model.get_memory_footprint() for function in functions if isinstance(function, RewardModel))
+
+
+def _activation_bytes(preview: Preview, num_tokens: int) -> int:
+    """A layer keeps about ten vectors of the hidden size for each token, and three of the intermediate size."""
+    args, config = preview.args, preview.model.config.get_text_config()
+    hidden_size, num_layers = config.hidden_size, config.num_hidden_layers
+    intermediate_size = getattr(config, "intermediate_size", None) or 4 * hidden_size
+    active_experts = getattr(config, "num_experts_per_tok", 1) or 1
+    layer_bytes = (10 * hidden_size + 3 * intermediate_size * active_experts) * args.compute_dtype.itemsize
+    every_n_layers = args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1)
+    num_recomputed = math.ceil(num_layers / every_n_layers) if args.activation_checkpointing else 0
+    return num_tokens * ((num_layers - num_recomputed + 2) * layer_bytes + num_recomputed * hidden_size * 4)
+
+
+def _kv_cache_bytes(preview: Preview, prompt_length: int) -> int:
+    """The cache holds each prompt once, and each completion."""
+    args, config = preview.args, preview.model.config.get_text_config()
+    num_heads = getattr(config, "num_attention_heads", 1)
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    token_bytes = 2 * config.num_hidden_layers * num_kv_heads * head_dim * args.compute_dtype.itemsize
+    prompts_per_rank = math.ceil(preview.sizes.items / preview.processes)
+    num_completions = min(args.max_rows_in_flight, prompts_per_rank * args.num_generations)
+    num_prompts = math.ceil(num_completions / args.num_generations)
+    return (num_prompts * prompt_length + num_completions * preview.longest_completion) * token_bytes

@@ -1,1 +1,0 @@
-"""From a command line and a YAML file to typed settings. The flags are the fields of dataclasses."""
