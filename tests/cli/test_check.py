@@ -27,6 +27,7 @@ def mark_trained(row):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "row", "flags", "expected"),
     [
@@ -75,6 +76,7 @@ def test_lengths_and_truncation_are_counted(capsys):
     assert "the first is a.jsonl, line 3" in result["warnings"][0]
 
 
+@pytest.mark.slow
 def test_the_plan_is_that_of_the_run(capsys):
     plan = check(capsys, "sft", tiny.answers(19), "--processes 3 --per_device_train_batch_size 2")["plan"]
     assert (plan["global_batch_size"], plan["pinned"], [rank["rows"] for rank in plan["ranks"]]) == (6, False, [2] * 3)
@@ -82,6 +84,7 @@ def test_the_plan_is_that_of_the_run(capsys):
     assert (plan["steps"], plan["tokens"]) == (len(logged("loss")), logged("num_tokens")[0])
 
 
+@pytest.mark.slow
 def test_the_samples_are_those_of_the_first_step(capsys):
     samples = check(capsys, "grpo", tiny.prompts(5), ONLINE)["samples"]
     rewards = [completion["reward"] for sample in samples for completion in sample["completions"]]

@@ -125,6 +125,7 @@ def test_lines_that_look_like_turns_get_a_hint(table, hints, streaming, caplog):
     assert caplog.text.count("the header is in line 2") == 1
 
 
+@pytest.mark.slow
 def test_a_conversation_with_a_bad_line_can_be_skipped(caplog):
     Path("a.csv").write_text(TABLE.replace("Hello", ""))
     run(f"sft {GROUPED} --skip_bad_rows --max_steps 1")

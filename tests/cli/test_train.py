@@ -38,6 +38,7 @@ def run_in_subprocess(line):
     )
 
 
+@pytest.mark.slow
 def test_a_spreadsheets_csv_gives_the_same_run_as_a_script():
     rows = tiny.answers(19)
     lines = [f"{row['prompt'][0]['content']};{row['completion'][0]['content']}" for row in rows]

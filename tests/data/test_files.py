@@ -225,6 +225,7 @@ def test_a_row_past_the_limit_is_refused_quickly(name, start, more):
     assert time.process_time() - started < 3
 
 
+@pytest.mark.slow
 def test_a_list_on_one_line_may_be_longer_than_a_row():
     row = {"text": "x" * 2**20}
     assert read("a.json", json.dumps([row] * 17)) == [row] * 17

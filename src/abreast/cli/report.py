@@ -274,8 +274,8 @@ class _RunFolder:
         checkpoints = {int(match[1]): path for match, path in _match_names(self.path, r"checkpoint-(\d+)")}
         folders = [self.path, checkpoints[max(checkpoints)]] if checkpoints else [self.path]
         states = [path for folder in folders if (path := folder / "trainer_state.json").exists()]
-        histories = [self._read_history(path) for path in states]
-        return max(histories, key=len) if histories else []
+        longest: list[dict[str, object]] = max(map(self._read_history, states), key=len, default=[])
+        return longest
 
     def find_completion_files(self) -> dict[tuple[int, bool], Path]:
         """Return the files by their step, and whether they are an evaluation's."""
