@@ -1,34 +1,37 @@
-"""One attention function for training, shared prompts and decoding, registered with transformers.
+"""One attention function for training, shared prefixes and decoding, registered with transformers.
 
-The model hands it flat queries, keys and values. A `View`, passed down with the model's keyword arguments,
-knows which tokens see which.
+The model calls it with packed queries, keys and values. An `AttentionView`, which is passed down with the model's
+keyword arguments, knows which tokens see which.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-FLAT = "abreast"
-_HARMLESS_TENSORS = {"position_ids", "cache_position", "abreast_read"}
+from abreast.model.dtypes import autocast_dtype
+
+PACKED_ATTENTION = "abreast"  # its name as an `attn_implementation`
+# Any other tensor that a layer passes, such as a position bias, may change the result.
+_IGNORED_TENSORS = {"position_ids", "cache_position", "abreast_output_indices"}
 
 
-class Unservable(Exception):
-    """The model asks for something that flat attention does not do."""
+class UnsupportedAttentionError(Exception):
+    """The model asks for something that packed attention does not do."""
 
 
 @dataclass(frozen=True)
-class Rule:
-    """How one layer attends."""
+class AttentionParams:
+    """How one layer attends. A query sees the last `window` tokens, itself included. `sinks` has a logit a head."""
 
     scale: float
     window: int | None = None
     softcap: float | None = None
-    sinks: torch.Tensor | None = None
+    sinks: Tensor | None = None
     dropout: float = 0.0
 
     @property
@@ -36,8 +39,8 @@ class Rule:
         """Whether the weights are a softmax and no more, which is all that fused kernels do."""
         return not self.softcap and self.sinks is None
 
-    def weigh(self, products: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """Attention weights from query-key products of shape [batch, head, query, key]. The `mask` is added.
+    def softmax(self, products: Tensor, mask: Tensor) -> Tensor:
+        """Attention weights from unscaled query-key products, [batch, head, query, key], and an additive mask.
 
         The products must be float32: with biases as large as Qwen2's, 16 bits lose the differences between them.
         """
@@ -52,66 +55,73 @@ class Rule:
             weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         return nn.functional.dropout(weights, self.dropout) if self.dropout else weights
 
+    weigh = softmax  # SHIM
 
-class View(Protocol):
-    def attend(
-        self, layer: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: Rule
-    ) -> torch.Tensor:
-        """From [1, head, token, width] to [1, token, head, width]."""
+
+class AttentionView(Protocol):
+    """Which keys each query of a pass sees: those of a prefix tree in training, and of the KV cache in decoding."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, /) -> Tensor:
+        """From [1, head, token, head_dim] to [1, token, head, head_dim]."""
 
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands in for a mask, and keeps the one thing about it that the layout does not say."""
+    """What layers get as their mask. The view says all the rest."""
 
     window: int | None
 
 
-def _mask(*, local_size: int | None = None, **_: Any) -> _Mask:
+def _create_mask(*, local_size: int | None = None, **_: object) -> _Mask:
     return _Mask(local_size)
 
 
 @torch.compiler.disable
-def attend(
+def packed_attention(
     layer: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object = None,
     *,
-    abreast_view: View | None = None,
+    abreast_view: AttentionView | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
+    s_aux: Tensor | None = None,
+    **kwargs: object,
+) -> tuple[Tensor, None]:
+    """Has the signature of transformers' attention functions."""
     if abreast_view is None or not isinstance(attention_mask, _Mask):
-        raise Unservable("its layers do not pass their arguments and mask on to attention")
-    for name, other in others.items():
-        if isinstance(other, torch.Tensor) and name not in _HARMLESS_TENSORS:
-            raise Unservable(f"its attention takes `{name}`")
-    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, s_aux, dropout)
+        raise UnsupportedAttentionError("its layers do not pass their arguments and mask on to attention")
+    for name, argument in kwargs.items():
+        if isinstance(argument, Tensor) and name not in _IGNORED_TENSORS:
+            raise UnsupportedAttentionError(f"its attention takes `{name}`")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    params = AttentionParams(scale, attention_mask.window, softcap, s_aux, dropout)
     # Under autocast, rotary embeddings and quantised layers put out float32.
-    device = value.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    return abreast_view.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), rule), None
+    dtype = autocast_dtype(value)
+    return abreast_view.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), params), None
 
 
-AttentionInterface.register(FLAT, attend)
-AttentionMaskInterface.register(FLAT, _mask)
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)
+AttentionMaskInterface.register(PACKED_ATTENTION, _create_mask)
 
 
 @contextmanager
-def using(model: nn.Module, implementation: str) -> Iterator[None]:
-    """Switch attention for a while. Between steps, users get their model as they gave it."""
-    found = (getattr(module, "config", None) for module in model.modules())
-    configs: dict[int, Any] = {id(config): config for config in found if hasattr(config, "_attn_implementation")}
-    before = [(config, config._attn_implementation) for config in configs.values()]
-    for config, _ in before:
+def use_attention(model: nn.Module, implementation: str) -> Iterator[None]:
+    """Set the model's `attn_implementation` for a while. Between steps, users get their model as they gave it."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    unique = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values()
+    originals = [(config, config._attn_implementation) for config in unique]
+    for config in unique:
         config._attn_implementation_internal = implementation
     try:
         yield
     finally:
-        for config, previous in before:
-            config._attn_implementation_internal = previous
+        for config, original in originals:
+            config._attn_implementation_internal = original
+
+
+from abreast.model.attention import AttentionParams as Rule  # SHIM
+from abreast.model.attention import AttentionView as View  # SHIM

@@ -1,27 +1,31 @@
-"""The output head, run on the tokens that count and a tile of the vocabulary at a time: logits never exist whole."""
+"""The output head, run on the loss positions and on one tile of the vocabulary at a time: logits never exist whole."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from abreast.model.embedding import gradient_of, unwatched
-from abreast.model.products import add_outer, in_float32, product
+from abreast.model.kernels import AutogradContext
+from abreast.model.kernels.linear import add_weight_grad, ensure_grad, has_grad_hooks, linear, matmul_float32
 
 # Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps it busy.
-TILE = {"cpu": 2**20, "other": 2**24}
+TILE_ELEMENTS = {"cpu": 2**20, "other": 2**24}
 # Narrower tiles would spend their time on adding up the hidden states' gradient.
-NARROWEST = 512
-# Logits kept for the backward pass, which computes the rest again.
-KEPT = 3 * 2**24
+MIN_TILE_WIDTH = 512
+# Logits saved for the backward pass, which computes the rest again.
+MAX_SAVED_LOGITS = 3 * 2**24
 
-Figures = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+_ALL = slice(None)
+_TokenScores = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Head:
-    """Logits are `softcap * tanh(scale * linear(hidden) / softcap)`. Without `linear`, `hidden` is the logits."""
+    """Logits are `softcap * tanh(scale * linear(hidden) / softcap)`, with the product taken in `dtype`.
+
+    Without `linear`, the model computes whole logits itself, and `hidden` is those. `detailed` is for `score`.
+    """
 
     linear: nn.Linear | None
     dtype: torch.dtype = torch.float32
@@ -29,138 +33,178 @@ class Head:
     softcap: float | None = None
     detailed: bool = False
 
-    def logits(self, hidden: torch.Tensor, words: slice = slice(None)) -> torch.Tensor:
-        """A new float32 tensor. Not differentiable."""
-        if self.linear is None:
-            return hidden.detach()[:, words].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
-        narrow = self.dtype != torch.float32
-        with torch.no_grad(), torch.autocast(hidden.device.type, self.dtype, narrow):
-            if words == slice(None) and (narrow or self.linear.weight.dtype == self.dtype):
-                logits = self.linear.forward(hidden.to(self.dtype)).float()  # decoding has prepared its weight
-            else:
-                bias: torch.Tensor | None = self.linear.bias
-                bias = None if bias is None else bias[words].to(self.dtype)
-                logits = product(hidden.to(self.dtype), self.linear.weight[words].to(self.dtype), bias).float()
-        if self.softcap:
-            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+    def score(self, hidden: Tensor, targets: Tensor, temperature: float, *, in_place: bool) -> _TokenScores:
+        """From [token, hidden] and [token] to the first five fields of `Outputs`, each [token].
 
-    def score(self, hidden: torch.Tensor, targets: torch.Tensor, temperature: float, *, in_place: bool) -> Figures:
-        """At each place: the target's log-probability, the entropy, and whether the target was likeliest.
-
-        Where `detailed`, also the mean logit and the log of the sum of squared probabilities. Else those are empty.
-        With `in_place`, the backward pass adds to the weight's `grad`, where autograd would want a second whole one.
+        Those are `log_probs`, `entropy`, `correct`, and, if `detailed`, `mean_logit` and `collision`. With `in_place`,
+        the backward pass adds to the weight's `grad`, where autograd would allocate a second whole gradient.
         """
         weight, bias = (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
-        in_place = in_place and weight is not None and unwatched(weight)
-        return _Score.apply(hidden, weight, bias, targets, self, temperature, in_place, torch.is_grad_enabled())
+        in_place = in_place and weight is not None and not has_grad_hooks(weight)
+        return _TiledScore.apply(hidden, weight, bias, targets, self, temperature, in_place, torch.is_grad_enabled())
 
-    def tiles(self, hidden: torch.Tensor) -> list[slice]:
-        vocabulary = hidden.shape[1] if self.linear is None else self.linear.out_features
-        width = max(NARROWEST, TILE.get(hidden.device.type, TILE["other"]) // max(hidden.shape) // 64 * 64)
-        return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
-
-    def tempered(self, hidden: torch.Tensor, words: slice, temperature: float) -> torch.Tensor:
-        logits = self.logits(hidden, words)
+    def logits(self, hidden: Tensor, tile: slice = _ALL, temperature: float = 1.0) -> Tensor:
+        """From [token, hidden] to a new float32 [token, tile of the vocabulary]. Not differentiable."""
+        if self.linear is None:
+            logits = hidden.detach()[:, tile].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
+        else:
+            logits = self._project(self.linear, hidden, tile)
+            if self.softcap:
+                logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+            elif self.scale != 1:
+                logits.mul_(self.scale)
         return logits if temperature == 1 else logits.div_(temperature)
+
+    def tiles(self, hidden: Tensor) -> list[slice]:
+        vocab_size = hidden.shape[1] if self.linear is None else self.linear.out_features
+        elements = TILE_ELEMENTS.get(hidden.device.type, TILE_ELEMENTS["other"])
+        width = max(MIN_TILE_WIDTH, elements // max(hidden.shape) // 64 * 64)
+        return [slice(start, min(start + width, vocab_size)) for start in range(0, vocab_size, width)]
+
+    def _project(self, layer: nn.Linear, hidden: Tensor, tile: slice) -> Tensor:
+        in_16_bits = self.dtype != torch.float32
+        with torch.no_grad(), torch.autocast(hidden.device.type, self.dtype, enabled=in_16_bits):
+            hidden = hidden.to(self.dtype)
+            if tile == _ALL and (in_16_bits or layer.weight.dtype == self.dtype):
+                return layer.forward(hidden).float()  # while decoding, this has a prepacked weight
+            bias = None if layer.bias is None else layer.bias[tile].to(self.dtype)
+            return linear(hidden, layer.weight[tile].to(self.dtype), bias).float()
 
 
 @torch.no_grad()
-def divergence(heads: tuple[Head, Head], hidden: tuple[torch.Tensor, torch.Tensor], temperature: float) -> torch.Tensor:
-    """KL(first || second) at each place, over the whole vocabulary. Not differentiable."""
-    sums, gaps = [], []
-    for words in heads[0].tiles(hidden[0]):
-        first, second = (head.tempered(own, words, temperature) for head, own in zip(heads, hidden, strict=True))
-        sums.append(torch.stack([first.logsumexp(-1), second.logsumexp(-1)]))
-        gaps.append((first.softmax(-1) * (first - second)).sum(-1))
-    by_tile = torch.stack(sums)
-    first, second = by_tile.logsumexp(0)
-    return (by_tile[:, 0].softmax(0) * torch.stack(gaps)).sum(0) - (first - second)
+def kl_divergence(heads: tuple[Head, Head], hidden: tuple[Tensor, Tensor], temperature: float) -> Tensor:
+    """KL(p || q) over the whole vocabulary, [token], from p's and q's heads and hidden states. Not differentiable."""
+    log_sums, mean_differences = [], []
+    for tile in heads[0].tiles(hidden[0]):
+        p_logits = heads[0].logits(hidden[0], tile, temperature)
+        q_logits = heads[1].logits(hidden[1], tile, temperature)
+        log_sums.append(torch.stack([p_logits.logsumexp(-1), q_logits.logsumexp(-1)]))
+        mean_differences.append((p_logits.softmax(-1) * (p_logits - q_logits)).sum(-1))
+    tile_log_sums = torch.stack(log_sums)  # [tile, p or q, token]
+    p_log_sum, q_log_sum = tile_log_sums.logsumexp(0)
+    tile_probabilities = tile_log_sums[:, 0].softmax(0)
+    return (tile_probabilities * torch.stack(mean_differences)).sum(0) - (p_log_sum - q_log_sum)
 
 
-def _inside(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's column in a tile, and whether it really lies there."""
-    shifted = targets[:, None] - words.start
-    columns = shifted.clamp(0, words.stop - words.start - 1)
-    return columns, columns == shifted
+class _ScoreContext(AutogradContext, Protocol):
+    head: Head
+    temperature: float
+    in_place: bool
+    saved_logits: dict[int, Tensor]  # by the start of their tile
 
 
-class _Score(torch.autograd.Function):
+class _TiledScore(torch.autograd.Function):
+    """`weight` and `bias` are arguments only so that autograd asks for their gradients."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
+        ctx: _ScoreContext,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        targets: Tensor,
         head: Head,
         temperature: float,
         in_place: bool,
-        learning: bool,
-    ) -> Figures:
-        ctx.kept, room, tiles = {}, KEPT * learning, head.tiles(hidden)
-        inputs = hidden if head.linear is None else hidden.to(head.dtype)
-        picked, sums, best = hidden.new_zeros((), dtype=torch.float32), [], []
-        for words in tiles:
-            logits = head.tempered(inputs, words, temperature)
-            columns, inside = _inside(targets, words)
-            picked = torch.where(inside, logits.gather(1, columns), picked)
-            # Each tile's sums are taken from its own greatest logit, and brought to one scale afterwards.
-            top, column = logits.max(-1)
-            below = logits - top[:, None]
-            odds = below.exp()
-            sums.append([top, odds.sum(-1), below.mul_(odds).sum(-1)])
-            sums[-1] += [logits.sum(-1), odds.square_().sum(-1)] if head.detailed else []
-            best.append(column + words.start)
-            if (room := room - logits.numel()) >= 0:
-                ctx.kept[words.start] = logits
-        tops, masses, moments, *details = (torch.stack(column) for column in zip(*sums, strict=True))
-        top, tile = tops.max(0)
-        scales = (tops - top).exp()
-        mass = (scales * masses).sum(0)
-        entropy = mass.log() - (scales * (moments + masses * (tops - top))).sum(0) / mass
-        likeliest = torch.stack(best).gather(0, tile[None])[0] == targets
-        mean_logit, collision = top.new_empty(0), top.new_empty(0)
-        if details:
-            mean_logit = details[0].sum(0) / tiles[-1].stop
-            collision = ((scales.square() * details[1]).sum(0) / mass.square()).log()
+        grad_enabled: bool,
+    ) -> _TokenScores:
+        ctx.head, ctx.temperature, ctx.in_place, ctx.saved_logits = head, temperature, in_place, {}
+        budget = MAX_SAVED_LOGITS if grad_enabled else 0
+        tiles = head.tiles(hidden)
+        if head.linear is not None:
+            hidden = hidden.to(head.dtype)
 
-        ctx.head, ctx.temperature, ctx.in_place = head, temperature, in_place
-        ctx.save_for_backward(inputs, targets, top, mass, entropy)
+        # Each tile's sums are relative to its own greatest logit.
+        target_logits = hidden.new_zeros((), dtype=torch.float32)
+        tile_stats = []
+        for tile in tiles:
+            logits = head.logits(hidden, tile, temperature)
+            columns, in_tile = _locate_targets(targets, tile)
+            target_logits = torch.where(in_tile, logits.gather(1, columns), target_logits)
+            tile_max, tile_argmax = logits.max(-1)
+            shifted = logits - tile_max[:, None]
+            exp = shifted.exp()
+            stats = [tile_max, tile_argmax + tile.start, exp.sum(-1), shifted.mul_(exp).sum(-1)]
+            if head.detailed:
+                stats += [logits.sum(-1), exp.square_().sum(-1)]
+            tile_stats.append(stats)
+            budget -= logits.numel()
+            if budget >= 0:
+                ctx.saved_logits[tile.start] = logits
+
+        # Each is [tile, token]. Rescale them to the greatest logit of all.
+        maxima, argmaxima, exp_sums, weighted_sums, *details = map(torch.stack, zip(*tile_stats, strict=True))
+        max_logit, best_tile = maxima.max(0)
+        offsets = maxima - max_logit
+        scales = offsets.exp()
+        exp_sum = (scales * exp_sums).sum(0)
+        log_probs = target_logits[:, 0] - max_logit - exp_sum.log()
+        entropy = exp_sum.log() - (scales * (weighted_sums + exp_sums * offsets)).sum(0) / exp_sum
+        correct = argmaxima.gather(0, best_tile[None])[0] == targets
+        mean_logit, collision = max_logit.new_empty(0), max_logit.new_empty(0)
+        if head.detailed:
+            logit_sums, square_sums = details
+            mean_logit = logit_sums.sum(0) / tiles[-1].stop
+            collision = ((scales.square() * square_sums).sum(0) / exp_sum.square()).log()
+
+        ctx.save_for_backward(hidden, targets, max_logit, exp_sum, entropy)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(likeliest, mean_logit, collision)
-        return picked[:, 0] - top - mass.log(), entropy, likeliest, mean_logit, collision
+        ctx.mark_non_differentiable(correct, mean_logit, collision)
+        return log_probs, entropy, correct, mean_logit, collision
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[torch.Tensor | None, ...]:
-        head, (hidden, *_), needed = ctx.head, ctx.saved_tensors, ctx.needs_input_grad
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = (gradient_of if ctx.in_place else torch.zeros_like)(head.linear.weight) if needed[1] else None
-        for_bias = torch.zeros_like(head.linear.bias) if needed[2] else None
-        for words in head.tiles(hidden):
-            by_logits = _by_logits(ctx, words, *upstream[:2])
-            if head.linear is None:
-                for_hidden[:, words] = by_logits
+    def backward(ctx: _ScoreContext, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_log_probs, grad_entropy = grad_outputs[:2]
+        head, layer, hidden = ctx.head, ctx.head.linear, ctx.saved_tensors[0]
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = grad_bias = None
+        if layer is not None and ctx.needs_input_grad[1]:
+            grad_weight = ensure_grad(layer.weight) if ctx.in_place else torch.zeros_like(layer.weight)
+        if layer is not None and ctx.needs_input_grad[2]:
+            grad_bias = torch.zeros_like(layer.bias)
+
+        for tile in head.tiles(hidden):
+            grad_logits = _grad_logits(ctx, tile, grad_log_probs, grad_entropy)
+            if layer is None:
+                grad_hidden[:, tile] = grad_logits
                 continue
-            if for_bias is not None:
-                for_bias[words] = by_logits.sum(0)
-            by_logits = by_logits.to(head.dtype)
-            for_hidden += in_float32(by_logits, head.linear.weight[words].to(head.dtype))
-            if for_weight is not None:
-                add_outer(for_weight[words], by_logits, hidden)
-        return for_hidden, None if ctx.in_place else for_weight, for_bias, *[None] * 5
+            if grad_bias is not None:
+                grad_bias[tile] = grad_logits.sum(0)
+            grad_logits = grad_logits.to(head.dtype)
+            grad_hidden += matmul_float32(grad_logits, layer.weight[tile].to(head.dtype))
+            if grad_weight is not None:
+                add_weight_grad(grad_weight[tile], grad_logits, hidden)
+        return grad_hidden, None if ctx.in_place else grad_weight, grad_bias, None, None, None, None, None
 
 
-def _by_logits(ctx: Any, words: slice, by_picked: torch.Tensor | None, by_entropy: torch.Tensor | None) -> torch.Tensor:
-    """The gradient at a tile of the linear layer's output."""
-    head, (hidden, targets, top, mass, entropy) = ctx.head, ctx.saved_tensors
-    logits = ctx.kept.pop(words.start) if words.start in ctx.kept else head.tempered(hidden, words, ctx.temperature)
-    flattening = 1 - (logits * (ctx.temperature / head.softcap)).square_() if head.softcap else None
+def _grad_logits(ctx: _ScoreContext, tile: slice, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Tensor:
+    """The gradient at a tile of the linear layer's output, [token, tile].
+
+    With p the softmax, a log-prob's derivative is `onehot(target) - p`, and the entropy's is `-p * (log p + entropy)`.
+    """
+    head = ctx.head
+    hidden, targets, max_logit, exp_sum, entropy = ctx.saved_tensors
+    logits = ctx.saved_logits.pop(tile.start, None)
+    if logits is None:
+        logits = head.logits(hidden, tile, ctx.temperature)
+    tanh_slope = 1 - (logits * (ctx.temperature / head.softcap)).square_() if head.softcap else None
     slope = head.scale / ctx.temperature
-    by_picked = (torch.zeros_like(top) if by_picked is None else by_picked * slope)[:, None]
-    below, pull = logits.sub_(top[:, None]), -by_picked
-    if by_entropy is not None:
-        pull = pull - (by_entropy * slope)[:, None] * (below + (entropy - mass.log())[:, None])
-    columns, inside = _inside(targets, words)
-    by_logits = below.exp_().mul_(pull / mass[:, None]).scatter_add_(1, columns, by_picked * inside)
-    return by_logits if flattening is None else by_logits.mul_(flattening)
+
+    grad_target = (torch.zeros_like(max_logit) if grad_log_probs is None else grad_log_probs * slope)[:, None]
+    shifted = logits.sub_(max_logit[:, None])
+    factor = -grad_target  # of p
+    if grad_entropy is not None:
+        factor = factor - (grad_entropy * slope)[:, None] * (shifted + (entropy - exp_sum.log())[:, None])
+    columns, in_tile = _locate_targets(targets, tile)
+    grad_logits = shifted.exp_().mul_(factor / exp_sum[:, None]).scatter_add_(1, columns, grad_target * in_tile)
+    return grad_logits if tanh_slope is None else grad_logits.mul_(tanh_slope)
+
+
+def _locate_targets(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in the tile, clamped, and whether it lies in the tile. Both are [token, 1]."""
+    offsets = targets[:, None] - tile.start
+    columns = offsets.clamp(0, tile.stop - tile.start - 1)
+    return columns, columns == offsets
+
+
+from abreast.model.head import kl_divergence as divergence  # SHIM

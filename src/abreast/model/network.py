@@ -1,49 +1,130 @@
-"""A transformers model, run over a micro-batch of sequences: flat where it can be, and padded where not."""
+"""A transformers model as a function from a micro-batch of samples to `Outputs`: packed if it can be, else padded."""
 
+import copy
+import dataclasses
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from abreast.data.sample import Sample
 from abreast.data.stems import reach
-from abreast.model import attention, blocks, embedding, experts, llama, products
-from abreast.model.layout import Segment, lay_out
-from abreast.model.tree import Prefix, TreeView
+from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
+from abreast.model.dtypes import expert_forwards
+from abreast.model.head import Head
+from abreast.model.introspection import find_blocks
+from abreast.model.kernels import Forward, Forwards
+from abreast.model.kernels.attention import Segment
+from abreast.model.kernels.linear import decoding_forwards, embedding_forwards, onednn_forwards
+from abreast.model.kernels.llama import fused_block_forwards
+from abreast.model.packing import Prefix, TreeView, pack
 
 
-class Laid(NamedTuple):
-    """The model's inputs. `places` and `paths` index its flattened outputs: the targets', and each sequence's."""
+class Routing(NamedTuple):
+    """What the routers of a mixture of experts did, summed over a micro-batch's tokens and layers.
 
-    inputs: dict[str, Any]
-    places: torch.Tensor
-    paths: list[np.ndarray]
+    Attributes:
+        probabilities: [expert], the routers' probabilities. Differentiable.
+        choices: [expert], how often each was among the top k.
+        decisions: The number of tokens times the number of routers.
+    """
+
+    probabilities: Tensor
+    choices: Tensor
+    decisions: int
+
+
+class Outputs(NamedTuple):
+    """A model's outputs for a micro-batch. `token` runs over the targets of all its samples, in order.
+
+    A tensor that the model does not compute is empty. Logits are divided by the temperature first.
+
+    Attributes:
+        log_probs: [token], the target's log-probability. Differentiable.
+        entropy: [token], the entropy of the predicted distribution, in nats. Differentiable.
+        correct: [token], whether the target is the likeliest token.
+        mean_logit: [token], the mean logit over the vocabulary. Only from a `detailed` head.
+        collision: [token], the log of the sum of squared probabilities. Only from a `detailed` head.
+        hidden: [token, hidden], the head's input, or the logits where the model computes those whole. Differentiable.
+        values: [token] from a value head, or [sample] from a reward model, which computes nothing else. Differentiable.
+        routing: What the routers did, if the model has a load-balancing loss.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor
+    correct: Tensor
+    mean_logit: Tensor
+    collision: Tensor
+    hidden: Tensor
+    values: Tensor
+    routing: Routing | None
+
+    @classmethod
+    def of(cls, log_probs: Tensor, entropy: Tensor) -> Self:
+        """Outputs whose other fields are empty."""
+        empty = log_probs.new_empty(0)
+        return cls(log_probs, entropy, log_probs.new_empty(0, dtype=torch.bool), empty, empty, empty, empty, None)
+
+
+Outputs.rewards = property(lambda self: self.values)  # type: ignore[attr-defined]  # SHIM
+
+
+class _ModelOutput(Protocol):
+    logits: Tensor
+    hidden_states: tuple[Tensor, ...]
+    router_logits: tuple[Tensor, ...]
+
+
+class _Batch(NamedTuple):
+    """The model's keyword arguments, and indices into its flattened outputs: of the targets, and of all real tokens."""
+
+    inputs: dict[str, object]
+    loss_indices: Tensor
+    token_indices: list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Network(ABC):
-    """Whether `flat` tokens and `lean` blocks serve a model is for `abreast.model.probe` to find out."""
+    """A model, and how to run it. `abreast.model.probe` finds out whether it can be `packed` and `fused`.
 
-    model: Any
+    Attributes:
+        packed: Samples are packed into a prefix tree, not padded.
+        fused: Blocks are replaced by those of `kernels.llama`.
+        dtype: The dtype of autocast.
+        dropout: The model is in training mode while it learns.
+        routed: `Outputs.routing` is computed.
+        sharded: An engine shards the model. It hooks gradients, so none is added in place, and has no room for copies.
+        recompute_every: Every n-th block uses activation checkpointing, or none if 0.
+        compiler: Compiles each block's forward, for learning.
+    """
+
+    model: PreTrainedModel
     packed: bool = False
     fused: bool = False
     dtype: torch.dtype = torch.float32
     dropout: bool = False
     routed: bool = False
-    # A sharding engine watches gradients arrive, so none is added in place. And it leaves no room for copies.
     sharded: bool = False
     recompute_every: int = 0
-    compiler: Callable[[blocks.Forward], blocks.Forward] | None = None
+    compiler: Callable[[Forward], Forward] | None = None
 
-    in_use: ClassVar[list[Any]] = []  # the models that are `running`
+    in_use: ClassVar[list[nn.Module]] = []  # the models that are `running`
 
     @abstractmethod
-    def score(self, sequences: list[Sample], prefix: Prefix | None = None) -> Any:
-        """Score sequences that all start with `prefix`. The result's first field has a number for each place."""
+    def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
+        """Run a micro-batch whose samples all start with `prefix`. Call it inside `running`."""
+
+    @abstractmethod
+    def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
+        """Run the model. Returns what `score` reads for each input token, flattened, and the model's own output."""
 
     @property
     def device(self) -> torch.device:
@@ -51,103 +132,278 @@ class Network(ABC):
 
     @property
     def shares_prefixes(self) -> bool:
-        # A router's loss needs every token in a micro-batch, and a shared prefix lies outside them.
+        """Whether micro-batches may share a `Prefix`. A router's loss needs every token inside the micro-batch."""
         return self.packed and not self.routed
 
     @property
-    def lends_outputs(self) -> bool:
-        """Whether a prefix may hold places that are scored."""
+    def scores_prefixes(self) -> bool:
+        """Whether a shared prefix may hold loss positions."""
         return False
 
+    lends_outputs = property(lambda self: self.scores_prefixes)  # SHIM
+
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @contextmanager
     def running(self, *, learn: bool, decode: bool = False) -> Iterator[None]:
-        """Set the model up for `prefix` and `score`, and for their backward passes."""
+        """Set the model up for `prefix` and `score` and, with `learn`, their backward passes. All is undone after."""
+        model = self.model
         with ExitStack() as stack:
-            self.in_use.append(self.model)
-            stack.callback(self.in_use.remove, self.model)
-            if hasattr(self.model, "reshard"):  # FSDP2 may keep weights gathered after a forward pass
-                sharded: list[Any] = [self.model, *blocks.of(self.model)]
-                for module in sharded:
-                    stack.callback(module.reshard)
-            stack.callback(self.model.train, self.model.training)
-            self.model.train(learn and self.dropout)
+            self.in_use.append(model)
+            stack.callback(self.in_use.remove, model)
+            for module in (model, *find_blocks(model)):
+                if reshard := getattr(module, "reshard", None):  # FSDP2 may keep weights gathered after a forward pass
+                    stack.callback(reshard)
+            stack.callback(model.train, model.training)
+            model.train(learn and self.dropout)
             stack.enter_context(torch.set_grad_enabled(learn))
             if self.packed:
-                stack.enter_context(attention.using(self.model, attention.FLAT))
+                stack.enter_context(use_attention(model, PACKED_ATTENTION))
             if self.dtype != torch.float32:
-                stack.enter_context(blocks.replaced(experts.autocast(self.model, self.dtype, decode=decode)))
+                stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode)))
             if learn and self.compiler:
-                stack.enter_context(blocks.wrapped(blocks.of(self.model), self.compiler))
+                stack.enter_context(_wrap_forwards(find_blocks(model), self.compiler))
             else:
-                stack.enter_context(blocks.replaced(self._shortcuts(learn, decode)))
+                stack.enter_context(_replace_forwards(self._fast_forwards(learn, decode)))
             if learn and self.recompute_every:
-                stack.enter_context(blocks.wrapped(blocks.of(self.model)[:: self.recompute_every], blocks.recomputed))
+                stack.enter_context(_wrap_forwards(find_blocks(model)[:: self.recompute_every], _checkpoint_forward))
             yield
 
     def prefix(self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False) -> Prefix:
-        """Compute tokens that others will follow, but for those that `after` holds. If `scored`, keep their outputs."""
-        prefix, start = Prefix(len(tokens)), after.length if after else 0
-        view = TreeView([Segment(start, len(tokens) - start, ())], after=after, into=prefix)
-        read = None if scored else np.zeros(0, np.int64)
-        result = self._call(self._flat_inputs(tokens[start:], np.arange(start, len(tokens)), view, read))
+        """Compute a shared prefix. `after` holds its first tokens. If `scored`, it may hold loss positions."""
+        prefix = Prefix(len(tokens))
+        start = after.length if after else 0
+        view = TreeView([Segment(start, len(tokens) - start, ())], past=after, store_in=prefix)
+        output_indices = None if scored else np.zeros(0, np.int64)
+        inputs = self._packed_inputs(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
+        outputs, _ = self._forward(inputs)
         if scored:
-            earlier: list[Any] = [after.outputs] if after else []
-            prefix.outputs = prefix.lend(torch.cat([*earlier, result[0]]))
+            if after:
+                assert after.outputs is not None
+                outputs = torch.cat([after.outputs, outputs])
+            prefix.outputs = prefix.detach(outputs)
         return prefix
 
-    def _shortcuts(self, learn: bool, decode: bool) -> dict[torch.nn.Module, blocks.Forward]:
-        """Faster forwards for the model's modules, with the same results."""
-        shortcuts = llama.leaner(self.model, self.dtype if decode and not self.sharded else None) if self.fused else {}
+    def _fast_forwards(self, learn: bool, decode: bool) -> Forwards:
+        """Where two replace the same module, the later one holds."""
+        forwards: Forwards = {}
+        if self.fused:
+            forwards |= fused_block_forwards(self.model, self.dtype if decode and not self.sharded else None)
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            shortcuts |= products.faster(self.model, in_place=not self.sharded)
+            forwards |= onednn_forwards(self.model, in_place=not self.sharded)
         if decode and (self.dtype != torch.float32 or not self.sharded):
-            shortcuts |= products.for_decoding(self.model)
-        return shortcuts | (embedding.in_place(self.model) if learn and not self.sharded else {})
+            forwards |= decoding_forwards(self.model)
+        if learn and not self.sharded:
+            forwards |= embedding_forwards(self.model)
+        return forwards
 
-    def _call(self, inputs: dict[str, Any]) -> Any:
+    def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
             inputs = {**inputs, "output_router_logits": self.routed}
         with self.autocast():
             return self.model(**inputs, use_cache=False, return_dict=True)
 
-    def _lay(self, sequences: list[Sample], prefix: Prefix | None) -> Laid:
-        if not self.packed:
-            inputs, paths = self._padded(sequences)
-            return Laid(inputs, self._tensor(_places(sequences, paths)), paths)
+    def _collate(self, samples: list[Sample], prefix: Prefix | None) -> _Batch:
+        return self._pack(samples, prefix) if self.packed else self._pad(samples)
+
+    def _pack(self, samples: list[Sample], prefix: Prefix | None) -> _Batch:
         start = prefix.length if prefix else 0
-        # No token after the last place is computed, unless the routers' loss counts it.
-        layout = lay_out([one.tokens[start : len(one) if self.routed else reach(one)] for one in sequences], start)
-        # The prefix's outputs, where it has them, come after the layout's.
-        places = _places(sequences, [np.append(np.arange(start) + len(layout.tokens), path) for path in layout.paths])
-        read = np.unique(places[places < len(layout.tokens)])
-        inputs = self._flat_inputs(layout.tokens, layout.positions, TreeView(layout.segments, after=prefix), read)
-        return Laid(inputs, self._tensor(places), layout.paths)
+        # No token after the last loss position is computed, unless the routers' loss counts it.
+        tree = pack([sample.tokens[start : len(sample) if self.routed else reach(sample)] for sample in samples], start)
+        num_tokens = len(tree.tokens)
+        prefix_indices = num_tokens + np.arange(start)  # `score` puts the prefix's outputs after the tree's
+        loss_indices = _loss_indices(samples, [np.append(prefix_indices, indices) for indices in tree.indices])
+        output_indices = np.unique(loss_indices[loss_indices < num_tokens])
+        inputs = self._packed_inputs(tree.tokens, tree.positions, TreeView(tree.segments, past=prefix), output_indices)
+        return _Batch(inputs, self._to_device(loss_indices), tree.indices)
 
-    def _padded(self, sequences: list[Sample]) -> tuple[dict[str, Any], list[np.ndarray]]:
-        lengths = np.array([len(sequence) for sequence in sequences])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(real.shape, np.int64)
-        ids[real] = np.concatenate([sequence.tokens for sequence in sequences])
-        paths = np.split(np.flatnonzero(real), lengths.cumsum()[:-1])
-        return {"input_ids": self._tensor(ids), "attention_mask": self._tensor(real)}, paths
+    def _pad(self, samples: list[Sample]) -> _Batch:
+        lengths = np.array([len(sample) for sample in samples])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        input_ids = np.zeros(mask.shape, np.int64)
+        input_ids[mask] = np.concatenate([sample.tokens for sample in samples])
+        token_indices = np.split(np.flatnonzero(mask), lengths.cumsum()[:-1])
+        inputs: dict[str, object] = {"input_ids": self._to_device(input_ids), "attention_mask": self._to_device(mask)}
+        return _Batch(inputs, self._to_device(_loss_indices(samples, token_indices)), token_indices)
 
-    def _flat_inputs(
-        self, tokens: Any, positions: Any, view: attention.View, read: np.ndarray | None = None
-    ) -> dict[str, Any]:
-        """Where only some outputs will be `read`, the others may be anything."""
-        ids = self._tensor(tokens[None])
-        # Without a mask, transformers would search the positions for packing, and wait for the device to do so.
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "abreast_view": view}
-        if self.fused and read is not None and len(read) < len(tokens):
-            inputs["abreast_read"] = self._tensor(read)
-        return {**inputs, "position_ids": self._tensor(positions[None])}
+    def _packed_inputs(
+        self,
+        tokens: np.ndarray | Tensor,
+        positions: np.ndarray | Tensor,
+        view: AttentionView,
+        output_indices: np.ndarray | None = None,
+    ) -> dict[str, object]:
+        """The model's keyword arguments. With `output_indices`, the outputs at other tokens may be anything."""
+        input_ids = self._to_device(tokens[None])
+        inputs: dict[str, object] = {
+            "input_ids": input_ids,
+            "position_ids": self._to_device(positions[None]),
+            # Without a mask, transformers would search the positions for packing, and wait for the device to do so.
+            "attention_mask": torch.ones_like(input_ids),
+            "abreast_view": view,
+        }
+        if self.fused and output_indices is not None and len(output_indices) < len(tokens):
+            inputs["abreast_output_indices"] = self._to_device(output_indices)
+        return inputs
 
-    def _tensor(self, values: Any) -> torch.Tensor:
+    def _to_device(self, values: np.ndarray | Tensor) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
 
 
-def _places(sequences: list[Sample], paths: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([path[sequence.loss_positions] for path, sequence in zip(paths, sequences, strict=True)])
+@dataclass(frozen=True)
+class Policy(Network):
+    """A causal language model. With `valued`, its `v_head` also gives a value at each loss position."""
+
+    head: Head = Head(None)  # noqa: RUF009
+    temperature: float = 1.0
+    valued: bool = False
+
+    @property
+    def scores_prefixes(self) -> bool:
+        return self.head.linear is not None and not self.valued
+
+    def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
+        batch = self._collate(samples, prefix)
+        hidden, output = self._forward({**batch.inputs, "output_hidden_states": self.valued})
+        if prefix and prefix.outputs is not None:
+            hidden = torch.cat([hidden, prefix.outputs])
+        hidden = hidden.index_select(0, batch.loss_indices)
+        targets = self._to_device(np.concatenate([sample.targets for sample in samples]))
+        values = hidden.new_empty(0, dtype=torch.float32)
+        if self.valued:
+            last_hidden = output.hidden_states[-1].flatten(0, -2)
+            values = self.model.get_submodule("v_head")(last_hidden[batch.loss_indices])[:, 0]
+        routing = self._routing(output.router_logits, batch.token_indices) if self.routed else None
+        scores = self.head.score(hidden, targets, self.temperature, in_place=not self.sharded)
+        return Outputs(*scores, hidden, values, routing)
+
+    def next_logits(self, tokens: Tensor, positions: Tensor, view: AttentionView) -> Tensor:
+        """One decoding step, from [row] tokens and positions to [row, vocabulary]. `view` holds each row's past."""
+        hidden, _ = self._forward(self._packed_inputs(tokens, positions, view))
+        return self.head.logits(hidden)
+
+    def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
+        if self.head.linear is None:
+            output = self._call_model(inputs)
+            return output.logits.flatten(0, -2), output
+        head_inputs = []
+
+        def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            """Keep the head's input, and hand the head no tokens."""
+            head_inputs.append(args[0])
+            return args[0][..., :0, :]
+
+        with self.head.linear.register_forward_pre_hook(intercept):
+            output = self._call_model(inputs)
+        return head_inputs[0].flatten(0, -2), output
+
+    def _routing(self, router_logits: tuple[Tensor, ...], token_indices: list[np.ndarray]) -> Routing:
+        indices = self._to_device(np.concatenate(token_indices))
+        probabilities = torch.cat([logits.flatten(0, -2)[indices].float().softmax(-1) for logits in router_logits])
+        top_experts = probabilities.topk(self.model.config.get_text_config().num_experts_per_tok).indices
+        choices = torch.zeros_like(probabilities).scatter_(1, top_experts, 1.0).sum(0)
+        return Routing(probabilities.sum(0), choices, len(probabilities))
+
+
+@dataclass(frozen=True)
+class Scorer(Network):
+    """A reward model: a sequence classifier with one label. Its rewards are `Outputs.values`.
+
+    A decoder is read at each sample's one loss position. An encoder pools for itself.
+    """
+
+    @property
+    def is_decoder(self) -> bool:
+        return hasattr(self.model, "score")  # transformers' name for the layer that scores every token
+
+    def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
+        batch = self._collate(samples, prefix)
+        if self.is_decoder:
+            token_rewards, _ = self._forward(batch.inputs)
+            rewards = token_rewards[batch.loss_indices].float()
+        else:
+            with self.autocast():
+                rewards = self.model(**batch.inputs).logits[:, 0].float()
+        empty = rewards.new_empty(0)
+        return Outputs.of(empty, empty)._replace(values=rewards)
+
+    def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
+        rewards: list[Tensor] = []
+        with self.model.get_submodule("score").register_forward_hook(lambda _, __, output: rewards.append(output)):
+            output = self._call_model(inputs)
+        return rewards[0].flatten(), output
+
+
+class Reference:
+    """The reference model: `ref_policy` if the user has one, or else a frozen copy of the policy as it is now.
+
+    A copy shares the policy's frozen weights, so with LoRA it costs only a second adapter.
+    """
+
+    def __init__(self, policy: Policy, ref_policy: Policy | None = None) -> None:
+        self._trained_model = policy.model
+        self._trained_names = [name for name, weight in policy.model.named_parameters() if weight.requires_grad]
+        if ref_policy is None:
+            frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
+            model, head = copy.deepcopy((policy.model, policy.head), memo=frozen)
+            ref_policy = dataclasses.replace(policy, model=model.requires_grad_(False), head=head)
+            self._unshared_names = self._trained_names
+        else:
+            self._unshared_names = [name for name, _ in ref_policy.model.named_parameters()]
+        head = dataclasses.replace(ref_policy.head, detailed=False)
+        self.policy = dataclasses.replace(
+            ref_policy, head=head, temperature=policy.temperature, routed=False, valued=False
+        )
+
+    def unshared_weights(self) -> dict[str, Tensor]:
+        """The weights that it does not share with the policy, by name."""
+        return {name: self.policy.model.get_parameter(name) for name in self._unshared_names}
+
+    @torch.no_grad()
+    def sync(self, alpha: float) -> None:
+        """`reference = (1 - alpha) * reference + alpha * policy`."""
+        for name, weight in self.state_dict().items():
+            weight.lerp_(self._trained_model.get_parameter(name), alpha)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The weights that `sync` changes."""
+        return {name: self.policy.model.get_parameter(name) for name in self._trained_names}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, weight in state.items():
+            self.policy.model.get_parameter(name).copy_(weight)
+
+    own_weights = unshared_weights  # SHIM
+    approach = sync  # SHIM
+    state = state_dict  # SHIM
+    restore = load_state_dict  # SHIM
+
+
+def _loss_indices(samples: list[Sample], token_indices: list[np.ndarray]) -> np.ndarray:
+    pairs = zip(samples, token_indices, strict=True)
+    return np.concatenate([indices[sample.loss_positions] for sample, indices in pairs])
+
+
+def _checkpoint_forward(forward: Forward) -> Forward:
+    # transformers' own activation checkpointing needs training mode, which would turn dropout on with it.
+    return functools.partial(checkpoint, forward, use_reentrant=False)
+
+
+def _wrap_forwards(modules: list[nn.Module], wrap: Callable[[Forward], Forward]) -> AbstractContextManager[None]:
+    return _replace_forwards({module: wrap(module.forward) for module in modules})
+
+
+@contextmanager
+def _replace_forwards(forwards: Forwards) -> Iterator[None]:
+    originals = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, original in originals.items():
+            del vars(module)["forward"]
+            if original is not None:
+                vars(module)["forward"] = original

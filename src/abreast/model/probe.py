@@ -1,78 +1,96 @@
-"""Which fast paths serve a model. They are tried against its own forward pass, not looked up by name."""
+"""Which fast paths a model can take. They are tried against its own padded forward pass, not looked up by name."""
 
-import dataclasses
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
+from abreast.data.sample import Sample
+from abreast.data.stems import LEAST_SHARED
 from abreast.log import logger
-from abreast.model import attention, llama
-from abreast.model.baseline import PREFIX, Baseline
+from abreast.model.attention import UnsupportedAttentionError, use_attention
+from abreast.model.dtypes import narrowest_dtype
 from abreast.model.head import Head
-from abreast.model.network import Network
-from abreast.model.policy import Policy
-from abreast.model.scorer import Scorer
-from abreast.model.trial import REFUSALS, raise_if_fault
+from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
+from abreast.model.kernels.llama import can_fuse_blocks
+from abreast.model.network import Network, Policy, Scorer
+from abreast.model.packing import Prefix
 
 N = TypeVar("N", bound=Network)
-_SERVED_LAYERS = {"full_attention", "sliding_attention", "attention"}
+
+_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+_PREFIX_LENGTH = 2  # tokens that all of the probe's samples start with
+# A fast path may differ by this many times the effect of rounding, within these bounds in nats.
+_TOLERANCE_FACTOR, _MIN_TOLERANCE, _MAX_TOLERANCE = 2.0, 1e-3, 0.4
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
-def serve(model: Any, dtype: torch.dtype = torch.float32, *, head_dtype: torch.dtype | None = None) -> Policy:
-    """The fastest policy that gives the model's own results. A warning says where it falls back."""
+def probe_policy(
+    model: PreTrainedModel, dtype: torch.dtype = torch.float32, *, head_dtype: torch.dtype | None = None
+) -> Policy:
+    """The fastest policy that gives the model's own results, computing in `dtype`. A warning names each fallback."""
     # Try it at the precision of its weights, so that rounding hides as little as it can.
-    plain = Policy(model, dtype=narrowest(model))
-    head = _measure_head(plain)
+    plain = Policy(model, dtype=narrowest_dtype(model))
+    head = _infer_head(plain)
     if head is None:
         logger.warning("This model's output layer is not a plain linear one, so its logits are computed whole.")
-    fast = _fastest(dataclasses.replace(plain, head=head or Head(None)), plain, dtype)
-    return dataclasses.replace(fast, head=dataclasses.replace(fast.head, dtype=head_dtype or fast.dtype))
+        head = Head(None)
+    policy = _choose_path(replace(plain, head=head), plain, dtype)
+    return replace(policy, head=replace(head, dtype=head_dtype or policy.dtype))
 
 
-def serve_scorer(model: Any, dtype: torch.dtype = torch.float32) -> Scorer:
-    plain = Scorer(model, dtype=narrowest(model))
-    return _fastest(plain, plain, dtype, None if plain.token_head else "it is an encoder")
+def probe_scorer(model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> Scorer:
+    """As `probe_policy`, for a reward model."""
+    plain = Scorer(model, dtype=narrowest_dtype(model))
+    return _choose_path(plain, plain, dtype)
 
 
-def narrowest(model: nn.Module) -> torch.dtype:
-    dtypes = {weight.dtype for weight in model.parameters()}
-    return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), torch.float32)
-
-
-def _fastest(network: N, plain: N, dtype: torch.dtype, obstacle: str | None = None) -> N:
-    model, dtype = network.model, network.dtype if dtype == torch.float32 else dtype
+def _choose_path(network: N, plain: N, dtype: torch.dtype) -> N:
+    """`network`, packed and fused as far as it then agrees with `plain`."""
+    model, model_type = network.model, network.model.config.model_type
+    if dtype == torch.float32:
+        dtype = network.dtype
     _warn_of_dynamic_rope(model)
-    if obstacle := obstacle or _obstacle(model):
-        return _padded(network, dtype, obstacle)
-    baseline, flat = Baseline.of(plain), dataclasses.replace(network, packed=True)
-    if obstacle := _disagreement(flat, baseline):
-        return _padded(network, dtype, obstacle)
-    name, own = model.config.model_type, model.config.get_text_config()._attn_implementation
+
+    if reason := _why_not_packable(network):
+        return _fall_back_to_padding(network, dtype, reason)
+    baseline = _compute_baseline(plain)
+    packed = replace(network, packed=True)
+    if reason := _find_mismatch(packed, baseline):
+        return _fall_back_to_padding(network, dtype, reason)
+    implementation = model.config.get_text_config()._attn_implementation
     logger.info(
-        f"This {name} model takes the fast path: packed tokens and shared prompts, "
-        f"with abreast's attention in place of attn_implementation={own!r}."
+        f"This {model_type} model takes the fast path: packed tokens and shared prompts, "
+        f"with abreast's attention in place of attn_implementation={implementation!r}."
     )
-    lean = llama.fits(model)
-    if lean and (obstacle := _disagreement(dataclasses.replace(flat, fused=True), baseline)):
-        logger.warning(f"This {name} model keeps its own blocks, which are slower. With fused ones, {obstacle}.")
-    fastest = dataclasses.replace(flat, fused=lean and not obstacle, dtype=dtype)
+
+    fused = can_fuse_blocks(model)
+    if fused and (reason := _find_mismatch(replace(packed, fused=True), baseline)):
+        logger.warning(f"This {model_type} model keeps its own blocks, which are slower. With fused ones, {reason}.")
+        fused = False
+    fastest = replace(packed, fused=fused, dtype=dtype)
     if dtype != network.dtype and network.device.type == "cuda":
-        # A kernel's trial waits for the device, so it takes place here and not in the first micro-batch.
-        _attempt(fastest, baseline)
+        # A kernel's check at first use waits for the device, so it takes place here and not in the first micro-batch.
+        _find_mismatch(fastest, baseline)
     return fastest
 
 
-def _padded(network: N, dtype: torch.dtype, obstacle: str) -> N:
+def _fall_back_to_padding(network: N, dtype: torch.dtype, reason: str) -> N:
     name = network.model.config.model_type
-    logger.warning(f"This {name} model takes the padded path, which is slower but gives the same results: {obstacle}.")
-    return dataclasses.replace(network, dtype=dtype)
+    logger.warning(f"This {name} model takes the padded path, which is slower but gives the same results: {reason}.")
+    return replace(network, dtype=dtype)
 
 
-def _warn_of_dynamic_rope(model: Any) -> None:
+def _warn_of_dynamic_rope(model: PreTrainedModel) -> None:
     config = model.config.get_text_config()
-    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):
         limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
         logger.warning(
             f"This model's rotary scaling switches for a whole micro-batch once a row passes {limit:,} tokens. "
@@ -80,64 +98,174 @@ def _warn_of_dynamic_rope(model: Any) -> None:
         )
 
 
-def _obstacle(model: Any) -> str | None:
-    """What rules flat tokens out, also where a short trial would not show it."""
-    config = model.config.get_text_config()
-    if unserved := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
-        return f"it has {' and '.join(sorted(unserved))} layers"
+def _why_not_packable(network: Network) -> str | None:
+    """What rules packing out, even if the probe's short samples would not show it."""
+    model, config = network.model, network.model.config.get_text_config()
+    if isinstance(network, Scorer) and not network.is_decoder:
+        return "it is an encoder"
+    if layer_types := set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYER_TYPES:
+        return f"it has {' and '.join(sorted(layer_types))} layers"
     # Text never reaches a vision or audio tower, so their convolutions do not count.
-    convolves = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    if convolves or getattr(model, "_is_stateful", False):
+    has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
+    if has_convolutions or getattr(model, "_is_stateful", False):
         return "it carries a state from token to token"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
         return "its attention is chunked or sparse"
     return None
 
 
-def _disagreement(flat: Network, baseline: Baseline) -> str | None:
-    """Why the network's scores on flat tokens are not the baseline's."""
-    got = _attempt(flat, baseline)
-    if isinstance(got, str):
-        return got
-    return (objection := baseline.objection(got)) and f"packed tokens give {objection}"
+def _infer_head(plain: Policy) -> Head | None:
+    """Find the output layer, its scale and its soft cap, or None if the model does anything else to its logits.
 
-
-def _attempt(flat: Network, baseline: Baseline) -> torch.Tensor | str:
-    """The scores of the baseline's sequences after a shared prefix, or why the model gives none."""
-    try:
-        with flat.running(learn=False):
-            prefix = flat.prefix(baseline.sequences[0].tokens[:PREFIX])
-            return flat.score(baseline.sequences, prefix)[0] if prefix.layers else "it has attention code of its own"
-    except attention.Unservable as error:
-        return str(error)
-    except REFUSALS as error:
-        raise_if_fault(error)
-        return f"packed tokens raise {error!r}"
-
-
-def _measure_head(plain: Policy) -> Head | None:
-    """Put known numbers in place of the output layer's, and see what the model makes of them."""
-    output_layer = plain.model.get_output_embeddings()
-    linears = [module for module in output_layer.modules() if type(module) is nn.Linear] if output_layer else []
+    It replaces the layer's output with known numbers, and sees what the model makes of them.
+    """
+    output_embeddings = plain.model.get_output_embeddings()
+    layers = (
+        [module for module in output_embeddings.modules() if type(module) is nn.Linear] if output_embeddings else []
+    )
+    # The first is so small that it shows the scale, and the second so large that it shows the cap.
     known = torch.tensor([2.0**-20, 2.0**40, -30.0, -3.0, 0.5, 7.0], device=plain.device)
     called = []
 
-    def replace(linear: nn.Linear, _: Any, output: torch.Tensor) -> torch.Tensor:
-        called.append(linear)
-        if linear.out_features < max(other.out_features for other in linears):
+    def replace_output(layer: nn.Linear, _: object, output: Tensor) -> Tensor:
+        called.append(layer)
+        if layer.out_features < max(other.out_features for other in layers):
             return output  # an adapter's inner layer, whose successor may not take float32
         return known[torch.arange(output.shape[-1], device=known.device) % len(known)].expand(output.shape).clone()
 
     # Eager attention, since the model may not be on its device yet.
-    with plain.running(learn=False), attention.using(plain.model, "eager"), plain.autocast(), ExitStack() as hooks:
-        for linear in linears:
-            hooks.enter_context(linear.register_forward_hook(replace))
-        ids = torch.zeros((1, 2), dtype=torch.long, device=plain.device)
-        logits = plain.model(input_ids=ids, attention_mask=ids + 1, use_cache=False).logits[0, -1].float()
+    with plain.running(learn=False), use_attention(plain.model, "eager"), plain.autocast(), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(replace_output))
+        input_ids = torch.zeros((1, 2), dtype=torch.long, device=plain.device)
+        output = plain.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+        logits = output.logits[0, -1].float()
     if len(called) != 1 or len(logits) != called[0].out_features or len(logits) < len(known):
         return None
     scale = (logits[0] / known[0]).item()
     softcap = logits[1].item() if logits[1] < scale * known[1] / 2 else None
     expected = torch.tanh(known * scale / softcap) * softcap if softcap else known * scale
-    fits = torch.allclose(logits, expected[torch.arange(len(logits)) % len(known)], rtol=1e-4, atol=0)
-    return Head(called[0], plain.dtype, scale, softcap) if fits else None
+    if not torch.allclose(logits, expected[torch.arange(len(logits)) % len(known)], rtol=1e-4, atol=0):
+        return None
+    return Head(called[0], plain.dtype, scale, softcap)
+
+
+# The comparison
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """The model's own scores at the samples' loss positions, and how far a fast path's may be from them."""
+
+    samples: list[Sample]
+    scores: Tensor
+    tolerance: float
+
+
+def _compute_baseline(plain: Network) -> _Baseline:
+    """Two padded passes with eager attention: one as it is, and one with every layer's output off by a rounding."""
+    samples = _create_samples(plain.model.config.get_text_config().vocab_size)
+    precision = _PrecisionMode()
+    with plain.running(learn=False), use_attention(plain.model, "eager"), precision:
+        scores = _score(plain, samples)
+        with _perturb_outputs(plain.model, max(precision.epsilon, _matmul_epsilon(plain.device))):
+            rounding = _distance(_score(plain, samples), scores)
+    tolerance = min(max(_TOLERANCE_FACTOR * rounding, _MIN_TOLERANCE), _MAX_TOLERANCE)
+    return _Baseline(samples, scores, tolerance)
+
+
+def _find_mismatch(packed: Network, baseline: _Baseline) -> str | None:
+    """Why the network, run after a shared prefix, does not give the baseline's scores. None if it does."""
+    try:
+        with packed.running(learn=False):
+            prefix = packed.prefix(baseline.samples[0].tokens[:_PREFIX_LENGTH])
+            if not prefix.layers:
+                return "it has attention code of its own"
+            scores = _score(packed, baseline.samples, prefix)
+    except UnsupportedAttentionError as error:
+        return str(error)
+    except UNSUPPORTED_ERRORS as error:
+        raise_if_fault(error)
+        return f"packed tokens raise {error!r}"
+    if (baseline.scores.isfinite() & ~scores.isfinite()).any():
+        return "packed tokens give scores that are not finite"
+    distance = _distance(scores, baseline.scores)
+    if distance > baseline.tolerance:
+        return f"packed tokens give scores that are off by {distance:.1e}, where {baseline.tolerance:.1e} is allowed"
+    return None
+
+
+def _create_samples(vocab_size: int) -> list[Sample]:
+    """A small tree. Over a third of its loss positions lie on later branches, so a fault there shows in `_distance`."""
+    rng = np.random.default_rng(0)
+    shared = rng.integers(vocab_size, size=LEAST_SHARED + 3)
+    branches = [(shared, 4), (shared, 12), (shared[:_PREFIX_LENGTH], 12)]
+    sequences = [np.concatenate([start, rng.integers(vocab_size, size=length)]) for start, length in branches]
+    return [Sample.of(tokens, np.arange(len(tokens)) > _PREFIX_LENGTH) for tokens in sequences]
+
+
+def _score(network: Network, samples: list[Sample], prefix: Prefix | None = None) -> Tensor:
+    outputs = network.score(samples, prefix)
+    return outputs.values if isinstance(network, Scorer) else outputs.log_probs
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """The upper quartile of the differences. Rounding moves a few tokens far, as when it tips a router."""
+    differences = (actual - expected).abs()
+    differences = differences[differences.isfinite()]
+    return differences.quantile(0.75).item() if len(differences) else 0.0
+
+
+class _PrecisionMode(TorchFunctionMode):
+    """Records the `epsilon` of the coarsest dtype in a pass, which a quantised layer or an engine may choose itself.
+
+    It also takes attention's products in float32, as fused kernels do. Eager attention would round them.
+    """
+
+    epsilon = torch.finfo(torch.float32).eps
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if function in _MATMULS and not kwargs:
+            left, right = args
+            if isinstance(left, Tensor) and isinstance(right, Tensor) and left.ndim == right.ndim == 4:
+                with torch.autocast(left.device.type, enabled=False):
+                    return function(left.float(), right.float())
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16):
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        return result
+
+
+def _matmul_epsilon(device: torch.device) -> float:
+    """The precision of a float32 product. It is measured, since flags and the environment can each turn TF32 on."""
+    numbers = torch.linspace(1, 2, 2**16, dtype=torch.float32, device=device).view(256, 256)
+    identity = torch.eye(256, dtype=torch.float32, device=device)
+    return 2 * (numbers @ identity - numbers).abs().max().item()
+
+
+@contextmanager
+def _perturb_outputs(model: nn.Module, epsilon: float) -> Iterator[None]:
+    """Multiply each number that a leaf module puts out by a random factor within `epsilon` of 1."""
+    generator = torch.Generator().manual_seed(0)
+
+    def perturb(module: nn.Module, inputs: object, output: object) -> Tensor | None:
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            return None
+        factors = torch.empty(output.shape, dtype=torch.float32).uniform_(1 - epsilon, 1 + epsilon, generator=generator)
+        return (output * factors.to(output.device)).to(output.dtype)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.children(), None) is None:
+                hooks.enter_context(module.register_forward_hook(perturb))
+        yield
+
+
+from abreast.model.probe import probe_policy as serve  # SHIM
+from abreast.model.probe import probe_scorer as serve_scorer  # SHIM

@@ -1,0 +1,72 @@
+"""What a transformers model has and can do, read from its modules and its config. Nothing here changes a model."""
+
+from typing import TYPE_CHECKING, TypeGuard
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def has_adapter(model: nn.Module) -> "TypeGuard[PeftModel]":
+    return hasattr(model, "get_base_model")
+
+
+def saves_adapter(model: nn.Module) -> bool:
+    """Whether `save_pretrained` writes only an adapter, which peft or transformers itself has added."""
+    return has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def is_multimodal(model: PreTrainedModel) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def vocab_size(model: PreTrainedModel) -> int:
+    """The number of rows in the token embedding."""
+    weight = model.get_input_embeddings().weight
+    assert isinstance(weight, Tensor)
+    return weight.shape[0]
+
+
+def context_limit(model: PreTrainedModel, max_length: int | None = None) -> int | None:
+    """The most tokens, up to `max_length`, that the model takes. Rotary positions set no limit; learned ones do."""
+    config = model.config.get_text_config()
+    is_rotary = getattr(config, "rope_parameters", None)
+    max_positions = None if is_rotary else getattr(config, "max_position_embeddings", None)
+    return min((limit for limit in (max_positions, max_length) if limit and limit > 0), default=None)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Whether training mode may draw random numbers, in a dropout module or by a rate that a layer holds."""
+    for module in model.modules():
+        rates = [rate for name, rate in vars(module).items() if "drop" in name or "jitter" in name]
+        if isinstance(module, nn.Dropout):
+            rates.append(module.p)
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return True
+    return False
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks, such as decoder layers: the units of checkpointing, compiling, fusing and sharding."""
+    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if blocks:
+        return blocks
+    class_names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    return [module for module in model.modules() if type(module).__name__ in class_names]
+
+
+def has_custom_forward(module: nn.Module) -> bool:
+    """Whether this instance's `forward` has been replaced."""
+    return "forward" in vars(module)
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward and nothing else, so that a fused kernel may bypass it."""
+    registries = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    hooks = (hook for registry in registries for hook in registry.values())
+    # transformers leaves hooks of its own, which only collect outputs.
+    has_user_hooks = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return not has_user_hooks and not has_custom_forward(module)

@@ -1,0 +1,210 @@
+"""Attention over packed segments: a call for each segment on any device, or one variable-length call on a GPU.
+
+Queries, keys and values are [1, head, token, head_dim], and keys and values may have fewer heads than queries.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import varlen
+from torch.utils.checkpoint import checkpoint
+
+from abreast.model.attention import AttentionParams
+from abreast.model.kernels.check import KernelCheck
+from abreast.model.kernels.linear import matmul_float32
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+# Where a kernel needs a mask, or there is no kernel, this many queries are taken at a time.
+QUERY_CHUNK = 256
+_VARLEN_HAS_GQA = "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ())  # not in torch 2.11
+_varlen_attn: Callable[..., object] = (
+    functools.partial(varlen.varlen_attn, enable_gqa=True) if _VARLEN_HAS_GQA else varlen.varlen_attn
+)
+_varlen_checks: dict[tuple[torch.dtype, int, int, int, bool], KernelCheck] = {}
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens that attend causally to each other, and to all of the segments whose indices are `ancestors`.
+
+    `position` is the position id of its first token.
+    """
+
+    position: int
+    length: int
+    ancestors: tuple[int, ...]
+
+
+def concat_kv(parts: list[KeysAndValues]) -> KeysAndValues:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([key for key, _ in parts], 2), torch.cat([value for _, value in parts], 2)
+
+
+# The plain path
+
+
+def segment_attention(
+    segments: list[Segment],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    past: KeysAndValues | None = None,
+) -> Tensor:
+    """Returns [1, token, head, head_dim]. Every segment also attends to `past`."""
+    # One split has one backward. Slices would each fill a gradient the size of the whole.
+    lengths = [segment.length for segment in segments]
+    queries, keys, values = (tensor.split(lengths, 2) for tensor in (query, key, value))
+    outputs = []
+    for index, segment in enumerate(segments):
+        parts = [(keys[part], values[part]) for part in (*segment.ancestors, index)]
+        visible = concat_kv([past, *parts] if past else parts)
+        outputs.append(causal_attention(queries[index], *visible, params).transpose(1, 2))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """A sequence's last tokens attend to all of it. Returns [1, head, query, head_dim].
+
+    No mask or weights are ever made for all queries at once, so memory grows linearly with the length.
+    """
+    num_queries, num_keys = query.shape[2], key.shape[2]
+    window = params.window if params.window and params.window < num_keys else None
+    if params.is_plain and not window and num_queries == num_keys:
+        return _sdpa(query, key, value, None, params)
+    attend = functools.partial(_masked_attention, window=window, params=params)
+    if num_queries <= QUERY_CHUNK and not window:
+        return attend(query, key, value)
+    if torch.is_grad_enabled() and (not params.is_plain or num_queries > 4 * QUERY_CHUNK):
+        # Saved for the backward pass, the chunks' masks or weights would add up to the whole square.
+        attend = functools.partial(checkpoint, attend, use_reentrant=False)
+    outputs = []
+    position = num_keys - num_queries
+    for chunk in query.split(QUERY_CHUNK, 2):
+        first_key = max(0, position - window + 1) if window else 0
+        position += chunk.shape[2]
+        outputs.append(attend(chunk, key[:, :, first_key:position], value[:, :, first_key:position]))
+    return torch.cat(outputs, 2)
+
+
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, window: int | None, params: AttentionParams
+) -> Tensor:
+    mask = _causal_mask(query.shape[2], key.shape[2], window, query.dtype, query.device)
+    if params.is_plain:
+        return _sdpa(query, key, value, mask, params)
+    key, value = _repeat_kv(key, value, query.shape[1])
+    return params.softmax(matmul_float32(query, key.mT), mask).to(value.dtype) @ value
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionParams) -> Tensor:
+    if not query.is_cpu:  # a GPU's float32 kernel takes no grouped heads
+        key, value = _repeat_kv(key, value, query.shape[1])
+    grouped = key.shape[1] != query.shape[1]
+    return nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, params.dropout, is_causal=mask is None, scale=params.scale, enable_gqa=grouped
+    )
+
+
+def _repeat_kv(key: Tensor, value: Tensor, num_heads: int) -> KeysAndValues:
+    """Repeat grouped heads, which are in dimension 1."""
+    repeats = num_heads // key.shape[1]
+    if repeats == 1:
+        return key, value
+    return key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+
+
+@functools.lru_cache(16)  # so that the layers share one
+def _causal_mask(
+    num_queries: int, num_keys: int, window: int | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """[query, key]: 0 where a query sees a key, and -inf where not. The last query is at the last key."""
+    with torch.inference_mode(False):
+        masked = torch.full((num_queries, num_keys), -torch.inf, dtype=dtype, device=device)
+        future = masked.triu(num_keys - num_queries + 1)
+        return future + masked.tril(num_keys - num_queries - window) if window else future
+
+
+# The fast path
+
+
+class VarlenAttention:
+    """All segments in one call of torch's variable-length kernel. Made once for all layers of a pass.
+
+    To the kernel each segment is a sequence, whose keys are gathered from the past, its ancestors and itself.
+    """
+
+    def __init__(self, segments: list[Segment], past_length: int, device: torch.device) -> None:
+        query_offsets = np.cumsum([0, *(segment.length for segment in segments)])
+        spans = [np.arange(start, stop) + past_length for start, stop in itertools.pairwise(query_offsets)]
+        visible = [
+            np.concatenate([np.arange(past_length), *(spans[part] for part in (*segment.ancestors, index))])
+            for index, segment in enumerate(segments)
+        ]
+        key_offsets = np.cumsum([0, *map(len, visible)])
+        self._cu_seqlens = [
+            torch.from_numpy(offsets).int().to(device, non_blocking=True) for offsets in (query_offsets, key_offsets)
+        ]
+        self._max_seqlens = max(map(len, spans)), max(map(len, visible))
+        self._key_indices = None
+        if key_offsets[-1] != query_offsets[-1]:
+            self._key_indices = torch.from_numpy(np.concatenate(visible)).to(device, non_blocking=True)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """Returns [1, token, head, head_dim]. `key` and `value` start with the past's."""
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        if self._key_indices is not None:
+            key, value = key.index_select(0, self._key_indices), value.index_select(0, self._key_indices)
+        if not _VARLEN_HAS_GQA:
+            key, value = _repeat_kv(key, value, query.shape[1])
+        tensors = (tensor.contiguous() for tensor in (query, key, value))
+        # The kernel aligns a sequence's last query with its last key.
+        window = (params.window - 1 if params.window else -1, 0)
+        output = _varlen_attn(*tensors, *self._cu_seqlens, *self._max_seqlens, scale=params.scale, window_size=window)
+        assert isinstance(output, Tensor)
+        return output[None]
+
+
+def can_use_varlen(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> bool:
+    """Whether the kernel computes this kind of attention. Each kind is checked at its first use."""
+    if not _has_varlen_kernel(query) or not params.is_plain or params.dropout:
+        return False
+    if not query.shape[-1] == value.shape[-1] <= 256:
+        return False
+    kind = (query.dtype, query.shape[1], key.shape[1], query.shape[-1], bool(params.window))
+    check = _varlen_checks.setdefault(kind, KernelCheck("The variable-length attention kernel"))
+    if check.passed is None:
+        return _check_varlen(check, (query, key, value), windowed=bool(params.window))
+    return check.passed
+
+
+def _has_varlen_kernel(query: Tensor) -> bool:
+    return query.is_cuda and query.element_size() == 2 and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def _check_varlen(check: KernelCheck, examples: tuple[Tensor, Tensor, Tensor], *, windowed: bool) -> bool:
+    """Compare outputs and gradients on a small tree, with the heads and dtype of the example query, key and value."""
+    segments = [Segment(0, 70, ()), Segment(70, 33, (0,)), Segment(70, 1, (0,)), Segment(0, 20, ())]
+    length = sum(segment.length for segment in segments)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (
+        torch.randn(1, example.shape[1], length, example.shape[3], generator=generator).to(example).requires_grad_()
+        for example in examples
+    )
+    params = AttentionParams(query.shape[-1] ** -0.5, window=9 if windowed else None)
+    grad_output = query.detach().transpose(1, 2).flip(1)
+
+    def output_and_gradients(attend: Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]) -> list[Tensor]:
+        # Hooks of our own, so that activation checkpointing does not take these tensors for the block's.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            output = attend(query, key, value, params)
+            return [output.detach(), *torch.autograd.grad(output, (query, key, value), grad_output)]
+
+    fast, plain = VarlenAttention(segments, 0, query.device), functools.partial(segment_attention, segments)
+    return check.run(lambda: output_and_gradients(fast), lambda: output_and_gradients(plain), query.dtype)

@@ -1,0 +1,229 @@
+"""Linear layers and embeddings: oneDNN's products, float32 results from 16-bit operands, and in-place gradients.
+
+In float32 on a CPU torch calls MKL, which on AMD's processors takes up to twice as long as oneDNN. The choice between
+them never rests on a timing, so that every rank rounds alike.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from abreast.log import logger
+from abreast.model.dtypes import autocast_dtype
+from abreast.model.introspection import has_custom_forward
+from abreast.model.kernels import AutogradContext, Forwards
+from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
+
+# oneDNN compiles a kernel for each new shape, which a smaller weight never repays.
+ONEDNN_MIN_ELEMENTS = 2**15
+# For a weight's gradient oneDNN needs a transposed copy and a second pass, which only wide vectors repay.
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_PREPACKED_BATCH_SIZE = 16  # prepacked weights serve any other batch size too
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias`. Not differentiable."""
+    if _suits_onednn(weight) and inputs.numel():
+        return _onednn_linear(inputs, weight, bias)
+    return nn.functional.linear(inputs, weight, bias)
+
+
+def add_weight_grad(grad_weight: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
+    """`grad_weight += grad_output.T @ inputs`, for [out, in], [token, out] and [token, in]."""
+    if inputs.dtype != grad_weight.dtype:
+        grad_weight += matmul_float32(grad_output.T, inputs)
+    elif HAS_AVX512 and _suits_onednn(grad_weight) and len(inputs):
+        grad_weight += _onednn_linear(grad_output.T, inputs.T, None)
+    else:
+        grad_weight.addmm_(grad_output.T, inputs)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
+    return plain and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and weight.numel() >= ONEDNN_MIN_ELEMENTS
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Any other strides would fall to a reference kernel, a hundred times slower.
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, bias, "none", [], "")
+
+
+# Float32 results
+
+
+def matmul_float32(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for [..., m, k] and [..., k, n] of one dtype. The result is never rounded to 16 bits."""
+    if left.dtype != torch.float32:
+        return _MatmulFloat32.apply(left, right)
+    return linear(left, right.T) if left.ndim == 2 else left @ right
+
+
+class _MatmulFloat32(torch.autograd.Function):
+    """Its backward pass multiplies in the operands' dtype, as a fused attention kernel's does."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        with torch.autocast(left.device.type, enabled=False):
+            if not _supports_out_dtype(left.device, left.dtype):
+                return matmul_float32(left.float(), right.float())
+            if left.ndim == 2:
+                return torch.mm(left, right, out_dtype=torch.float32)
+            result = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
+            return result.unflatten(0, left.shape[:-2])
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *grad_outputs: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        grad_output = grad_outputs[0].to(left.dtype)
+        return grad_output @ right.mT, left.mT @ grad_output
+
+
+@functools.cache
+def _supports_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies 16-bit operands into float32, and so needs no float32 copy of them."""
+    if device.type != "cuda":
+        return False
+    square = torch.ones(1, 8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(square[0], square[0], out_dtype=torch.float32)
+        torch.bmm(square, square, out_dtype=torch.float32)
+    except UNSUPPORTED_ERRORS as error:
+        raise_if_fault(error, unless="NOT_SUPPORTED")
+        logger.warning(f"Attention scores and the head's gradient take float32 copies, which is slower: {error!r:.200}")
+        return False
+    return True
+
+
+# Training. Autograd would allocate a whole new gradient for each micro-batch, and then add it to `grad`.
+
+
+def ensure_grad(weight: Tensor) -> Tensor:
+    """The weight's `grad`, which is set to zeros if it has none."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def has_grad_hooks(weight: Tensor) -> bool:
+    """Whether a hook, such as one that masks some tokens' rows, would miss a gradient that is added in place."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def onednn_forwards(model: nn.Module, *, in_place: bool) -> Forwards:
+    """Forwards for the linear layers. With `in_place`, the backward pass adds to each weight's `grad` by itself."""
+    return {layer: functools.partial(_onednn_forward, layer, layer.forward, in_place) for layer in _plain_layers(model)}
+
+
+def _onednn_forward(layer: nn.Linear, fallback: Callable[[Tensor], Tensor], in_place: bool, inputs: Tensor) -> Tensor:
+    in_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (in_float32 and inputs.numel() and _suits_onednn(layer.weight)):
+        return fallback(inputs)
+    operands = inputs.flatten(0, -2), layer.weight, layer.bias
+    outputs = _Linear.apply(*operands, in_place) if torch.is_grad_enabled() else linear(*operands)
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class _LinearContext(AutogradContext, Protocol):
+    in_place_weight: Tensor | None  # the parameter itself: a saved tensor may be a copy
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _LinearContext, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_place: bool) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        ctx.in_place_weight = weight if in_place and weight.is_leaf and not has_grad_hooks(weight) else None
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: _LinearContext, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_output,) = grad_outputs
+        inputs, weight = ctx.saved_tensors
+        needs_input_grad, needs_weight_grad, needs_bias_grad, _ = ctx.needs_input_grad
+        grad_weight = None
+        if needs_weight_grad and ctx.in_place_weight is not None:
+            add_weight_grad(ensure_grad(ctx.in_place_weight), grad_output, inputs)
+        elif needs_weight_grad:
+            grad_weight = torch.zeros_like(weight)
+            add_weight_grad(grad_weight, grad_output, inputs)
+        grad_input = linear(grad_output, weight.T) if needs_input_grad else None
+        grad_bias = grad_output.sum(0) if needs_bias_grad else None
+        return grad_input, grad_weight, grad_bias, None
+
+
+def embedding_forwards(model: PreTrainedModel) -> Forwards:
+    """A forward for the token embedding whose backward pass adds to `grad`, in only the rows that were read."""
+    embedding = model.get_input_embeddings()
+    if type(embedding) is not nn.Embedding or has_custom_forward(embedding):
+        return {}
+    if embedding.max_norm or embedding.scale_grad_by_freq or has_grad_hooks(embedding.weight):
+        return {}
+    return {embedding: functools.partial(_Embedding.apply, embedding, embedding.weight)}
+
+
+class _EmbeddingContext(Protocol):
+    embedding: nn.Embedding
+    ids: Tensor
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _EmbeddingContext, embedding: nn.Embedding, weight: Tensor, ids: Tensor) -> Tensor:
+        ctx.embedding, ctx.ids = embedding, ids.flatten()
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: _EmbeddingContext, *grad_outputs: Tensor) -> tuple[None, None, None]:
+        grad_output = grad_outputs[0].flatten(0, -2)
+        if ctx.embedding.padding_idx is not None:
+            grad_output = grad_output * (ctx.ids != ctx.embedding.padding_idx)[:, None]
+        ensure_grad(ctx.embedding.weight).index_add_(0, ctx.ids, grad_output)
+        return None, None, None
+
+
+# Decoding. A trained weight has no gradient then, which leaves room for a copy of it.
+
+
+def decoding_forwards(model: nn.Module) -> Forwards:
+    """Forwards for the trained linear layers that cast and prepack each weight once, for all tokens.
+
+    Autocast has a cache of its own, but another thread may empty that under a CUDA graph.
+    """
+    prepack_once = functools.cache(lambda layer, dtype: prepack([layer], dtype))
+
+    def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+        return prepack_once(layer, autocast_dtype(inputs))(inputs)
+
+    return {layer: functools.partial(forward, layer) for layer in _plain_layers(model) if layer.weight.requires_grad}
+
+
+def prepack(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """The layers as one product, with their outputs concatenated. It runs on a copy of their weights in `dtype`."""
+    weight = _concat([layer.weight for layer in layers], dtype)
+    bias = None if layers[0].bias is None else _concat([layer.bias for layer in layers], dtype)
+    if not _suits_onednn(weight):
+        return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
+    prepacked = torch.ops.mkldnn._reorder_linear_weight(weight, _PREPACKED_BATCH_SIZE)
+    out_features = len(weight)
+
+    def forward(inputs: Tensor) -> Tensor:
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], out_features)
+        return torch.ops.mkldnn._linear_pointwise.default(inputs.to(dtype), prepacked, bias, "none", [], "")
+
+    return forward
+
+
+def _concat(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    weights = [weight.detach().to(dtype) for weight in weights]
+    return weights[0] if len(weights) == 1 else torch.cat(weights)
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if type(module) is nn.Linear and not has_custom_forward(module)]

@@ -1,0 +1,122 @@
+"""Sequences packed into a prefix tree, so that tokens they share are computed once, and attention over that tree.
+
+Within a micro-batch, `pack` stores a shared prefix once. Across micro-batches, a `Prefix` holds its keys and values.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from abreast.data.sample import common_length
+from abreast.data.stems import LEAST_SHARED
+from abreast.model.attention import AttentionParams
+from abreast.model.kernels.attention import (
+    KeysAndValues,
+    Segment,
+    VarlenAttention,
+    can_use_varlen,
+    concat_kv,
+    segment_attention,
+)
+
+
+@dataclass(frozen=True)
+class PackedTree:
+    """The tokens and position ids of `segments`, end to end. Token `j` of sequence `i` is `tokens[indices[i][j]]`."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    segments: list[Segment]
+    indices: list[np.ndarray]
+
+
+def pack(sequences: list[np.ndarray], start: int = 0) -> PackedTree:
+    """Pack sequences of token ids whose first tokens have position `start`."""
+    segments: list[Segment] = []
+    tokens: list[np.ndarray] = []
+    indices = [np.empty(len(sequence), np.int64) for sequence in sequences]
+    num_tokens = 0
+    # Each node: the sequences that pass through it, how many of their tokens are packed, and the segments of those.
+    nodes: list[tuple[list[int], int, tuple[int, ...]]] = [(list(range(len(sequences))), 0, ())]
+    while nodes:
+        members, depth, ancestors = nodes.pop()
+        branches: dict[bytes, list[int]] = {}
+        for member in members:
+            next_tokens = sequences[member][depth : depth + LEAST_SHARED]
+            if len(next_tokens):
+                branches.setdefault(next_tokens.tobytes(), []).append(member)
+        for branch in branches.values():
+            length = common_length(*(sequences[member][depth:] for member in branch))
+            for member in branch:
+                indices[member][depth : depth + length] = np.arange(num_tokens, num_tokens + length)
+            nodes.append((branch, depth + length, (*ancestors, len(segments))))
+            segments.append(Segment(start + depth, length, ancestors))
+            tokens.append(sequences[branch[0]][depth : depth + length])
+            num_tokens += length
+    positions = [np.arange(segment.position, segment.position + segment.length) for segment in segments]
+    return PackedTree(np.concatenate(tokens), np.concatenate(positions), segments, indices)
+
+
+class Prefix:
+    """What later tokens need of a sequence's first `length` tokens, computed once.
+
+    `layers` has each attention layer's keys and values, [1, head, length, head_dim]. `outputs` has the head's inputs,
+    [length, hidden], if the prefix holds loss positions.
+
+    All of these are detached leaves, in which the gradients of the passes that follow the prefix accumulate. One
+    `torch.autograd.backward(*prefix.gradients())` then sends the sum through the prefix's own graph, and on to the
+    leaves of any prefix that it follows in turn.
+    """
+
+    def __init__(self, length: int, layers: dict[nn.Module, KeysAndValues] | None = None) -> None:
+        self.length = length
+        self.layers = layers or {}
+        self.outputs: Tensor | None = None
+        self._leaves: list[tuple[Tensor, Tensor]] = []
+
+    def store(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
+        if layer not in self.layers:  # activation checkpointing runs a layer twice
+            self.layers[layer] = (self.detach(key), self.detach(value))
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        """A leaf with the tensor's values, whose gradient `gradients` will report."""
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        self._leaves.append((tensor, leaf))
+        return leaf
+
+    def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors whose leaves have a gradient, and those gradients."""
+        pairs = [(tensor, leaf.grad) for tensor, leaf in self._leaves if leaf.grad is not None]
+        return [tensor for tensor, _ in pairs], [gradient for _, gradient in pairs]
+
+    def truncate(self, length: int) -> Self:
+        """A new prefix with the keys and values of the first `length` tokens."""
+        layers = {layer: (key[:, :, :length], value[:, :, :length]) for layer, (key, value) in self.layers.items()}
+        return type(self)(length, layers)
+
+    reached = gradients  # SHIM
+    first = truncate  # SHIM
+
+
+class TreeView:
+    """An `AttentionView` in which each segment attends to `past`, to its ancestors and to itself.
+
+    With `store_in`, the pass computes that prefix: each layer's keys and values, after those of `past`, go there.
+    """
+
+    def __init__(self, segments: list[Segment], *, past: Prefix | None = None, store_in: Prefix | None = None) -> None:
+        self._segments, self._past, self._store_in = segments, past, store_in
+        self._varlen: VarlenAttention | None = None
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        past = self._past.layers[layer] if self._past else None
+        parts = [past, (key, value)] if past else [(key, value)]
+        if self._store_in:
+            self._store_in.store(layer, *concat_kv(parts))
+        if not can_use_varlen(query, key, value, params):
+            return segment_attention(self._segments, query, key, value, params, past)
+        if self._varlen is None:
+            self._varlen = VarlenAttention(self._segments, self._past.length if self._past else 0, query.device)
+        return self._varlen(query, *concat_kv(parts), params)
