@@ -25,15 +25,15 @@ TESTS = ["tests/gpu", "tests/model", "tests/rollout/test_sampler.py", "tests/gua
 STEPS, MICRO_BATCH, GROUP, PROMPTS, SFT_ROWS = 4, 8, 8, 4, 64
 
 
-class Bench:
+class Benchmark:
     def __init__(self, rehearse):
         self.device, self.shape = torch.device("cpu" if rehearse else "cuda"), TINY if rehearse else QWEN2
         self.scale = 8 if rehearse else 1  # by which texts are shorter
         words = {str(number): number for number in range(self.shape["vocab_size"])}
-        core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="0"))
-        core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="0"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         self.tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core, eos_token="<end>", pad_token="<end>"
+            tokenizer_object=backend, eos_token="<end>", pad_token="<end>"
         )
 
     def model(self):
@@ -43,26 +43,26 @@ class Bench:
         return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**shape, **heads)).to(self.device)
 
     def texts(self, count, typical):
-        draw = np.random.default_rng(0)
-        lengths = (typical * draw.lognormal(0, 0.4, count) / self.scale).astype(int) + 2
-        return [draw.integers(self.shape["vocab_size"], size=length).tolist() for length in lengths]
+        rng = np.random.default_rng(0)
+        lengths = (typical * rng.lognormal(0, 0.4, count) / self.scale).astype(int) + 2
+        return [rng.integers(self.shape["vocab_size"], size=length).tolist() for length in lengths]
 
-    def ours(self, kind, rows, *arguments, **config):
+    def train_abreast(self, kind, rows, *arguments, **config):
         """The times at which the steps end."""
-        laps = []
-        listener = transformers.TrainerCallback()
-        listener.on_step_end = lambda *_, **__: laps.append(self.now())
+        step_ends = []
+        callback = transformers.TrainerCallback()
+        callback.on_step_end = lambda *_, **__: step_ends.append(self.now())
         common = {"max_steps": STEPS, "per_device_train_batch_size": MICRO_BATCH, "activation_checkpointing": False}
         quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         with tempfile.TemporaryDirectory() as folder:
             args = getattr(abreast, f"{kind}Config")(folder, bf16=True, **common, **quiet, **config)
-            given = {"train_dataset": rows, "processing_class": self.tokenizer, "callbacks": [listener]}
-            getattr(abreast, f"{kind}Trainer")(self.model(), *arguments, args=args, **given).train()
-        return laps
+            inputs = {"train_dataset": rows, "processing_class": self.tokenizer, "callbacks": [callback]}
+            getattr(abreast, f"{kind}Trainer")(self.model(), *arguments, args=args, **inputs).train()
+        return step_ends
 
-    def plain(self, batches):
+    def train_plain(self, batches):
         """`batches(model, step)` gives a step's padded micro-batches, each with how many tokens to score at its end."""
-        model, laps = self.model(), []
+        model, step_ends = self.model(), []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
         for step in range(STEPS):
             for ids, mask, scored in batches(model, step):
@@ -75,10 +75,10 @@ class Bench:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            laps.append(self.now())
-        return laps
+            step_ends.append(self.now())
+        return step_ends
 
-    def padded(self, texts, side):
+    def pad(self, texts, side):
         batch = self.tokenizer.pad({"input_ids": texts}, padding_side=side, return_tensors="pt").to(self.device)
         return batch["input_ids"], batch["attention_mask"]
 
@@ -87,18 +87,18 @@ class Bench:
 
         def batches(_, step):
             for start in range(step * SFT_ROWS, (step + 1) * SFT_ROWS, MICRO_BATCH):
-                ids, mask = self.padded(texts[start : start + MICRO_BATCH], "right")
+                ids, mask = self.pad(texts[start : start + MICRO_BATCH], "right")
                 yield ids, mask, ids.shape[1] - 1
 
         rows = [{"input_ids": text} for text in texts]
         order = {"global_batch_size": SFT_ROWS, "train_sampling_strategy": "sequential", "max_length": None}
-        return lambda: self.ours("SFT", rows, **order), lambda: self.plain(batches)
+        return lambda: self.train_abreast("SFT", rows, **order), lambda: self.train_plain(batches)
 
     def grpo(self, prompt, completion):
         texts, new = self.texts(STEPS * PROMPTS, prompt), completion // self.scale
 
         def batches(model, step):
-            ids, mask = self.padded([text for text in texts[step * PROMPTS :][:PROMPTS] for _ in range(GROUP)], "left")
+            ids, mask = self.pad([text for text in texts[step * PROMPTS :][:PROMPTS] for _ in range(GROUP)], "left")
             with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16):
                 ids = model.generate(
                     ids, attention_mask=mask, do_sample=True, top_k=0, max_new_tokens=new, pad_token_id=0
@@ -112,7 +112,7 @@ class Bench:
         rows = [{"prompt": " ".join(map(str, text))} for text in texts]
         lengths = {"max_completion_length": new, "generation_kwargs": {"eos_token_id": -1}}
         sizes = {"global_batch_size": PROMPTS * GROUP, "num_generations": GROUP, "shuffle_dataset": False}
-        return lambda: self.ours("GRPO", rows, reward, **lengths, **sizes), lambda: self.plain(batches)
+        return lambda: self.train_abreast("GRPO", rows, reward, **lengths, **sizes), lambda: self.train_plain(batches)
 
     def now(self):
         torch.get_device_module(self.device).synchronize()
@@ -124,9 +124,9 @@ class Bench:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        laps = run()
+        step_ends = run()
         peak = torch.cuda.max_memory_allocated() / 2**30 if self.device.type == "cuda" else 0
-        return (laps[-1] - laps[0]) / (STEPS - 1), peak
+        return (step_ends[-1] - step_ends[0]) / (STEPS - 1), peak
 
 
 def main():
@@ -138,16 +138,17 @@ def main():
             sys.exit("There is no GPU. Use --rehearse to try the benchmark on a CPU.")
         failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda or nccl", *TESTS]).returncode
         head_memory.main()
-    bench = Bench(rehearse)
+    benchmark = Benchmark(rehearse)
     cases = {
-        "GRPO, long prompts": bench.grpo(1000, 64),
-        "GRPO, long completions": bench.grpo(100, 512),
-        "SFT": bench.sft(),
+        "GRPO, long prompts": benchmark.grpo(1000, 64),
+        "GRPO, long completions": benchmark.grpo(100, 512),
+        "SFT": benchmark.sft(),
     }
-    results = {name: [bench.measure(run) for run in runs] for name, runs in cases.items()}
+    results = {name: [benchmark.measure(run) for run in runs] for name, runs in cases.items()}
     print("| Workload | Seconds a step | The plain loop's | Ratio | Peak GiB | The plain loop's |\n" + "|---" * 6 + "|")
-    for name, ((ours, our_peak), (plain, plain_peak)) in results.items():
-        print(f"| {name} | {ours:.2f} | {plain:.2f} | {plain / ours:.1f} | {our_peak:.1f} | {plain_peak:.1f} |")
+    for name, ((seconds, peak), (plain_seconds, plain_peak)) in results.items():
+        ratio = plain_seconds / seconds
+        print(f"| {name} | {seconds:.2f} | {plain_seconds:.2f} | {ratio:.1f} | {peak:.1f} | {plain_peak:.1f} |")
     sys.exit(failed)
 
 

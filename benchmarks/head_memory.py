@@ -6,7 +6,7 @@ import torch
 
 from abreast.model.head import Head
 
-VOCABULARY, WIDTH, TOKENS = 150_000, 896, 8192
+VOCAB_SIZE, HIDDEN_SIZE, TOKENS = 150_000, 896, 8192
 
 
 def peak_mib(device):
@@ -17,14 +17,14 @@ def peak_mib(device):
 
 def main():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    linear = torch.nn.Linear(WIDTH, VOCABULARY, bias=False, device=device)
+    linear = torch.nn.Linear(HIDDEN_SIZE, VOCAB_SIZE, bias=False, device=device)
     linear.weight.grad = torch.zeros_like(linear.weight)  # as after an earlier micro-batch
-    hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
-    targets = torch.randint(VOCABULARY, [TOKENS], device=device)
+    hidden = torch.randn(TOKENS, HIDDEN_SIZE, device=device, requires_grad=True)
+    targets = torch.randint(VOCAB_SIZE, [TOKENS], device=device)
     before, head = peak_mib(device), Head(linear, torch.bfloat16 if device.type == "cuda" else torch.float32)
     head.score(hidden, targets, 1.0, in_place=True)[0].sum().backward()
-    whole = TOKENS * VOCABULARY * 4 / 2**20
-    print(f"The head adds {peak_mib(device) - before:.0f} MiB on {device}. Whole logits would take {whole:,.0f}.")
+    logits_mib = TOKENS * VOCAB_SIZE * 4 / 2**20
+    print(f"The head adds {peak_mib(device) - before:.0f} MiB on {device}. Whole logits would take {logits_mib:,.0f}.")
 
 
 if __name__ == "__main__":

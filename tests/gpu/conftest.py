@@ -17,8 +17,15 @@ from tests.gpu.device import Device
 def compile_driver(folder):
     if not (compiler := shutil.which("c++") or shutil.which("g++") or shutil.which("clang++")):
         pytest.skip("the simulated GPU needs a C++ compiler")
-    home, library = Path(torch.__file__).parent, folder / "driver.so"
-    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
+    torch_dir, library = Path(torch.__file__).parent, folder / "driver.so"
+    flags = [
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        f"-I{torch_dir}/include",
+        f"-L{torch_dir}/lib",
+        f"-Wl,-rpath,{torch_dir}/lib",
+    ]
     source = Path(__file__).with_name("driver.cpp")
     subprocess.run([compiler, source, *flags, "-lc10", "-ltorch_cpu", "-o", library], check=True)
     return library

@@ -33,7 +33,7 @@ class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def over(cls, host):
+    def from_host(cls, host):
         return torch.Tensor._make_subclass(cls, host, dispatch_device=True, device_for_backend_keys=_installed.name)
 
     @classmethod
@@ -53,9 +53,9 @@ class DeviceTensor(torch.Tensor):
         return f"{self.host()} on {self.device}"
 
     def __deepcopy__(self, memo):
-        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(twin).update(vars(self))
-        return twin
+        clone = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(clone).update(vars(self))
+        return clone
 
 
 class Launch(NamedTuple):
@@ -102,7 +102,7 @@ class Device(TorchDispatchMode):
         """For the rest of the process."""
         global _installed
         _installed = self
-        self._answer_queries()
+        self._patch_cuda_queries()
         torch.cuda.CUDAGraph, torch.cuda.graph = Graph, self._capturing
         torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=...)` then copies where we see it
         torch.__future__.set_swap_module_params_on_conversion(True)  # `model.to` then keeps tied weights tied
@@ -132,29 +132,32 @@ class Device(TorchDispatchMode):
         elif not operator.is_view:
             self.busy = True
         if not operator.is_view:
-            described = zip(*((tensor.dtype, tuple(tensor.shape)) for tensor in tensors), strict=True)
-            self.launches[Launch(operator.overloadpacket.__name__, *(described if tensors else ((), ())))] += 1
+            dtypes = tuple(tensor.dtype for tensor in tensors)
+            shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+            self.launches[Launch(operator.overloadpacket.__name__, dtypes, shapes)] += 1
         return self._compute(operator, args, kwargs, on_device=target.type == "cuda")
 
     def _compute(self, operator, args, kwargs, *, on_device):
-        given = {}
+        originals = {}
 
         def unwrap(tensor):
             host = tensor.host() if isinstance(tensor, DeviceTensor) else tensor
-            given[id(host)] = tensor
+            originals[id(host)] = tensor
             return host
 
         def wrap(result):
             """An operator that works in place gives back the tensor that it got."""
-            return given[id(result)] if id(result) in given else DeviceTensor.over(result) if on_device else result
+            if id(result) in originals:
+                return originals[id(result)]
+            return DeviceTensor.from_host(result) if on_device else result
 
-        kernel, args = KERNELS.get(operator, operator), _mapped(unwrap, args)
-        kwargs = {name: _mapped(unwrap, value) for name, value in kwargs.items()}
+        kernel, args = KERNELS.get(operator, operator), _map_tensors(unwrap, args)
+        kwargs = {name: _map_tensors(unwrap, value) for name, value in kwargs.items()}
         with torch._C._DisableAutocast():
             results = kernel(*args, **kwargs)
         if self._capture and not operator.is_view:
             self._capture.calls.append((kernel, args, kwargs, _tensors(results)))
-        return _mapped(wrap, results)
+        return _map_tensors(wrap, results)
 
     def _makes_host_wait(self, operator, args, kwargs, target):
         family = operator.overloadpacket
@@ -172,8 +175,9 @@ class Device(TorchDispatchMode):
         if self._capture:
             raise torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
         if self.busy:
-            own = [frame for frame in traceback.extract_stack() if frame.filename.startswith(_PACKAGE)]
-            self.stalls[f"{own[-1].filename.removeprefix(_PACKAGE)}:{own[-1].lineno}" if own else "a test"] += 1
+            frames = [frame for frame in traceback.extract_stack() if frame.filename.startswith(_PACKAGE)]
+            line = f"{frames[-1].filename.removeprefix(_PACKAGE)}:{frames[-1].lineno}" if frames else "a test"
+            self.stalls[line] += 1
         self.busy = False
 
     @contextmanager
@@ -187,7 +191,7 @@ class Device(TorchDispatchMode):
         for output in graph.calls[-1][-1]:
             output.fill_(torch.nan)
 
-    def _answer_queries(self):
+    def _patch_cuda_queries(self):
         major, minor = self.capability
         answers = {
             "is_available": True,
@@ -203,8 +207,8 @@ class Device(TorchDispatchMode):
             # The host's generator draws the device's numbers too.
             "get_rng_state": torch.zeros(0, dtype=torch.uint8),
         }
-        idle = "_lazy_init set_device current_stream set_stream synchronize empty_cache set_rng_state manual_seed_all"
-        for name, answer in (answers | dict.fromkeys(idle.split())).items():
+        no_ops = "_lazy_init set_device current_stream set_stream synchronize empty_cache set_rng_state manual_seed_all"
+        for name, answer in (answers | dict.fromkeys(no_ops.split())).items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         torch.cuda.is_bf16_supported = lambda including_emulation=True: including_emulation or major >= 8
         torch.cuda.is_current_stream_capturing = lambda: self._capture is not None
@@ -219,9 +223,9 @@ def _tensors(nested):
     return [nested] if isinstance(nested, torch.Tensor) else []
 
 
-def _mapped(function, nested):
+def _map_tensors(function, nested):
     if isinstance(nested, list | tuple):
-        return type(nested)([_mapped(function, part) for part in nested])
+        return type(nested)([_map_tensors(function, part) for part in nested])
     return function(nested) if isinstance(nested, torch.Tensor) else nested
 
 

@@ -4,11 +4,14 @@ import peft
 import pytest
 import torch
 
-from abreast.model import head, probe
+from abreast.model import head
+from abreast.model.probe import probe_policy
 from tests import runs, tiny
 from tests.gpu import kernels
 from tests.gpu.models import with_large_biases
 from tests.gpu.watching import GAP, cuda, distance, warnings_from_now
+
+pytestmark = pytest.mark.slow
 
 PRECISIONS = {"bf16": 0.03, "fp16": 0.004}  # and the gap that rounding explains
 
@@ -32,7 +35,7 @@ def test_large_attention_biases_leave_the_sampler_close_to_the_trainer(precision
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_on_a_gpu_that_takes_no_float32_copy_of_the_cache(precision, gpu):
+def test_a_gpu_takes_no_float32_copy_of_the_cache(precision, gpu):
     def work(device):
         warnings, trainer = warnings_from_now(), biased_trainer(precision, use_cpu=False)
         device.launches.clear()
@@ -86,15 +89,15 @@ def test_experts_with_float32_weights_compute_in_bf16(options, gpu):
         device.launches.clear()
         return runs.outcome(trainer), {launch.dtypes[:2] for launch in device.launched("_grouped_mm")}
 
-    got, multiplied = gpu(work)
+    actual, multiplied = gpu(work)
     assert multiplied == {(torch.bfloat16, torch.bfloat16)}
-    assert distance(runs.outcome(experts_trainer(**options)), got) < 0.05
+    assert distance(runs.outcome(experts_trainer(**options)), actual) < 0.05
 
 
 def test_experts_compute_in_bf16_in_a_compiled_block_too():
     expected = runs.outcome(experts_trainer(lora=False, bf16=True))
-    got = runs.outcome(experts_trainer(lora=False, bf16=True, torch_compile=True, torch_compile_backend="eager"))
-    assert distance(expected, got) < 1e-4
+    actual = runs.outcome(experts_trainer(lora=False, bf16=True, torch_compile=True, torch_compile_backend="eager"))
+    assert distance(expected, actual) < 1e-4
 
 
 def test_experts_are_cast_once_for_all_decoded_tokens(gpu):
@@ -114,9 +117,9 @@ def test_experts_are_cast_once_for_all_decoded_tokens(gpu):
 
 
 def head_gradients(device, width):
-    """Of the hidden states and the weight, in bf16, with tiles of `width` words."""
-    head.TILE, head.NARROWEST = dict.fromkeys(head.TILE, 0), width
-    policy = probe.serve(tiny.model().to(device), torch.bfloat16)
+    """Of the hidden states and the weight, in bf16, with tiles of `width` logits."""
+    head.TILE_ELEMENTS, head.MIN_TILE_WIDTH = dict.fromkeys(head.TILE_ELEMENTS, 0), width
+    policy = probe_policy(tiny.model().to(device), torch.bfloat16)
     hidden = torch.randn(50, 32, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
     targets = torch.arange(50, device=device)
     for part in (slice(None),) if width == tiny.VOCABULARY else (slice(20), slice(20, None)):
@@ -124,13 +127,13 @@ def head_gradients(device, width):
     return [hidden.grad.cpu(), policy.head.linear.weight.grad.cpu()]
 
 
-def test_the_heads_gradient_does_not_depend_on_how_it_is_cut(gpu):
-    for whole, cut in gpu(
-        lambda device: [
-            pair
-            for name in (device.name, "cpu")
-            for pair in zip(head_gradients(name, tiny.VOCABULARY), head_gradients(name, 16), strict=True)
-        ]
-    ):
+def test_the_heads_gradient_does_not_depend_on_tiles_or_micro_batches(gpu):
+    def work(device):
+        pairs = []
+        for name in (device.name, "cpu"):
+            pairs += zip(head_gradients(name, tiny.VOCABULARY), head_gradients(name, 16), strict=True)
+        return pairs
+
+    for expected, tiled in gpu(work):
         # Rounding each part to bf16 would give 2e-3.
-        assert (whole - cut).norm() < 1e-4 * whole.norm()
+        assert (expected - tiled).norm() < 1e-4 * expected.norm()

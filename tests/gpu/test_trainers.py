@@ -9,6 +9,8 @@ import torch
 from tests import runs, tiny
 from tests.gpu.watching import GAP, cuda, distance, warnings_from_now
 
+pytestmark = pytest.mark.slow
+
 ONLINE = ("GRPO", "RLOO", "PPO")
 METHODS = ("SFT", "DPO", "KTO", "Reward", *ONLINE)
 
@@ -18,10 +20,10 @@ def small_reward(completions, **_):
     return [reward / 8 for reward in runs.varied_reward(completions)]
 
 
-def make(method, *, lora=False, kind="llama", reward=small_reward, sampled=None, **config):
-    """An online trainer notes its completions in `sampled`, by step and prompt."""
+def create_trainer(method, *, lora=False, kind="llama", reward=small_reward, sampled=None, **config):
+    """An online trainer records its completions in `sampled`, by step and prompt."""
 
-    def noting(prompts, completions, completion_ids, trainer_state, **_):
+    def recording_reward(prompts, completions, completion_ids, trainer_state, **_):
         for prompt, ids in zip(prompts, completion_ids, strict=True):
             sampled.setdefault((trainer_state.global_step, prompt), []).append(ids)
         return reward(completions)
@@ -36,7 +38,7 @@ def make(method, *, lora=False, kind="llama", reward=small_reward, sampled=None,
         return runs.sft(None, model, arguments, **config)
     if method not in ONLINE:
         return runs.preferring(method, None, model, arguments, **config)
-    arguments |= {"reward_funcs": reward if sampled is None else noting}
+    arguments |= {"reward_funcs": reward if sampled is None else recording_reward}
     config |= {"max_completion_length": 5}
     if method == "PPO":
         # Rounding could move a token across a clip's bound, and so switch its whole gradient.
@@ -55,7 +57,7 @@ class Report(NamedTuple):
 
 def train(device, method, **config):
     sampled, warnings = {}, warnings_from_now()
-    trainer = make(method, sampled=sampled, use_cpu=False, **config)
+    trainer = create_trainer(method, sampled=sampled, use_cpu=False, **config)
     assert {weight.device for weight in trainer.model.parameters()} == {device.name}
     device.launches.clear()
     outcome = runs.outcome(trainer)
@@ -64,9 +66,9 @@ def train(device, method, **config):
     return Report(outcome, sampled, warnings, products, len(device.launched("_varlen_attn")), device.replays)
 
 
-def on_cpu(method, sampled, **config):
+def replay_on_cpu(method, sampled, **config):
     """Rounding may tip the choice of a token, so this run is handed the other's completions."""
-    trainer, tokenizer = make(method, **config), tiny.tokenizer()
+    trainer, tokenizer = create_trainer(method, **config), tiny.tokenizer()
 
     def replay(prompts, _):
         ids = [sampled[trainer.state.global_step, prompt].pop(0) for prompt in prompts]
@@ -76,20 +78,20 @@ def on_cpu(method, sampled, **config):
     return runs.outcome(trainer)
 
 
-def assert_like_float32(method, got, sampled, dtype, **config):
+def assert_like_float32(method, actual, sampled, dtype, **config):
     """The update and the loss are float32's, and the sampler's log-probs the trainer's, to a few roundings."""
-    tolerance, expected = 8 * torch.finfo(dtype).eps, on_cpu(method, sampled, **config)
-    assert 0 < distance(expected, got) < tolerance
-    assert got.steps("loss") == pytest.approx(expected.steps("loss"), rel=tolerance, abs=tolerance / 8)
-    assert [0 < gap < tolerance / 4 for gap in got.steps(GAP)] == [True] * 2 * (method in ONLINE)
+    tolerance, expected = 8 * torch.finfo(dtype).eps, replay_on_cpu(method, sampled, **config)
+    assert 0 < distance(expected, actual) < tolerance
+    assert actual.steps("loss") == pytest.approx(expected.steps("loss"), rel=tolerance, abs=tolerance / 8)
+    assert [0 < gap < tolerance / 4 for gap in actual.steps(GAP)] == [True] * 2 * (method in ONLINE)
 
 
 def assert_close(method, reports, dtype, **config):
-    got, sampled = reports[0].outcome, {key: ids for report in reports for key, ids in report.sampled.items()}
-    assert_like_float32(method, got, sampled, dtype, **config)
+    actual, sampled = reports[0].outcome, {key: ids for report in reports for key, ids in report.sampled.items()}
+    assert_like_float32(method, actual, sampled, dtype, **config)
     for report in reports:
         assert (report.warnings, report.products) == ([], {dtype})
-        assert (report.outcome.history, runs.digest(report.outcome.end)) == (got.history, runs.digest(got.end))
+        assert (report.outcome.history, runs.digest(report.outcome.end)) == (actual.history, runs.digest(actual.end))
         assert bool(report.replays) == (method in ONLINE)
 
 
@@ -123,5 +125,5 @@ def test_on_two_processes(method, gpu):
 @pytest.mark.parametrize("method", METHODS)
 def test_on_a_real_gpu(method, device):
     sampled = {}
-    trainer = make(method, sampled=sampled, use_cpu=False)
+    trainer = create_trainer(method, sampled=sampled, use_cpu=False)
     assert_like_float32(method, runs.outcome(trainer), sampled, trainer.args.compute_dtype)

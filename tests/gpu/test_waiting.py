@@ -1,4 +1,4 @@
-"""Inside a micro-batch the host never waits for the device, so a GPU's queue does not run dry."""
+"""Inside a micro-batch the host never waits for the device, so a GPU's queue is never empty."""
 
 import pytest
 import torch
@@ -6,9 +6,11 @@ import torch
 from abreast.loop.passes import Passes
 from abreast.objectives.mismatch import Correction
 from abreast.trainers.online.mismatch import correct
-from tests.gpu.test_trainers import make
+from tests.gpu.test_trainers import create_trainer
 from tests.gpu.watching import cuda
 from tests.trainers.test_skipping import level_on_even_rows
+
+pytestmark = pytest.mark.slow
 
 CASES = {
     "sft": ("SFT", {"eval_strategy": "steps", "eval_steps": 1}),
@@ -25,16 +27,16 @@ CASES = {
 
 def stalls(device, method, prepare=lambda _: None, **config):
     """The lines that waited in a run with micro-batches of one row, and in one with micro-batches of eight."""
-    found = []
+    results = []
     for rows in (1, 8):
         sizes = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
-        trainer = make(method, **{"max_steps": 1, "use_cpu": False, **sizes, **config})
+        trainer = create_trainer(method, **{"max_steps": 1, "use_cpu": False, **sizes, **config})
         prepare(trainer)
         device.stalls.clear()
         device.busy = False
         trainer.train()
-        found.append(dict(device.stalls))
-    return found
+        results.append(dict(device.stalls))
+    return results
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -46,9 +48,9 @@ def test_more_micro_batches_bring_no_more_waits(case, gpu):
 
 def test_a_servers_importance_weights_bring_no_wait(gpu):
     def work(device):
-        log_probs, owner = torch.zeros(4, device=device.name), torch.arange(4, device=device.name) // 2
+        log_probs, sequence_index = torch.zeros(4, device=device.name), torch.arange(4, device=device.name) // 2
         for mode in ("token_mask", "sequence_truncate"):
-            correct(log_probs, log_probs - 1, owner, 2, Correction(mode, 0.5, 2.0))
+            correct(log_probs, log_probs - 1, sequence_index, 2, Correction(mode, 0.5, 2.0))
         return device.stalls
 
     assert not gpu(work)
@@ -65,17 +67,17 @@ def test_a_wait_in_the_forward_pass_would_be_seen(gpu):
 @pytest.mark.parametrize("device", [cuda])
 @pytest.mark.parametrize("case", [case for case in CASES if case != "experts"])
 def test_a_real_gpu_reports_no_wait_in_a_micro_batch(case, device, monkeypatch):
-    batch, watched = Passes.batch, []
+    batch, calls = Passes.batch, []
 
-    def watching(*arguments, **options):
-        watched.append(1)
+    def checked_batch(*args, **kwargs):
+        calls.append(1)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return batch(*arguments, **options)
+            return batch(*args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Passes, "batch", watching)
+    monkeypatch.setattr(Passes, "batch", checked_batch)
     method, config = CASES[case]
-    make(method, **{"max_steps": 1, "use_cpu": False, **config}).train()
-    assert watched
+    create_trainer(method, **{"max_steps": 1, "use_cpu": False, **config}).train()
+    assert calls

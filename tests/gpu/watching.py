@@ -21,6 +21,6 @@ def update(outcome):
     return torch.cat([(outcome.end[name] - start).flatten() for name, start in outcome.start.items()])
 
 
-def distance(expected, got):
+def distance(expected, actual):
     """Between two runs' updates, as a share of the expected one."""
-    return ((update(got) - update(expected)).norm() / update(expected).norm()).item()
+    return ((update(actual) - update(expected)).norm() / update(expected).norm()).item()

@@ -1,4 +1,4 @@
-"""A checkpoint with a vision tower trains on text, and stays whole."""
+"""A checkpoint with a vision tower trains on text, and keeps all of its weights."""
 
 import json
 import zlib
@@ -16,6 +16,8 @@ from abreast.rollout.vllm.export import exported
 from tests import multimodal, runs, tiny
 from tests.engines.cases import ADAM
 
+pytestmark = pytest.mark.slow
+
 TOKENS = range(10, 30)
 family = pytest.mark.parametrize("family", multimodal.FAMILIES)
 
@@ -24,8 +26,10 @@ def lora():
     return {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}
 
 
-def assert_same_model(got, expected):
-    torch.testing.assert_close(tiny.log_probs(got.eval(), TOKENS), tiny.log_probs(expected, TOKENS), atol=1e-4, rtol=0)
+def assert_same_model(actual, expected):
+    torch.testing.assert_close(
+        tiny.log_probs(actual.eval(), TOKENS), tiny.log_probs(expected, TOKENS), atol=1e-4, rtol=0
+    )
 
 
 @family
@@ -51,9 +55,9 @@ def test_an_adapter_acts_on_the_original_checkpoint_and_trains_on_from_its_folde
     assert_same_model(peft.PeftModel.from_pretrained(multimodal.load("base"), "adapter"), trainer.model)
     assert_same_model(runs.sft(None, "adapter").model, trainer.model)
 
-    sent = dict(exported(trainer.model, torch.float32))
-    assert sent.keys() == load_file("base/model.safetensors").keys()
-    served = type(multimodal.load("base")).from_pretrained(None, config=trainer.model.config, state_dict=sent)
+    state_dict = dict(exported(trainer.model, torch.float32))
+    assert state_dict.keys() == load_file("base/model.safetensors").keys()
+    served = type(multimodal.load("base")).from_pretrained(None, config=trainer.model.config, state_dict=state_dict)
     assert_same_model(served, trainer.model)
 
 
@@ -68,7 +72,7 @@ def test_an_adapter_of_the_text_only_class_keeps_its_effect(family, caplog):
     assert "adapts only the text-only class" in caplog.text
 
 
-def test_an_adapter_that_finds_no_place_in_its_base_is_refused():
+def test_an_adapter_that_does_not_fit_its_base_is_refused():
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny.saved(tiny.model(), "base"))
     peft.get_peft_model(base, lora()["peft_config"]).save_pretrained("adapter")
     tiny.saved(tiny.model(num_hidden_layers=3), "base")
@@ -93,12 +97,12 @@ def test_a_reference_and_a_value_head_take_the_whole_checkpoint(family):
 
 def test_a_reward_model_keeps_every_weight_or_is_refused():
     trainer = runs.preferring("Reward", None, multimodal.saved("qwen3_5", "base"), max_steps=1)
-    ours, theirs = runs.weights(trainer.model.model), runs.weights(multimodal.load("base").model)
-    assert runs.digest(ours) == runs.digest(theirs)
+    backbone, original = runs.weights(trainer.model.model), runs.weights(multimodal.load("base").model)
+    assert runs.digest(backbone) == runs.digest(original)
     trainer.train()
     trainer.save_model("scorer")
-    judged = runs.grpo(None, None, {"reward_funcs": "scorer"}, max_steps=1)
-    assert runs.outcome(judged).steps("reward_std")[0] > 0
+    grpo = runs.grpo(None, None, {"reward_funcs": "scorer"}, max_steps=1)
+    assert runs.outcome(grpo).steps("reward_std")[0] > 0
     with pytest.raises(InputError, match="no sequence classifier for qwen3_vl"):
         runs.preferring("Reward", None, multimodal.saved("qwen3_vl", "other"))
 
@@ -121,9 +125,9 @@ def as_release_020_wrote_it(checkpoint):
     later = {"identity.json": ("parts", "versions", "tokens", "text_only"), "run.json": ("health", "tokens")}
     manifest = json.loads((checkpoint / "manifest.json").read_text())
     for name, keys in later.items():
-        kept = json.dumps({k: v for k, v in json.loads((checkpoint / name).read_text()).items() if k not in keys})
-        (checkpoint / name).write_text(kept)
-        manifest["files"][name] = {"bytes": len(kept), "crc32": zlib.crc32(kept.encode())}
+        content = json.dumps({k: v for k, v in json.loads((checkpoint / name).read_text()).items() if k not in keys})
+        (checkpoint / name).write_text(content)
+        manifest["files"][name] = {"bytes": len(content), "crc32": zlib.crc32(content.encode())}
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
     return checkpoint
 
@@ -139,10 +143,10 @@ def test_a_checkpoint_of_the_text_only_class_resumes_under_the_whole_one(family,
     earlier = make(transformers.AutoModelForCausalLM.from_pretrained(base), "earlier")
     expected, checkpoint = runs.outcome(earlier), as_release_020_wrote_it(Path("earlier/checkpoint-2"))
     trainer = make(base, "later")
-    got = runs.outcome(trainer, resume_from_checkpoint=checkpoint)
-    assert got.steps("grad_norm") == pytest.approx(expected.steps("grad_norm"), rel=1e-4)
+    actual = runs.outcome(trainer, resume_from_checkpoint=checkpoint)
+    assert actual.steps("grad_norm") == pytest.approx(expected.steps("grad_norm"), rel=1e-4)
     assert_same_model(trainer.model, earlier.model)
-    assert len(got.end) > len(expected.end)
+    assert len(actual.end) > len(expected.end)
     if kind != "synced":
         with pytest.raises(InputError, match="belongs to another run"):
             make(multimodal.saved(family, "other", seed=1), "refused").train(resume_from_checkpoint=checkpoint)

@@ -1,133 +1,85 @@
-"""Flat tokens, shared prefixes and the chunked head, against each model's own forward pass."""
+"""A policy's outputs and gradients, on every path, against the model's own forward pass."""
 
 import dataclasses
 
-import numpy as np
 import peft
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from abreast.data.sample import Sample
-from abreast.model import causal, head, probe, products
-from abreast.model.layout import lay_out
+from abreast.model.kernels import attention, linear
+from abreast.model.network import Outputs
+from abreast.model.probe import probe_policy
+from abreast.model.value_head import AutoModelForCausalLMWithValueHead
 from tests import tiny
+from tests.model.plain import (
+    PREFIX_LENGTH,
+    assert_policy_matches_plain,
+    assert_same_gradients,
+    branching_samples,
+    pop_gradients,
+    use_small_tiles,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-PREFIX = 7
-
-
-def forest():
-    """Sequences that share a prefix, and some of them more."""
-    draw = np.random.default_rng(0)
-    common = draw.integers(5, tiny.VOCABULARY, 30)
-    texts = [
-        np.concatenate([common[:n], draw.integers(5, tiny.VOCABULARY, m)])
-        for n, m in [(30, 9), (30, 1), (24, 5), (PREFIX, 12)]
-    ]
-    return [
-        Sample.of(text, (np.arange(len(text)) > PREFIX) & (np.arange(len(text)) % 5 != 2))
-        for text in [*texts, texts[0]]
-    ]
-
-
-def small_tiles(monkeypatch):
-    """Several tiles and a short last one. Some are kept for the backward pass, and some computed again."""
-    monkeypatch.setattr(head, "TILE", dict.fromkeys(head.TILE, 0))
-    monkeypatch.setattr(head, "NARROWEST", 70)
-    monkeypatch.setattr(head, "KEPT", 4000)
-
-
-def objective(log_probs, entropy):
-    return (log_probs * torch.linspace(-1, 1, len(log_probs)).to(log_probs)).sum() + 0.3 * entropy.sum()
-
-
-def gradients(model):
-    found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    model.zero_grad()
-    return found
-
-
-def assert_like_plain(policy):
-    sequences, model = forest(), policy.model
-    rows = torch.cat([tiny.log_probs(model, s.tokens, policy.temperature)[s.loss_positions] for s in sequences])
-    targets = torch.as_tensor(np.concatenate([s.targets for s in sequences]), device=rows.device).long()
-    picked, entropy = rows.gather(1, targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
-    objective(picked, entropy).backward()
-    expected = gradients(model)
-
-    with policy.running(learn=True):
-        prefix = policy.prefix(sequences[0].tokens[:PREFIX]) if policy.packed else None
-        parts = [policy.score(batch, prefix) for batch in (sequences[:3], sequences[3:])]
-        got = [torch.cat([getattr(part, name) for part in parts]) for name in ("log_probs", "entropy", "correct")]
-        objective(*got[:2]).backward()
-        if prefix:
-            torch.autograd.backward(*prefix.reached())
-
-    torch.testing.assert_close(got[:2], [picked, entropy], atol=5e-5, rtol=1e-5)
-    assert got[2].tolist() == (rows.argmax(-1) == targets).tolist()
-    largest = max(gradient.abs().max().item() for gradient in expected.values())
-    torch.testing.assert_close(gradients(model), expected, atol=2e-5 * largest, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", [*tiny.FLAT, *tiny.PADDED])
 def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, monkeypatch, caplog):
-    small_tiles(monkeypatch)
-    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(causal, "STRIPE", 4)
+    use_small_tiles(monkeypatch)
+    monkeypatch.setattr(linear, "ONEDNN_MIN_ELEMENTS", 1)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 4)
     with caplog.at_level("INFO", "abreast"):
-        policy = probe.serve(tiny.model(kind).to(device))
+        policy = probe_policy(tiny.model(kind).to(device))
     assert policy.head.linear is not None
     assert policy.packed == (kind in tiny.FLAT) == ("padded path" not in caplog.text)
-    assert_like_plain(dataclasses.replace(policy, temperature=0.7))
+    assert policy.fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
+    assert_policy_matches_plain(dataclasses.replace(policy, temperature=0.7))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
 def test_activation_checkpointing_computes_each_block_twice_and_changes_nothing(kind):
-    policy = dataclasses.replace(probe.serve(tiny.model(kind)), recompute_every=1)
-    assert_like_plain(policy)
+    policy = dataclasses.replace(probe_policy(tiny.model(kind)), recompute_every=1)
+    assert_policy_matches_plain(policy)
 
     calls = []
-    next(m for name, m in policy.model.named_modules() if name.endswith(".0.mlp")).register_forward_pre_hook(
-        lambda *_: calls.append(1)
-    )
+    first_mlp = next(module for name, module in policy.model.named_modules() if name.endswith(".0.mlp"))
+    first_mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     with policy.running(learn=True):
-        policy.score(forest()).log_probs.sum().backward()
+        policy.score(branching_samples()).log_probs.sum().backward()
     assert len(calls) == 2
 
 
 @pytest.mark.parametrize(
-    ("options", "chunked"),
+    ("options", "tiled"),
     [({}, True), ({"modules_to_save": ["lm_head"]}, True), ({"target_modules": ["v_proj", "lm_head"]}, False)],
 )
-def test_adapters(options, chunked):
+def test_an_adapter_keeps_the_packed_path_and_unless_it_adapts_the_head_the_tiles(options, tiled):
     config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
-    policy = probe.serve(peft.get_peft_model(tiny.model(), config))
-    assert (policy.packed, policy.head.linear is not None) == (True, chunked)
-    assert_like_plain(dataclasses.replace(policy, recompute_every=1))
+    policy = probe_policy(peft.get_peft_model(tiny.model(), config))
+    assert (policy.packed, policy.head.linear is not None) == (True, tiled)
+    assert_policy_matches_plain(dataclasses.replace(policy, recompute_every=1))
 
 
-def test_a_model_that_bends_its_logits_in_its_own_way_keeps_them_whole():
+def test_a_model_that_transforms_its_logits_in_its_own_way_computes_them_whole():
     model = tiny.model()
     model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.relu()))
-    policy = probe.serve(model)
+    policy = probe_policy(model)
     assert policy.head.linear is None
-    assert_like_plain(policy)
+    assert_policy_matches_plain(policy)
 
 
-def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
+def test_a_model_that_mixes_tokens_outside_attention_is_padded():
     model = tiny.model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
-    policy = probe.serve(model)
+    policy = probe_policy(model)
     assert not policy.packed
-    assert_like_plain(policy)
+    assert_policy_matches_plain(policy)
 
 
-def test_the_model_is_handed_back_as_it_was():
+def test_the_model_is_restored_after_a_pass():
     model = tiny.model().train()
-    policy = dataclasses.replace(probe.serve(model), recompute_every=1)
+    policy = dataclasses.replace(probe_policy(model), recompute_every=1)
     with policy.running(learn=True):
         assert not model.training
     assert (model.training, model.config._attn_implementation) == (True, "eager")
@@ -135,65 +87,94 @@ def test_the_model_is_handed_back_as_it_was():
 
 
 def test_logits_never_exist_whole(monkeypatch):
-    small_tiles(monkeypatch)
-    policy, sequences = probe.serve(tiny.model()), forest()
+    use_small_tiles(monkeypatch)
+    policy, samples = probe_policy(tiny.model()), branching_samples()
     with torch.profiler.profile(record_shapes=True) as profile, policy.running(learn=True):
-        policy.score(sequences).log_probs.sum().backward()
-    places = sum(len(sequence.loss_positions) for sequence in sequences)
-    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if places in shape}
-    assert max(shape[-1] for shape in shapes if shape[-1] != places) == 70
+        policy.score(samples).log_probs.sum().backward()
+    num_targets = sum(len(sample.loss_positions) for sample in samples)
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if num_targets in shape}
+    assert max(shape[-1] for shape in shapes if shape[-1] != num_targets) == 70
 
 
-@given(st.lists(st.lists(st.sampled_from([0, 1]), min_size=1, max_size=5), min_size=1, max_size=6))
-def test_a_layout_holds_each_shared_start_once(words):
-    sequences = [np.repeat(np.array(word, np.int32), 16) for word in words]
-    layout = lay_out(sequences, start=3)
-    assert len(layout.tokens) == 16 * len({tuple(word[: n + 1]) for word in words for n in range(len(word))})
-    for sequence, path in zip(sequences, layout.paths, strict=True):
-        assert layout.tokens[path].tolist() == sequence.tolist()
-        assert layout.positions[path].tolist() == list(range(3, 3 + len(sequence)))
-
-
-@pytest.mark.parametrize("kind", tiny.FLAT)
-def test_llama_and_its_kin_take_the_lean_block(kind):
-    assert probe.serve(tiny.model(kind)).fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
-
-
-@pytest.mark.parametrize("rows", [0, 1, 130])
-def test_products_are_torchs_whatever_the_strides(rows):
-    matrix, bias, inputs = torch.randn(400, 400), torch.randn(400), torch.randn(400, rows).T
-    for weights in (matrix, matrix.T, torch.randn(400, 800)[:, ::2]):
-        torch.testing.assert_close(
-            products.product(inputs, weights, bias), inputs @ weights.T + bias, atol=2e-4, rtol=0
-        )
-
-
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("avx512", [False, True])
 @pytest.mark.parametrize("sharded", [False, True])
-def test_gradients_add_up_by_either_kernel_in_place_or_not(wide, sharded, monkeypatch):
-    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(products, "WIDE_VECTORS", wide)
-    assert_like_plain(dataclasses.replace(probe.serve(tiny.model()), sharded=sharded))
+def test_gradients_add_up_by_either_kernel_in_place_or_not(avx512, sharded, monkeypatch):
+    monkeypatch.setattr(linear, "ONEDNN_MIN_ELEMENTS", 1)
+    monkeypatch.setattr(linear, "HAS_AVX512", avx512)
+    assert_policy_matches_plain(dataclasses.replace(probe_policy(tiny.model()), sharded=sharded))
 
 
 def test_the_head_makes_no_second_gradient_of_a_tied_weight():
-    policy = probe.serve(tiny.model(tie_word_embeddings=True))
+    policy = probe_policy(tiny.model(tie_word_embeddings=True))
     with policy.running(learn=True):
-        policy.score(forest()).log_probs.sum().backward()
+        policy.score(branching_samples()).log_probs.sum().backward()
         with pytest.MonkeyPatch.context() as patch, torch.profiler.profile(profile_memory=True) as profile:
-            small_tiles(patch)
-            policy.score(forest()[3:4]).log_probs.sum().backward()
+            use_small_tiles(patch)
+            policy.score(branching_samples()[3:4]).log_probs.sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < policy.head.linear.weight.nbytes
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_hook_on_a_weights_gradient_still_decides_it(tied, monkeypatch):
-    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
-    policy = probe.serve(tiny.model(tie_word_embeddings=tied))
+def test_a_hook_on_a_weights_gradient_still_applies(tied, monkeypatch):
+    monkeypatch.setattr(linear, "ONEDNN_MIN_ELEMENTS", 1)
+    policy = probe_policy(tiny.model(tie_word_embeddings=tied))
     weights = [weight for weight in policy.model.parameters() if weight.ndim == 2]
     for weight in weights:
         weight.register_hook(lambda gradient: gradient * (torch.arange(len(gradient)) % 2)[:, None])
     with policy.running(learn=True):
-        policy.score(forest()).log_probs.sum().backward()
+        policy.score(branching_samples()).log_probs.sum().backward()
     assert [(weight.grad[::2].any(), weight.grad[1::2].any()) for weight in weights] == [(False, True)] * len(weights)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_a_value_head_gives_the_values_of_the_models_own_forward_pass(kind):
+    wrapper, samples = AutoModelForCausalLMWithValueHead(tiny.model(kind)), branching_samples()
+    values = [wrapper(torch.tensor(s.tokens[None]).long())[2][0, s.loss_positions] for s in samples]
+    expected = torch.cat(values)
+    expected.square().sum().backward()
+    expected_gradients = pop_gradients(wrapper)
+
+    policy = dataclasses.replace(probe_policy(wrapper.pretrained_model), valued=True)
+    with policy.running(learn=True):
+        prefix = policy.prefix(samples[0].tokens[:PREFIX_LENGTH]) if policy.packed else None
+        actual = policy.score(samples, prefix).values
+        actual.square().sum().backward()
+        if prefix:
+            torch.autograd.backward(*prefix.gradients())
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-5)
+    assert_same_gradients(pop_gradients(wrapper), expected_gradients)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_routing_counts_a_shared_token_for_each_sample_and_padding_for_none(packed):
+    model, samples = tiny.model("mixtral"), branching_samples()
+    outputs = [model(torch.tensor(s.tokens[None]).long(), output_router_logits=True) for s in samples]
+    probabilities = torch.cat([logits for output in outputs for logits in output.router_logits]).softmax(-1)
+
+    policy = dataclasses.replace(probe_policy(model), routed=True, packed=packed)
+    with policy.running(learn=False):
+        routing = policy.score(samples).routing
+    assert routing.decisions == len(probabilities)
+    assert routing.choices.tolist() == probabilities.topk(2).indices.flatten().bincount().tolist()
+    torch.testing.assert_close(routing.probabilities, probabilities.sum(0))
+
+
+def test_outputs_that_are_not_computed_are_empty():
+    policy = probe_policy(tiny.model())
+    with policy.running(learn=False):
+        outputs = policy.score(branching_samples())
+    assert (len(outputs.values), len(outputs.mean_logit), len(outputs.collision), outputs.routing) == (0, 0, 0, None)
+
+    log_probs, entropy, *others, routing = Outputs.of(outputs.log_probs, outputs.entropy)
+    assert log_probs is outputs.log_probs and entropy is outputs.entropy
+    assert ([len(tensor) for tensor in others], routing) == ([0] * 5, None)
+
+
+def test_a_users_hook_inside_a_fused_block_still_fires():
+    policy = probe_policy(tiny.model())
+    first, second = policy.model.model.layers
+    for module in (first.mlp, second.input_layernorm, second.self_attn.v_proj):
+        module.register_forward_hook(lambda _, __, output: 2 * output)
+    assert policy.fused
+    assert_policy_matches_plain(policy)

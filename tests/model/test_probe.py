@@ -14,10 +14,10 @@ from tests.gpu.models import quantised, with_large_biases
 class Tf32(TorchDispatchMode):
     """Products keep 10 bits of their inputs, with no flag that says so."""
 
-    def __torch_dispatch__(self, operator, _, arguments=(), options=None):
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         if operator in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
-            arguments = [operand.half().float() for operand in arguments]
-        return operator(*arguments, **(options or {}))
+            args = [operand.half().float() for operand in args]
+        return operator(*args, **(kwargs or {}))
 
 
 PRECISIONS = {
@@ -29,7 +29,7 @@ PRECISIONS = {
 }
 
 
-def in_precision(precision, model):
+def create_trainer(precision, model):
     """A trainer whose only trained weight is the last norm, so that the rest keep their type."""
     convert, context = PRECISIONS[precision]
     model = convert(model).requires_grad_(False)
@@ -38,10 +38,10 @@ def in_precision(precision, model):
         return runs.sft(model=model)
 
 
-def on_packed_tokens(model, act):
-    """`act(output)` takes the place of the last norm's output, in packed passes only."""
+def hook_packed_passes(model, transform):
+    """`transform(output)` takes the place of the last norm's output, in packed passes only."""
     model.model.norm.register_forward_hook(
-        lambda _, __, output: act(output) if model.config._attn_implementation == "abreast" else None
+        lambda _, __, output: transform(output) if model.config._attn_implementation == "abreast" else None
     )
     return model
 
@@ -52,30 +52,30 @@ def warnings(caplog):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_rounding_does_not_cost_the_fast_path(precision, caplog):
-    in_precision(precision, tiny.model(num_hidden_layers=6))
+    create_trainer(precision, tiny.model(num_hidden_layers=6))
     assert "takes the fast path" in caplog.text
     assert not warnings(caplog)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_model_that_ignores_the_positions_it_is_given_is_found_out(precision, caplog):
+def test_a_model_that_ignores_the_positions_it_is_given_is_padded(precision, caplog):
     model = tiny.model(initializer_range=0.12)
     model.model.rotary_emb.register_forward_pre_hook(
-        lambda _, given, __: ((given[0], torch.arange(given[0].shape[1])[None]), {}), with_kwargs=True
+        lambda _, args, __: ((args[0], torch.arange(args[0].shape[1])[None]), {}), with_kwargs=True
     )
-    in_precision(precision, model)
+    create_trainer(precision, model)
     (warning,) = warnings(caplog)
     assert "padded path" in warning and "scores that are off by" in warning
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_large_attention_biases_do_not_cost_the_fast_path(precision, caplog):
-    in_precision(precision, with_large_biases())
+    create_trainer(precision, with_large_biases())
     assert not warnings(caplog)
 
 
 def test_a_single_nan_that_the_plain_path_lacks_fails(caplog):
-    runs.sft(model=on_packed_tokens(tiny.model(), lambda out: out.index_fill(1, torch.tensor([1]), torch.nan)))
+    runs.sft(model=hook_packed_passes(tiny.model(), lambda out: out.index_fill(1, torch.tensor([1]), torch.nan)))
     (warning,) = warnings(caplog)
     assert "padded path" in warning and "not finite" in warning
 
@@ -87,16 +87,16 @@ def test_a_model_that_gives_nan_on_either_path_stays_on_the_fast_one(caplog):
     assert "takes the fast path" in caplog.text
 
 
-def raising(error):
-    def act(_):
+def raiser(error):
+    def transform(_):
         raise error
 
-    return act
+    return transform
 
 
 @pytest.mark.parametrize("error", [TypeError("an unexpected mask"), RuntimeError("shapes cannot be multiplied")])
 def test_a_model_that_refuses_packed_tokens_takes_the_padded_path_with_a_warning(error, caplog):
-    runs.sft(model=on_packed_tokens(tiny.model(), raising(error)), max_steps=1).train()
+    runs.sft(model=hook_packed_passes(tiny.model(), raiser(error)), max_steps=1).train()
     (warning,) = warnings(caplog)
     assert "padded path" in warning and str(error) in warning
 
@@ -113,13 +113,13 @@ FAULTS = [
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_probe_is_raised(fault):
     with pytest.raises(type(fault)) as raised:
-        runs.sft(model=on_packed_tokens(tiny.model(), raising(fault)))
+        runs.sft(model=hook_packed_passes(tiny.model(), raiser(fault)))
     assert raised.value is fault
 
 
 def test_running_out_of_host_memory_in_the_probe_is_raised():
     with pytest.raises(RuntimeError, match="allocate"):
-        runs.sft(model=on_packed_tokens(tiny.model(), lambda _: torch.empty(2**60, dtype=torch.uint8)))
+        runs.sft(model=hook_packed_passes(tiny.model(), lambda _: torch.empty(2**60, dtype=torch.uint8)))
 
 
 def test_the_log_names_the_attention_that_is_replaced(caplog):
