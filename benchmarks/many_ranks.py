@@ -2,11 +2,12 @@
 
 python benchmarks/many_ranks.py gsm8k/train.jsonl [--ranks 8 128 1024]
 
-Rows are GSM8K's, in a real tokenizer's tokens. The plan is made for the whole global batch. Parcels are recorded from a
-real trainer that runs one rank's share, step after step; each step then stands for another rank. Nothing is sent.
+Rows are GSM8K's, in a real tokenizer's tokens. The plan is made for the whole global batch. Payloads are recorded from
+a real trainer that runs one rank's share, step after step; each step then stands for another rank. Nothing is sent.
 """
 
 import argparse
+import gc
 import itertools
 import json
 import pickle
@@ -23,10 +24,10 @@ import numpy as np
 import transformers
 
 import abreast
-from abreast import metrics as statistics
 from abreast.data import plan, source
 from abreast.data.sample import Sample
-from abreast.ranks import parcels, together
+from abreast.metrics import combine
+from abreast.ranks import sync
 
 RECORDED = 8  # steps
 
@@ -58,10 +59,10 @@ def timed(work):
 
 def global_batch(pairs, workload, ranks):
     """A first token of its own keeps a question that is drawn twice from being shared."""
-    draw, rows = random.Random(0), []
+    rng, rows = random.Random(0), []
     for number in range(ranks * workload.rows // workload.group):
-        question, answer = draw.choice(pairs)
-        for reply in [answer, *(draw.choice(pairs)[1] for _ in range(workload.group - 1))]:
+        question, answer = rng.choice(pairs)
+        for reply in [answer, *(rng.choice(pairs)[1] for _ in range(workload.group - 1))]:
             rows.append((Sample.of([number, *question[1:], *reply], [0] * len(question) + [1] * len(reply)),))
     return rows
 
@@ -73,10 +74,10 @@ def measure_plan(pairs, workload, ranks):
     def loads():
         units = plan.cut(rows, limit)
         units = plan.spread(units, rows, limit, ranks) if len(units) < ranks else units
-        return [sum(units[number].cost for number in hand) for hand in plan.deal(units, ranks)]
+        return [sum(units[index].cost for index in assigned) for assigned in plan.deal(units, ranks)]
 
-    found, milliseconds = timed(loads)
-    return np.mean(found) / max(found), milliseconds
+    tokens, milliseconds = timed(loads)
+    return np.mean(tokens) / max(tokens), milliseconds
 
 
 def measure_reading(texts, workload, ranks):
@@ -94,15 +95,15 @@ def make_trainer(texts, pairs, tokenizer, workload, folder):
     common = {"model": model, "processing_class": tokenizer}
     if workload.group == 1:
         return abreast.SFTTrainer(args=abreast.SFTConfig(folder, **config), train_dataset=stream, **common)
-    draw = random.Random(0)
+    rng = random.Random(0)
 
     def answers(prompts, _):
         """People's answers stand in for a model's, which would have to be trained first."""
-        questions, replies = {text: tokenizer.encode(text) for text in prompts}, draw.choices(pairs, k=len(prompts))
+        questions, replies = {text: tokenizer.encode(text) for text in prompts}, rng.choices(pairs, k=len(prompts))
         return {
             "prompt_ids": [questions[text] for text in prompts],
             "completion_ids": [reply for _, reply in replies],
-            "logprobs": [[-draw.random() for _ in reply] for _, reply in replies],
+            "logprobs": [[-rng.random() for _ in reply] for _, reply in replies],
         }
 
     return abreast.GRPOTrainer(
@@ -115,29 +116,38 @@ def make_trainer(texts, pairs, tokenizer, workload, folder):
 
 
 def record(trainer):
-    """By the exchange's label, the parcel of each step."""
+    """By the exchange's label, the payload of each step."""
     sent = defaultdict(list)
 
     def spy(value, label):
         sent[label].append(pickle.dumps(value))
         return [value]
 
-    with mock.patch.object(together, "gather_objects", spy), redirect_stdout(None):
+    with mock.patch.object(sync, "gather_objects", spy), redirect_stdout(None):
         trainer.train()
-    return {label: found[:RECORDED] for label, found in sent.items() if len(found) >= RECORDED}
+    return {label: payloads[:RECORDED] for label, payloads in sent.items() if len(payloads) >= RECORDED}
+
+
+def unpickle(payloads):
+    """As `gather_objects` does it, without the garbage collector."""
+    gc.disable()
+    try:
+        return [pickle.loads(payload) for payload in payloads]
+    finally:
+        gc.enable()
 
 
 def measure_exchanges(recorded, ranks):
     """By label: the bytes that reach a rank, and its milliseconds to read them."""
-    found = {}
+    costs = {}
     for label, steps in recorded.items():
-        everyone = list(itertools.islice(itertools.cycle(steps), ranks))
-        values, milliseconds = timed(lambda everyone=everyone: parcels.opened(everyone))
-        if label == "merge statistics":
-            parts = [part for units in values for unit in units.values() for part in unit]
-            milliseconds += timed(lambda parts=parts: statistics.combine(parts))[1]
-        found[label] = sum(map(len, everyone)), milliseconds
-    return found
+        payloads = list(itertools.islice(itertools.cycle(steps), ranks))
+        values, milliseconds = timed(lambda payloads=payloads: unpickle(payloads))
+        if label == "merge metrics":
+            parts = [part for _, units in values for unit in units.values() for part in unit]
+            milliseconds += timed(lambda parts=parts: combine(parts))[1]
+        costs[label] = sum(map(len, payloads)), milliseconds
+    return costs
 
 
 def main():
