@@ -20,19 +20,19 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = Path(__file__).parents[1] / "examples/data/questions.jsonl"
 
 
-def letters(completions, **kwargs):
+def length_reward(completions, **kwargs):
     return [len(completion[0]["content"]) for completion in completions]
 
 
 def grpo(config):
     questions = [json.loads(line)["question"] for line in QUESTIONS.read_text().splitlines()]
     rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
-    return abreast.GRPOTrainer(MODEL, letters, abreast.GRPOConfig(max_completion_length=24, **config), rows)
+    return abreast.GRPOTrainer(MODEL, length_reward, abreast.GRPOConfig(max_completion_length=24, **config), rows)
 
 
 def sft(config):
-    draw = random.Random(0)
-    rows = [{"input_ids": draw.choices(range(40_000), k=draw.randint(100, 200))} for _ in range(256)]
+    rng = random.Random(0)
+    rows = [{"input_ids": rng.choices(range(40_000), k=rng.randint(100, 200))} for _ in range(256)]
     return abreast.SFTTrainer(MODEL, abreast.SFTConfig(**config), train_dataset=rows)
 
 
@@ -61,12 +61,12 @@ def main():
     for weight in trainer.model.parameters():
         digest.update(weight.detach().cpu().numpy().tobytes())
     times = [entry["step_time"] for entry in trainer.state.log_history if "step_time" in entry]
-    figures = {
+    result = {
         "seconds_per_step": round(statistics.median(times[1:]), 2),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
         "weights": digest.hexdigest()[:16],
     }
-    trainer.accelerator.print(json.dumps({**vars(options), "processes": abreast.ranks.size(), **figures}))
+    trainer.accelerator.print(json.dumps({**vars(options), "processes": abreast.ranks.size(), **result}))
 
 
 if __name__ == "__main__":

@@ -37,5 +37,5 @@ def main():
 if __name__ == "__main__":
     if not sys.argv[1:]:
         main()
-    elif (figures := measure(sys.argv[1])) and not rank():
-        print(json.dumps(figures))
+    elif (result := measure(sys.argv[1])) and not rank():
+        print(json.dumps(result))

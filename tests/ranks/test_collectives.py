@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast import InputError, ranks
-from abreast.ranks import parcels
-from abreast.ranks.collectives import any_rank, copy_from_first, sum_in_place
-from abreast.ranks.quantiles import exact_quantile
-from abreast.ranks.together import require_same
+from abreast.metrics import exact_quantile
+from abreast.ranks.collectives import INLINE_BYTES, all_reduce, any_rank, broadcast, gather_bytes
+from abreast.ranks.sync import require_same
 from tests.processes import on_ranks, refusal_on_ranks
 
 
+@pytest.mark.slow
 def test_gather_takes_uneven_empty_and_scalar_tensors():
     def work():
         rank = ranks.rank()
@@ -33,24 +33,26 @@ def test_gather_takes_uneven_empty_and_scalar_tensors():
         assert nothing.tolist() == []
 
 
-def test_parcels_of_any_lengths_arrive_whole_and_one_long_one_pads_no_other():
-    room = parcels.HEAD - 8
-    cases = [(0, 0, 0), (1, room, 0), (room + 1, 0, 5), (500, 400, 600), (0, 70_000, 300)]
+@pytest.mark.slow
+def test_payloads_of_any_lengths_arrive_whole_and_one_long_one_pads_no_other():
+    cases = [(0, 0, 0), (1, INLINE_BYTES, 0), (INLINE_BYTES + 1, 0, 5), (500, 400, 600), (0, 70_000, 300)]
     sent = [[random.Random(length).randbytes(length) for length in lengths] for lengths in cases]
 
     def work():
         with torch.profiler.profile() as profile:
-            received = [parcels.gather(everyone[ranks.rank()]) for everyone in sent]
+            received = [gather_bytes(payloads[ranks.rank()]) for payloads in sent]
         return received, [event.name.removeprefix("gloo:") for event in profile.events() if "gloo:" in event.name]
 
-    head, even, uneven = ["all_gather"], ["all_gather"] * 2, ["all_gather", "all_reduce"]
-    assert on_ranks(3, work) == [(sent, head + head + uneven + even + uneven)] * 3
+    header, even, uneven = ["all_gather"], ["all_gather"] * 2, ["all_gather", "all_reduce"]
+    assert on_ranks(3, work) == [(sent, header + header + uneven + even + uneven)] * 3
 
 
+@pytest.mark.slow
 def test_a_flag_on_any_rank_is_seen_by_all():
     assert on_ranks(3, lambda: any_rank([False, ranks.rank() == 1, True], label="a")) == [[False, True, True]] * 3
 
 
+@pytest.mark.slow
 def test_facts_are_compared_by_value_and_the_first_rank_that_differs_is_named():
     def work():
         require_same("equal", {"a": 1, "b": 2} if ranks.rank() else {"b": 2.0, "a": 1}, "")
@@ -59,20 +61,23 @@ def test_facts_are_compared_by_value_and_the_first_rank_that_differs_is_named():
     assert refusal_on_ranks(4, work) == "The ranks disagree about a: 1 on rank 0, 3 on rank 2. Mend it."
 
 
+@pytest.mark.slow
 def test_reduce_counts_only_the_ranks_that_reach_an_index():
     def work():
-        mine = [torch.tensor([1.0, 2.0, 3.0]), torch.tensor([]), torch.tensor(5.0)][ranks.rank()]
+        local = [torch.tensor([1.0, 2.0, 3.0]), torch.tensor([]), torch.tensor(5.0)][ranks.rank()]
         scalar = torch.tensor(ranks.rank()) if ranks.rank() else torch.tensor([])
-        return ranks.reduce(mine).tolist(), ranks.reduce(mine, "mean").tolist(), ranks.reduce(scalar).tolist()
+        return ranks.reduce(local).tolist(), ranks.reduce(local, "mean").tolist(), ranks.reduce(scalar).tolist()
 
     assert on_ranks(3, work) == [([6, 2, 3], [3, 2, 3], 3)] * 3
 
 
+@pytest.mark.slow
 def test_other_dimensions_that_differ_are_named_on_every_rank():
     message = refusal_on_ranks(2, lambda: ranks.gather(torch.ones(2, 5 + ranks.rank())))
     assert "[2, 5] on rank 0, [2, 6] on rank 1" in message
 
 
+@pytest.mark.slow
 def test_quantile_spans_the_ranks():
     def work():
         return ranks.quantile(torch.arange(10.0)[: 10 * ranks.rank()], 0.25), ranks.quantile(torch.zeros(0), 0.5)
@@ -80,18 +85,23 @@ def test_quantile_spans_the_ranks():
     assert on_ranks(2, work) == [(2.25, None)] * 2
 
 
+@pytest.mark.slow
 def test_buckets_write_back_to_every_tensor():
     def work():
         def tensors():
-            held = [torch.arange(6.0).view(2, 3).T, torch.arange(3.0), torch.arange(40.0).view(5, 8).T, torch.tensor(4)]
-            return [tensor * (ranks.rank() + 1) for tensor in held]
+            values = [
+                torch.arange(6.0).view(2, 3).T,
+                torch.arange(3.0),
+                torch.arange(40.0).view(5, 8).T,
+                torch.tensor(4),
+            ]
+            return [tensor * (ranks.rank() + 1) for tensor in values]
 
         summed, copied = tensors(), tensors()
-        sum_in_place(summed, label="sum", bucket_bytes=64)
-        copy_from_first(copied, label="copy", bucket_bytes=64)
-        return all(torch.equal(total, 3 * first) for total, first in zip(summed, copied, strict=True)), copied[
-            1
-        ].tolist()
+        all_reduce(summed, label="sum", bucket_bytes=64)
+        broadcast(copied, label="copy", bucket_bytes=64)
+        tripled = all(torch.equal(total, 3 * first) for total, first in zip(summed, copied, strict=True))
+        return tripled, copied[1].tolist()
 
     assert on_ranks(2, work) == [(True, [0, 1, 2])] * 2
 
@@ -102,6 +112,7 @@ def test_exact_quantile_agrees_with_numpy(values, q):
     assert got.item() == pytest.approx(np.quantile(values, q), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_exact_quantile_goes_past_sixteen_million_values():
     count = 2**24 + 5
     assert exact_quantile(torch.arange(count, dtype=torch.float64).flip(0), 0.8).item() == 0.8 * (count - 1)

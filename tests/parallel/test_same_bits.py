@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from abreast import ranks
-from abreast.loop.gradients import FixedPointSum
+from abreast.parallel.replicated import FixedPointSum
 from tests import runs, tiny
 from tests.processes import Job, on_ranks
 
@@ -79,20 +79,21 @@ CASES = {
 
 
 def bits(trainer, stop=None, **options):
-    trainer.add_callback(
-        runs.On(
-            step_end=lambda state, control: (
-                state.global_step == stop and vars(control).update(should_save=True, should_training_stop=True)
-            )
-        )
-    )
+    """Train, at most until step `stop`. Returns a hash of the weights, and the log."""
+
+    def save_and_stop(state, control):
+        if state.global_step == stop:
+            control.should_save = control.should_training_stop = True
+
+    trainer.add_callback(runs.On(step_end=save_and_stop))
     got = runs.outcome(trainer, **options)
     assert runs.digest(got.end) != runs.digest(got.start)
     return runs.digest(got.end), got.history
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_one_hash_on_one_two_and_three_processes_and_across_moves(case):
+@pytest.mark.slow
+def test_one_hash_on_one_two_and_three_processes_and_across_resumes(case):
     make = CASES[case]
     (expected,) = on_ranks(1, lambda: bits(make()))
     assert on_ranks(2, lambda: (bits(make()), bits(make(), stop=2))[0]) == [expected] * 2
@@ -100,7 +101,7 @@ def test_one_hash_on_one_two_and_three_processes_and_across_moves(case):
     assert on_ranks(1, lambda: bits(make(), resume_from_checkpoint=True)) == [expected]
 
 
-def killed_until_done(make, draw):
+def killed_until_done(make, rng):
     """Kill the job at random moments until it ends. Returns its result, the kills, and those inside a save."""
 
     def work():
@@ -113,20 +114,20 @@ def killed_until_done(make, draw):
     kills, in_saves, staging = 0, 0, Path("out/.unfinished-checkpoint")
     while True:
         Path("started-0").unlink(missing_ok=True)
-        stale = _changed(staging)
-        job = Job(draw.randint(1, 3), work)
+        stale = _mtime(staging)
+        job = Job(rng.randint(1, 3), work)
         while not Path("started-0").exists() and job.ranks[0].is_alive():
             time.sleep(0.002)
-        time.sleep(draw.uniform(0, 0.1 * (1 + kills)))
-        while kills % 2 and _changed(staging) in (None, stale) and job.ranks[0].is_alive():
+        time.sleep(rng.uniform(0, 0.1 * (1 + kills)))
+        while kills % 2 and _mtime(staging) in (None, stale) and job.ranks[0].is_alive():
             time.sleep(0.001)
         if not job.ranks[0].is_alive():
             return job.results()[0], kills, in_saves
         job.kill()
-        kills, in_saves = kills + 1, in_saves + (_changed(staging) not in (None, stale))
+        kills, in_saves = kills + 1, in_saves + (_mtime(staging) not in (None, stale))
 
 
-def _changed(path):
+def _mtime(path):
     try:
         return path.stat().st_mtime_ns
     except FileNotFoundError:
@@ -134,6 +135,7 @@ def _changed(path):
 
 
 @pytest.mark.parametrize("case", ["sft", "grpo-bf16"])
+@pytest.mark.slow
 def test_a_job_killed_at_random_moments_ends_with_the_same_bits(case):
     (expected,) = on_ranks(1, lambda: bits(CASES[case]()))
     got, kills, _ = killed_until_done(CASES[case], random.Random(case))
@@ -143,6 +145,7 @@ def test_a_job_killed_at_random_moments_ends_with_the_same_bits(case):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
 @pytest.mark.parametrize("receivers", [{0, 1}, {1}], ids=["all", "one"])
+@pytest.mark.slow
 def test_a_signal_saves_the_last_complete_step_and_drops_the_long_one(stop, receivers):
     def make(interrupt):
         def reward(completions, trainer_state, **_):
@@ -160,6 +163,7 @@ def test_a_signal_saves_the_last_complete_step_and_drops_the_long_one(stop, rece
     assert on_ranks(1, lambda: bits(make(False), resume_from_checkpoint=True) == bits(make(False))) == [True]
 
 
+@pytest.mark.slow
 def test_a_signal_in_the_optimizer_lets_the_step_finish_and_keeps_its_evaluation():
     def interrupted():
         trainer = sft()
@@ -173,6 +177,7 @@ def test_a_signal_in_the_optimizer_lets_the_step_finish_and_keeps_its_evaluation
     assert on_ranks(1, lambda: bits(sft(), resume_from_checkpoint=True) == bits(sft())) == [True]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once():
     def impatient(*_):
         for _ in range(2):
@@ -186,9 +191,9 @@ def test_a_second_ctrl_c_exits_at_once():
 
 
 @pytest.mark.parametrize(("values", "expected"), [([1e3, 1e-9, -1e3], 1e-9), ([1.0, 1e6, 1.0], float("nan"))])
-def test_a_fixed_point_sum_is_exact_or_no_number(values, expected):
+def test_a_fixed_point_sum_is_exact_or_nan(values, expected):
     weight = torch.nn.Parameter(torch.zeros(()))
-    total = FixedPointSum([weight], 64, 1.0, len(values))
+    total = FixedPointSum([weight], 1.0, 64, len(values))
     for value in values:
         weight.grad = torch.tensor(value)
         total.end_unit()
@@ -196,6 +201,7 @@ def test_a_fixed_point_sum_is_exact_or_no_number(values, expected):
     assert weight.grad.item() == pytest.approx(expected, abs=2**-44, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_signal_between_the_updates_of_a_ppo_step_loses_none_of_them():
     def interrupted():
         trainer, updates = ppo(), itertools.count(1)

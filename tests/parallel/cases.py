@@ -1,4 +1,4 @@
-"""Runs that every engine must give alike. Each loads its model from a folder, and is read back from one."""
+"""Runs that must give the same result on every engine. Their weights are read back from saved folders."""
 
 import functools
 import importlib.util
@@ -26,7 +26,7 @@ ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.05, "adam_epsilon": 1e-
 RARE = 300
 
 
-def build(folder):
+def save_models(folder):
     tiny.saved(tiny.model(tie_word_embeddings=True), folder / "llama")
     tiny.saved(tiny.model("mixtral"), folder / "mixtral")
     tiny.saved(tiny.model("gpt2"), folder / "gpt2")
@@ -38,7 +38,7 @@ def lora(**options):
     return {"peft_config": peft.LoraConfig(r=2, task_type="CAUSAL_LM", **options)}
 
 
-def sometimes_used():
+def model_with_rarely_used_weights():
     """Each block has a weight that only a micro-batch with the rare token reaches, and one that none does."""
     model, seen = tiny.model(), {}
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.update(rare=bool((ids[0] == RARE).any())))
@@ -48,7 +48,7 @@ def sometimes_used():
     return model
 
 
-def only_the_head():
+def scorer_with_frozen_body():
     model = tiny.scorer()
     model.model.requires_grad_(False)
     return model
@@ -58,7 +58,7 @@ def rare_rows():
     return [{"input_ids": [5 + n, 40, *[RARE] * (n % 7 == 3), *range(50, 53 + n)]} for n in range(16)]
 
 
-def lopsided(folder, **config):
+def grpo_with_uneven_lengths(folder, **config):
     """One prompt leaves room for a single token, and the other for over a hundred."""
     texts = ["the cat", " ".join(["cat"] * 200)]
     tokenizer = tiny.tokenizer()
@@ -69,21 +69,21 @@ def lopsided(folder, **config):
 
 
 def cases(folder):
-    llama, evaluated = f"{folder}/llama", {"eval_strategy": "steps", "eval_steps": 2}
+    llama, evaluation = f"{folder}/llama", {"eval_strategy": "steps", "eval_steps": 2}
     pairs = functools.partial(runs.preferring, model=llama)
     return {
         # 19 rows leave a last step of 3, and one row to evaluate leaves the other ranks none.
         "sft": functools.partial(
-            runs.sft, None, llama, {"eval_dataset": tiny.answers(1, 5)}, num_train_epochs=1, **evaluated, **ADAM
+            runs.sft, None, llama, {"eval_dataset": tiny.answers(1, 5)}, num_train_epochs=1, **evaluation, **ADAM
         ),
         "sft-lora": functools.partial(runs.sft, None, llama, lora(lora_dropout=0.2), max_steps=2),
         "sft-experts": functools.partial(runs.sft, None, f"{folder}/mixtral", max_steps=2),
-        "sft-unused": lambda **config: runs.sft(rare_rows(), sometimes_used(), max_steps=2, **config),
+        "sft-unused": lambda **config: runs.sft(rare_rows(), model_with_rarely_used_weights(), max_steps=2, **config),
         "grpo": functools.partial(
             runs.grpo, None, llama, beta=0.1, sync_ref_model=True, ref_model_sync_steps=1, top_entropy_quantile=0.5
         ),
-        "grpo-lopsided": functools.partial(lopsided, folder),
-        "grpo-level": functools.partial(
+        "grpo-uneven-lengths": functools.partial(grpo_with_uneven_lengths, folder),
+        "grpo-equal-rewards": functools.partial(
             runs.grpo, None, llama, {"reward_funcs": lambda completions, **_: [1.0] * len(completions)}, **ADAM
         ),
         "rloo-lora": functools.partial(runs.grpo, None, llama, lora(), kind="RLOO"),
@@ -91,14 +91,14 @@ def cases(folder):
         "dpo": functools.partial(pairs, "DPO", arguments={"ref_model": f"{folder}/other"}),
         "kto": functools.partial(pairs, "KTO", precompute_ref_log_probs=True),
         "reward": functools.partial(runs.preferring, "Reward", None, f"{folder}/scorer"),
-        "reward-head": lambda **config: runs.preferring("Reward", None, only_the_head(), **config),
+        "reward-head": lambda **config: runs.preferring("Reward", None, scorer_with_frozen_body(), **config),
     }
 
 
 NAMES = list(cases(""))
 
 
-def saved(trainer, folder):
+def saved_weights(trainer, folder):
     """The weights, saved from rank 0 alone as many scripts do it."""
     if trainer.is_world_process_zero():
         trainer.save_model(folder)
@@ -109,12 +109,14 @@ def saved(trainer, folder):
 
 
 def outcome(trainer, folder, **options):
-    start = saved(trainer, f"{folder}/start")
+    start = saved_weights(trainer, f"{folder}/start")
     trainer.train(**options)
-    return runs.Outcome(start, saved(trainer, f"{folder}/end"), runs.untimed(trainer.state.log_history))
+    return runs.Outcome(start, saved_weights(trainer, f"{folder}/end"), runs.untimed(trainer.state.log_history))
 
 
 def all_outcomes(folder, engine):
-    made = cases(folder).items()
-    out = {name: f"{folder}/{engine}/{name}" for name, _ in made}
-    return {name: outcome(make(output_dir=out[name], **SETTINGS[engine]), out[name]) for name, make in made}
+    outcomes = {}
+    for name, make_trainer in cases(folder).items():
+        output_dir = f"{folder}/{engine}/{name}"
+        outcomes[name] = outcome(make_trainer(output_dir=output_dir, **SETTINGS[engine]), output_dir)
+    return outcomes

@@ -1,6 +1,6 @@
-"""What sharding could turn into a hang, and settings that cannot be served."""
+"""Sharded models, and what could make one hang."""
 
-import json
+import itertools
 import os
 import platform
 import signal
@@ -12,12 +12,17 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 from abreast import InputError, SFTConfig
-from abreast.ranks import rank
-from abreast.trainers.sharding import deepspeed, fsdp
+from abreast.data.sample import Sample
+from abreast.model.policy import Policy
+from abreast.parallel import create_engine
+from abreast.parallel.optimizer import create_optimizer, create_scheduler
+from abreast.ranks import Sum, rank
 from tests import runs, tiny
-from tests.engines import cases
-from tests.engines.cases import ENGINES, SETTINGS, needs_deepspeed
+from tests.parallel import cases
+from tests.parallel.cases import ENGINES, SETTINGS, needs_deepspeed
 from tests.processes import Job, on_ranks, refusal_on_ranks
+
+pytestmark = pytest.mark.slow
 
 
 def test_under_fsdp_each_rank_keeps_half_and_the_reference_shares_an_adapters_base(tmp_path):
@@ -28,9 +33,9 @@ def test_under_fsdp_each_rank_keeps_half_and_the_reference_shares_an_adapters_ba
         trainer.train()
         weights = [weight for model in (trainer.model, trainer.ref_model) for weight in model.parameters()]
         assert all(isinstance(weight, DTensor) for weight in weights)
-        held = {weight.to_local().data_ptr(): weight.to_local().numel() for weight in weights}
+        shard_sizes = {weight.to_local().data_ptr(): weight.to_local().numel() for weight in weights}
         adapter = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-        return sum(held.values()) - adapter  # the policy's half of an adapter, and the reference's
+        return sum(shard_sizes.values()) - adapter  # the policy's half of an adapter, and the reference's
 
     assert on_ranks(2, work) == [tiny.model().num_parameters() / 2] * 2
 
@@ -60,7 +65,7 @@ def test_under_fsdp_one_rank_alone_can_save_at_any_time_but_not_run_the_model():
     def work():
         trainer = runs.sft(max_steps=3, fsdp=True, save_strategy="steps", save_steps=1)
         trainer.add_callback(
-            runs.On(step_end=lambda state, _: rank() or trainer.save_model(f"asked-{state.global_step}"))
+            runs.On(step_end=lambda state, _: rank() or trainer.save_model(f"requested-{state.global_step}"))
         )
         trainer.train()
         if not rank():
@@ -71,11 +76,11 @@ def test_under_fsdp_one_rank_alone_can_save_at_any_time_but_not_run_the_model():
 
     on_ranks(2, work)
     for step in (1, 2, 3):
-        asked, kept = (
+        requested, checkpoint = (
             transformers.AutoModelForCausalLM.from_pretrained(name)
-            for name in (f"asked-{step}", f"out/checkpoint-{step}")
+            for name in (f"requested-{step}", f"out/checkpoint-{step}")
         )
-        assert runs.digest(runs.weights(asked)) == runs.digest(runs.weights(kept))
+        assert runs.digest(runs.weights(requested)) == runs.digest(runs.weights(checkpoint))
 
 
 @pytest.mark.parametrize("engine", [ENGINES[0], ENGINES[2]])
@@ -83,7 +88,11 @@ def test_a_signal_inside_a_pass_stops_all_ranks_with_a_checkpoint(engine):
     def work():
         model = tiny.model()
         trainer = runs.sft(None, model, max_steps=9, **SETTINGS[engine])
-        stop = lambda *_: os.kill(os.getpid(), signal.SIGTERM) if rank() and trainer.state.global_step == 1 else None  # noqa: E731
+
+        def stop(*_):
+            if rank() and trainer.state.global_step == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
         model.model.layers[1].mlp.register_forward_pre_hook(stop)
         trainer.train()
 
@@ -104,7 +113,10 @@ def test_the_guard_sees_the_engines_own_collectives(engine, call):
             if rank():
                 raise RuntimeError("a kernel failed")
 
-        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: (output.register_hook(fail), None)[1])
+        def fail_in_backward(module, inputs, output):
+            output.register_hook(fail)
+
+        model.model.layers[1].mlp.register_forward_hook(fail_in_backward)
         trainer.train()
 
     job = Job(2, work)
@@ -115,7 +127,7 @@ def test_the_guard_sees_the_engines_own_collectives(engine, call):
 
 
 @needs_deepspeed
-def test_a_model_trains_on_after_deepspeed_under_another_trainer():
+def test_another_trainer_can_train_a_model_after_deepspeed():
     def work(first):
         model = tiny.model()
         runs.sft(None, model, max_steps=1, **first).train()
@@ -124,62 +136,43 @@ def test_a_model_trains_on_after_deepspeed_under_another_trainer():
     runs.assert_same(work({}), on_ranks(2, lambda: work(SETTINGS["zero2"]))[1])
 
 
-def zero(**more):
-    return {"deepspeed": {"zero_optimization": {"stage": 2}, **more}}
+@pytest.mark.parametrize("engine_name", ["plain", *ENGINES])
+def test_all_ranks_raise_the_error_of_one_ranks_loss_and_can_then_go_on(engine_name):
+    """Five micro-batches on two ranks: rank 1 has two, and then a dummy if the ranks run in lockstep."""
+    rows = [(Sample.of([5 + index, *range(20, 24 + index)], [0] + [1] * (4 + index)),) for index in range(5)]
 
+    def loss_that_fails(failing_rank=None, failing_call=None):
+        calls = itertools.count()
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"deepspeed": {"zero_optimization": {"stage": 3}}}, "stage=3 is refused. Use fsdp=True"),
-        ({"deepspeed": "missing.json"}, "cannot read missing.json"),
-        (zero(train_micro_batch_size_per_gpu=3), "=3 disagrees with per_device_train_batch_size"),
-        (zero(gradient_clipping=0.5), "disagrees with max_grad_norm"),
-        (zero(optimizer={"type": "Lamb"}), "optimizer.type='Lamb' disagrees"),
-        (zero(zero_optimization={"stage": 2, "offload_optimizer": {"device": "cpu"}}), "offload_optimizer.device"),
-        (zero(pipeline={"stages": 2}), "pipeline.stages=2 is refused"),
-        ({**zero(), "fsdp": True}, "exclude each other"),
-        ({"fsdp": True, "full_determinism": True}, "full_determinism is refused"),
-        ({"fsdp": "hybrid_shard"}, "fsdp='hybrid_shard' is refused"),
-        ({"fsdp": True, "fsdp_config": {"fsdp_cpu_offload": True}}, "cpu_offload=True is refused"),
-        ({"fsdp_config": {"reshard_after_forward": False}}, "without fsdp"),
-        ({"fp16": True, "bf16": True}, "exclude each other"),
-    ],
-)
-def test_settings_that_cannot_be_served_are_refused_by_name(options, named):
-    with pytest.raises(InputError, match=named):
-        SFTConfig(**options)
+        def loss(indices, outputs):
+            if (rank(), next(calls)) == (failing_rank, failing_call):
+                raise InputError(f"call {failing_call} on rank {failing_rank}")
+            return -outputs.log_probs.sum(), {"rows": Sum(len(indices))}
 
+        return loss
 
-@needs_deepspeed
-def test_a_usual_deepspeed_file_is_read(caplog):
-    config = {
-        "bf16": {"enabled": True},
-        "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000},
-        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.9, 0.999], "eps": "auto"}},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": "auto", "total_num_steps": "auto"}},
-        "zero_optimization": {
-            "stage": 2,
-            "reduce_bucket_size": 2e8,
-            "offload_optimizer": {"device": "none", "pin_memory": True},
-        },
-        "train_batch_size": "auto",
-        "gradient_clipping": 1,
-    }
-    Path("ds.json").write_text(json.dumps(config), encoding="utf-16")
-    args = SFTConfig(deepspeed="ds.json")
-    assert (args.bf16, deepspeed.partitioning(args)) == (True, {"stage": 2, "reduce_bucket_size": 200_000_000})
-    assert "deepspeed's fp16.loss_scale_window" in args.unneeded()
+    def work():
+        args = SFTConfig(**{**runs.CONFIG, "per_device_train_batch_size": 1}, **SETTINGS[engine_name])
+        engine = create_engine(args)
+        policy = engine.prepare(engine.probe(tiny.model(), lambda model, _: Policy(model)), None, None)
+        sgd = create_optimizer(policy.model, args, None)
+        optimizer = engine.wrap_optimizer(sgd, create_scheduler(sgd, args, 1))
+        engine.begin_training()
 
+        def gradient_norm():
+            assert engine.forward_backward(rows, loss_that_fails(), step=0) == {"rows": Sum(5)}
+            norm = optimizer.clip_grad_norm()
+            optimizer.zero_grad()
+            return norm
 
-@needs_deepspeed
-def test_an_accelerate_config_chooses_the_engine(monkeypatch):
-    with monkeypatch.context() as launcher:
-        for name, value in {"ACCELERATE_USE_FSDP": "true", "FSDP_RESHARD_AFTER_FORWARD": "false"}.items():
-            launcher.setenv(name, value)
-        args = SFTConfig()
-        assert (args.fsdp, fsdp.reshards(args)) == (True, False)
-    for name, value in {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": "1", "MIXED_PRECISION": "fp16"}.items():
-        monkeypatch.setenv(f"ACCELERATE_{name}", value)
-    args = SFTConfig()
-    assert (deepspeed.partitioning(args), args.compute_dtype) == ({"stage": 1}, torch.float16)
+        before = gradient_norm()
+        for failing_rank, failing_call in [(1, 0), (1, 1), (0, 2)]:
+            message = f"call {failing_call} on rank {failing_rank}"
+            with pytest.raises(InputError, match=message):
+                engine.forward("read", rows, loss_that_fails(failing_rank, failing_call), limit=args.limit())
+            with pytest.raises(InputError, match=message):
+                engine.forward_backward(rows, loss_that_fails(failing_rank, failing_call), step=0)
+        return before, gradient_norm()
+
+    for before, after in on_ranks(2, work):
+        assert after == before > 0

@@ -12,23 +12,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from abreast.model import weights
 from abreast.rollout.vllm import transports
 from tests import multimodal, runs, tiny
-from tests.engines import cases
+from tests.parallel import cases
 from tests.processes import on_ranks
 from tests.vllm_server import Server
+
+pytestmark = pytest.mark.slow
 
 BLOCKS, RANKS, INNER = 6, 3, 51
 MATRICES = 3 * BLOCKS  # of the inner width, which nothing else has
 
 
-class Census(TorchDispatchMode):
-    """The most whole matrices of the blocks, in any type, that have had memory at one time.
+class MatrixCounter(TorchDispatchMode):
+    """Counts the most full matrices of the blocks, in any dtype, that are allocated at one time.
 
     Shards do not count, and nor do the parts of a mapped file, which cannot be resized.
     """
 
     def __init__(self):
         super().__init__()
-        self.most, self._storages = 0, weakref.WeakSet()
+        self.peak, self._storages = 0, weakref.WeakSet()
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         if DTensor in types:
@@ -37,45 +39,46 @@ class Census(TorchDispatchMode):
         matrix = type(result) is torch.Tensor and result.shape in ((32, INNER), (INNER, 32))
         if matrix and result.is_floating_point() and not result.is_meta:
             self._storages.add(result.untyped_storage())
-            self.most = max(self.most, sum(one.nbytes() > 0 and one.resizable() for one in self._storages))
+            allocated = sum(storage.nbytes() > 0 and storage.resizable() for storage in self._storages)
+            self.peak = max(self.peak, allocated)
         return result
 
 
 @pytest.fixture
-def deep(tmp_path):
-    return tiny.saved(tiny.model(num_hidden_layers=BLOCKS, intermediate_size=INNER).bfloat16(), tmp_path / "deep")
+def deep_model(tmp_path):
+    return tiny.saved(tiny.model(num_hidden_layers=BLOCKS, intermediate_size=INNER).bfloat16(), tmp_path / "deep_model")
 
 
-def most_held(work, processes=RANKS):
+def peak_matrices(work, processes=RANKS):
     def counted():
-        with Census() as census:
+        with MatrixCounter() as counter:
             work()
-        return census.most
+        return counter.peak
 
     return max(on_ranks(processes, counted))
 
 
-def test_loading_training_in_bf16_saving_and_resuming(deep):
+def test_no_rank_holds_the_model_to_load_train_save_or_resume(deep_model):
     def work():
         weights._SHARD_BYTES = 100_000
         for steps in (1, 2):
             saving = {"save_strategy": "steps", "save_steps": 1, "activation_checkpointing": False}
             trainer = runs.sft(
-                None, deep, fsdp=True, bf16=True, max_steps=steps, global_batch_size=3, **saving, **cases.ADAM
+                None, deep_model, fsdp=True, bf16=True, max_steps=steps, global_batch_size=3, **saving, **cases.ADAM
             )
             trainer.save_model("untrained")
             trainer.train(resume_from_checkpoint=steps > 1)
             trainer.save_model("saved")
 
     # A rank reads a third of the blocks. Two more may be gathered, or one and its gradient.
-    assert 0 < most_held(work) <= MATRICES / RANKS + 6 < MATRICES
+    assert 0 < peak_matrices(work) <= MATRICES / RANKS + 6 < MATRICES
     load = transformers.AutoModelForCausalLM.from_pretrained
-    digests = [runs.digest(runs.weights(load(name))) for name in ("untrained", deep, "saved", "out/checkpoint-2")]
+    digests = [runs.digest(runs.weights(load(name))) for name in ("untrained", deep_model, "saved", "out/checkpoint-2")]
     assert digests[0] == digests[1] != digests[2] == digests[3]
     assert len(list(Path("saved").glob("model-*.safetensors"))) > 1
 
 
-def test_a_server_gets_the_weights_a_block_at_a_time(deep):
+def test_a_server_gets_the_weights_a_block_at_a_time(deep_model):
     with Server(tiny.model(num_hidden_layers=BLOCKS, intermediate_size=INNER, seed=9)) as server:
         served = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
         arguments = cases.lora(target_modules="all-linear")
@@ -83,13 +86,20 @@ def test_a_server_gets_the_weights_a_block_at_a_time(deep):
         def work():
             transports._FILE_BYTES = 20_000
             trainer = runs.grpo(
-                None, deep, arguments, fsdp=True, max_steps=2, max_completion_length=3, global_batch_size=4, **served
+                None,
+                deep_model,
+                arguments,
+                fsdp=True,
+                max_steps=2,
+                max_completion_length=3,
+                global_batch_size=4,
+                **served,
             )
             trainer.train()
             gaps = [entry.get("sampling/sampling_logp_difference/max", 0) for entry in trainer.state.log_history]
             assert 0 < max(gaps) < 1e-3
 
-        assert 0 < most_held(work) <= MATRICES / RANKS + 6
+        assert 0 < peak_matrices(work) <= MATRICES / RANKS + 6
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4"])

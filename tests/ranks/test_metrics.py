@@ -13,7 +13,7 @@ from tests.processes import on_ranks
 
 
 @given(st.lists(st.lists(st.floats(-100, 100), max_size=5), min_size=1, max_size=5))
-def test_merged_parts_give_the_statistic_of_the_whole(parts):
+def test_merged_parts_give_the_metric_of_the_whole(parts):
     kinds = {"mean": Mean, "min": Min, "max": Max, "std": Moments}
     tensors = [torch.tensor(part, dtype=torch.float64) for part in parts]
     got = report(combine({name: kind.of(tensor) for name, kind in kinds.items()} for tensor in tensors))
@@ -24,14 +24,15 @@ def test_merged_parts_give_the_statistic_of_the_whole(parts):
     assert got == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_ranks_may_hold_different_names_or_none():
     def work():
-        held = [
+        metrics = [
             {"mean": Mean(6, 3), "values": Values(torch.tensor([1, 2]))},
             {},
             {"mean": Mean(torch.tensor(10.0), 1), "values": Values(torch.tensor(3)), "rare": Sum(2)},
         ]
-        merged = ranks.merge(held[ranks.rank()])
+        merged = ranks.merge(metrics[ranks.rank()])
         return merged["mean"].value, merged["values"].value.tolist(), merged["rare"].value
 
     assert on_ranks(3, work) == [(4, [1, 2, 3], 2)] * 3
