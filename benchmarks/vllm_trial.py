@@ -23,14 +23,14 @@ import torch
 from peft import LoraConfig
 
 from abreast import GRPOConfig, GRPOTrainer
-from abreast.rollout.vllm.client import Client
+from abreast.rollout.vllm_client import VLLMClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ["the sea", "a cat", "winter", "bread", "trains", "the moon", "rain", "chess"]
 
 
 @contextmanager
-def served(program, dtype, log):
+def run_server(program, dtype, log):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -56,9 +56,9 @@ def served(program, dtype, log):
 
 
 @contextmanager
-def recording(file):
-    """Keep the first exchange of each kind, for the tests' stand-in to be held to."""
-    call, stream, kept = Client.call, Client.stream, {}
+def record_exchanges(file):
+    """Keep the first exchange of each kind, which the tests compare their fake server with."""
+    call, stream, exchanges = VLLMClient.call, VLLMClient.stream, {}
 
     def keep(path, request, reply, streamed):
         if path.startswith("/server_info"):  # the rest describes this machine
@@ -68,7 +68,7 @@ def recording(file):
             reply = {"vllm_config": {"model_config": model, **others}}
         if path == "/collective_rpc":
             request = {**request, "kwargs": {"weights_path": "FOLDER"}}
-        kept.setdefault((path, streamed), {"path": path, "stream": streamed, "request": request, "reply": reply})
+        exchanges.setdefault((path, streamed), {"path": path, "stream": streamed, "request": request, "reply": reply})
 
     def recorded_call(client, path, body=None):
         keep(path, body, reply := call(client, path, body), False)
@@ -78,9 +78,9 @@ def recording(file):
         keep(path, body, events := list(stream(client, path, body)), True)
         return events
 
-    with mock.patch.multiple(Client, call=recorded_call, stream=recorded_stream):
+    with mock.patch.multiple(VLLMClient, call=recorded_call, stream=recorded_stream):
         yield
-    file.write_text("[\n" + ",\n".join(map(json.dumps, kept.values())) + "\n]\n")
+    file.write_text("[\n" + ",\n".join(map(json.dumps, exchanges.values())) + "\n]\n")
 
 
 def capitals(completions):
@@ -89,7 +89,7 @@ def capitals(completions):
 
 
 class Staleness:
-    """A reward function with no opinion. It logs how far the last step's weights are from this step's."""
+    """A reward function that returns None, and logs how far the last step's weights are from this step's."""
 
     def __init__(self):
         self.trainer = self.previous = None
@@ -100,8 +100,8 @@ class Staleness:
         for prompt, ids in list(zip(prompts, completion_ids, strict=True))[::4] if self.previous else ():
             start = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
             now, before = (
-                one(torch.tensor([start + ids])).logits[0, len(start) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
-                for one in (model, self.previous)
+                scorer(torch.tensor([start + ids])).logits[0, len(start) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
+                for scorer in (model, self.previous)
             )
             gaps.append((now - before).abs())
         if gaps:
@@ -135,7 +135,7 @@ def train(url, folder, steps, lora):
     return [entry for entry in staleness.trainer.state.log_history if "reward" in entry]
 
 
-def show(name, entries):
+def print_table(name, entries):
     print(f"\n| {name}: step |", *(f"{entry['step']} |" for entry in entries))
     print("|---" * (len(entries) + 1) + "|")
     for label, metric, form in (
@@ -156,12 +156,12 @@ def main():
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(Path("vllm-server.log").open("w"))
-        url = stack.enter_context(served(options.vllm, options.dtype, log))
+        url = stack.enter_context(run_server(options.vllm, options.dtype, log))
         if options.record:
-            stack.enter_context(recording(options.record))
+            stack.enter_context(record_exchanges(options.record))
         runs = {name: train(url, folder, options.steps, name == "LoRA") for name in ("All weights", "LoRA")}
     for name, entries in runs.items():
-        show(name, entries)
+        print_table(name, entries)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A stand-in for `vllm serve`, on loopback. `test_vllm.py` holds it to replies that were recorded from a real one."""
+"""A fake `vllm serve`, on loopback. `test_vllm.py` holds it to replies that were recorded from a real one."""
 
 import json
 import socket
@@ -14,7 +14,7 @@ from tests import tiny
 CONTEXT = 128
 
 
-class Refusal(Exception):
+class HTTPError(Exception):
     def __init__(self, status, message):
         self.status = status
         self.body = {"error": {"message": message, "type": "Error", "param": None, "code": status}}
@@ -66,11 +66,11 @@ class Server(ThreadingHTTPServer):
                 assert not self.paused
                 with self._lock, torch.no_grad():
                     return list(self._complete(body)) if body.get("stream") else self._score(body["prompt"])
-        raise Refusal(404, "Not Found")
+        raise HTTPError(404, "Not Found")
 
     def _reload(self, folder):
         if not (files := sorted(folder.glob("*.safetensors"))):
-            raise Refusal(500, "Call to collective_rpc method failed")
+            raise HTTPError(500, "Call to collective_rpc method failed")
         for file in files if self.loads else ():
             assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
         return {"results": [None]}
@@ -85,7 +85,7 @@ class Server(ThreadingHTTPServer):
 
     def _complete(self, body):
         if len(body["prompt"]) + body["max_tokens"] > CONTEXT:
-            raise Refusal(400, "max_tokens cannot be greater than max_model_len")
+            raise HTTPError(400, "max_tokens cannot be greater than max_model_len")
         noise, tokens, log_probs, reason = torch.Generator().manual_seed(body["seed"]), [], [], None
         while not reason:
             raw = self._log_probs(body["prompt"] + tokens)[-1]
@@ -104,8 +104,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self, body=None):
         try:
             status, answer = 200, self.server.answer(self.path, body)
-        except Refusal as refusal:
-            status, answer = refusal.status, refusal.body
+        except HTTPError as error:
+            status, answer = error.status, error.body
         except ConnectionError:
             return self.connection.shutdown(socket.SHUT_RDWR)
         if isinstance(answer, list):

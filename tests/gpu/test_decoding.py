@@ -1,4 +1,4 @@
-"""Decoding with CUDA graphs. Their shapes, their trial, and the weights that they read."""
+"""Decoding with CUDA graphs: their shapes, their check at first use, and the weights that they read."""
 
 import dataclasses
 import warnings
@@ -7,43 +7,45 @@ import pytest
 import torch
 
 from abreast.model import probe, products
-from abreast.rollout import decoder, graphs
+from abreast.rollout import graphs, scheduler
 from tests import tiny
 from tests.gpu.watching import cuda, warnings_from_now
-from tests.rollout.test_sampler import SAMPLING, complete, one_at_a_time
+from tests.rollout.test_sampler import PARAMS, complete, complete_without_cache
 
-LONG = dataclasses.replace(SAMPLING, max_new_tokens=150, stop_tokens=frozenset(range(3)))
+LONG = dataclasses.replace(PARAMS, max_new_tokens=150, stop_tokens=frozenset(range(3)))
 SHORT = dataclasses.replace(LONG, max_new_tokens=6)
 
 
-def tokens(drafts):
-    return [draft.tokens for draft in drafts]
+def tokens(sequences):
+    return [sequence.tokens for sequence in sequences]
 
 
 def decode(device, prepare=lambda _: None):
     """The tokens, twice over, and the warnings."""
-    said, model = warnings_from_now(), tiny.model().to(device.name)
+    logged, model = warnings_from_now(), tiny.model().to(device.name)
     policy = probe.serve(model)
     prepare(model)
-    return [tokens(complete(policy, SHORT, most_rows=7)) for _ in range(2)], said
+    return [tokens(complete(policy, SHORT, max_num_seqs=7)) for _ in range(2)], logged
 
 
 def on_cpu():
-    return [tokens(complete(probe.serve(tiny.model()), SHORT, most_rows=7))] * 2
+    return [tokens(complete(probe.serve(tiny.model()), SHORT, max_num_seqs=7))] * 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
-def test_graphs_at_coarse_shapes_change_no_token_and_serve_most_steps(kind, gpu):
+@pytest.mark.slow
+def test_graphs_at_padded_shapes_change_no_token_and_serve_most_steps(kind, gpu):
     def work(device):
-        said, policy = warnings_from_now(), probe.serve(tiny.model(kind).to(device.name))
-        return tokens(complete(policy, LONG, most_rows=7)), said, device.replays
+        logged, policy = warnings_from_now(), probe.serve(tiny.model(kind).to(device.name))
+        return tokens(complete(policy, LONG, max_num_seqs=7)), logged, device.replays
 
-    got, said, replays = gpu(work)
-    assert (got, said) == (tokens(complete(probe.serve(tiny.model(kind)), LONG, most_rows=7)), [])
+    got, logged, replays = gpu(work)
+    assert (got, logged) == (tokens(complete(probe.serve(tiny.model(kind)), LONG, max_num_seqs=7)), [])
     assert replays > 0.8 * sum(map(len, got)) / 7
 
 
-def test_a_graph_that_is_wrong_is_found_out_before_it_picks_a_token(gpu):
+@pytest.mark.slow
+def test_a_wrong_graph_is_detected_before_it_picks_a_token(gpu):
     def work(device):
         torch.cuda.CUDAGraph.replay = lambda graph: None
         return decode(device)
@@ -62,6 +64,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.slow
 def test_a_model_that_waits_for_the_device_is_never_captured(wait, gpu):
     def prepare(model):
         torch.cuda.graph = None
@@ -78,13 +81,15 @@ def while_capturing(act):
     )
 
 
-def test_work_that_a_graph_cannot_hold_is_launched_plainly(gpu):
+@pytest.mark.slow
+def test_work_that_a_graph_cannot_hold_runs_eagerly(gpu):
     got, (warning,) = gpu(lambda device: decode(device, prepare=while_capturing(torch.Tensor.cpu)))
     assert got == on_cpu()
     assert "when stream is capturing" in warning
 
 
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError, torch.AcceleratorError])
+@pytest.mark.slow
 def test_a_fault_in_a_capture_is_raised(fault, gpu):
     def fail(_):
         raise fault("The device has had enough.")
@@ -93,35 +98,38 @@ def test_a_fault_in_a_capture_is_raised(fault, gpu):
         gpu(lambda device: decode(device, prepare=while_capturing(fail)))
 
 
+@pytest.mark.slow
 def test_recording_leaves_the_warning_filters_alone(gpu):
     def work(device):
         before, same = (list(warnings.filters), warnings._showwarnmsg_impl), set()
         torch.cuda.set_sync_debug_mode = None
 
-        def look(*_):
+        def record_filters(*_):
             same.add((warnings.filters, warnings._showwarnmsg_impl) == before)
 
-        return decode(device, prepare=lambda model: model.model.norm.register_forward_hook(look))[1], same
+        return decode(device, prepare=lambda model: model.model.norm.register_forward_hook(record_filters))[1], same
 
     assert gpu(work) == ([], {True})
 
 
 def test_rows_wait_while_the_cache_would_outgrow_free_memory(monkeypatch):
     policy, batches = probe.serve(tiny.model()), []
-    expected = complete(policy, most_rows=100)
+    expected = complete(policy, max_num_seqs=100)
     per_token = 2 * 2 * 16 * 4  # layers, keys and values, their width, bytes
-    monkeypatch.setattr(decoder, "_free_bytes", lambda _: 130 * per_token / decoder._SHARE_OF_FREE_MEMORY)
-    step = decoder.Decoder.step
-    monkeypatch.setattr(decoder.Decoder, "step", lambda self: batches.append(len(self.rows)) or step(self))
-    assert tokens(complete(policy, most_rows=100)) == tokens(expected)
-    assert 4 < max(batches) <= 130 // SAMPLING.max_new_tokens < len(expected)
+    monkeypatch.setattr(scheduler, "_free_bytes", lambda _: 130 * per_token / scheduler._CACHE_MEMORY_FRACTION)
+    decode_step = scheduler.Scheduler.decode
+    monkeypatch.setattr(
+        scheduler.Scheduler, "decode", lambda self: batches.append(len(self.running)) or decode_step(self)
+    )
+    assert tokens(complete(policy, max_num_seqs=100)) == tokens(expected)
+    assert 4 < max(batches) <= 130 // PARAMS.max_new_tokens < len(expected)
 
 
 @pytest.mark.parametrize("device", [cuda])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
-def test_real_graphs_pass_their_trial_and_change_no_token(kind, device):
+def test_real_graphs_pass_their_check_and_change_no_token(kind, device):
     model = tiny.model(kind).to(device)
-    assert tokens(complete(probe.serve(model), LONG)) == tokens(one_at_a_time(model, LONG))
+    assert tokens(complete(probe.serve(model), LONG)) == tokens(complete_without_cache(model, LONG))
     assert graphs._trials[model].passed
 
 
@@ -129,27 +137,29 @@ def test_real_graphs_pass_their_trial_and_change_no_token(kind, device):
 def test_a_model_that_waits_for_the_device_decodes_without_graphs(device, caplog):
     model = tiny.model().to(device)
     model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
-    assert tokens(complete(probe.serve(model), LONG)) == tokens(one_at_a_time(model, LONG))
+    assert tokens(complete(probe.serve(model), LONG)) == tokens(complete_without_cache(model, LONG))
     assert "waits for the device" in caplog.text
     assert torch.rand(1, device=device) < 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi"])
+@pytest.mark.slow
 def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
     policy, casts = probe.serve(tiny.model(kind), torch.bfloat16), []
-    for most in (2, 9):
+    for length in (2, 9):
         with torch.profiler.profile(record_shapes=True) as profile:
-            complete(policy, dataclasses.replace(SAMPLING, max_new_tokens=most))
+            complete(policy, dataclasses.replace(PARAMS, max_new_tokens=length))
         matrices = [list(weight.shape) for weight in policy.model.parameters() if weight.ndim == 2]
         casts.append(sum(e.name == "aten::_to_copy" and e.input_shapes[0] in matrices for e in profile.events()))
     assert 0 < casts[0] == casts[1] <= len(matrices)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "phi"])
+@pytest.mark.slow
 def test_packed_weights_change_no_token(kind, monkeypatch):
     monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
     model = tiny.model(kind)
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.2)
-    assert tokens(complete(probe.serve(model))) == tokens(one_at_a_time(model))
+    assert tokens(complete(probe.serve(model))) == tokens(complete_without_cache(model))

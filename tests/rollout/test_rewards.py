@@ -8,22 +8,25 @@ import pytest
 import torch
 
 from abreast import InputError
-from abreast.rollout.completion import from_rollout_func
 from abreast.rollout.reward_model import RewardModel
-from abreast.rollout.rewards import Judges
+from abreast.rollout.rewards import RewardBatch, RewardManager
+from abreast.rollout.sources import parse_rollouts
 from tests import tiny
 
 
-def judge(*functions):
+def score(*functions):
     columns = {"prompts": ["p", "q"], "completions": ["a", "bb"], "completion_ids": [[1], [2, 2]], "answer": [3, 4]}
-    return Judges(list(functions), lambda _: contextlib.nullcontext()).judge(columns, [17, 40], "state")
+    manager = RewardManager(list(functions), lambda _: contextlib.nullcontext())
+    with RewardBatch(manager, [17, 40], "state", overlap=False) as batch:
+        batch.submit(0, columns)
+        return batch.result()
 
 
 @pytest.mark.parametrize(
     "result", [[1, 0], (True, False), np.array([1.0, 0]), torch.tensor([1, 0]), [torch.tensor(1.0), np.float32(0)]]
 )
 def test_numbers_of_any_kind_are_rewards(result):
-    assert judge(lambda **_: result).rewards.tolist() == [[1], [0]]
+    assert score(lambda **_: result).rewards.tolist() == [[1], [0]]
 
 
 @pytest.mark.parametrize(
@@ -40,45 +43,45 @@ def test_numbers_of_any_kind_are_rewards(result):
         ({"a": 1, "b": 2}, "returned a dict"),
     ],
 )
-def test_anything_else_names_the_function_and_the_row(result, message):
+def test_an_invalid_reward_names_the_function_and_the_row(result, message):
     def grader(**_):
         return result
 
     with pytest.raises(InputError, match=f"grader {message}"):
-        judge(grader)
+        score(grader)
 
 
 def test_async_functions_run_at_the_same_time():
     first_in, second_in = asyncio.Event(), asyncio.Event()
 
-    async def meet(mine, other, value, **_):
-        mine.set()
+    async def meet(started, other, value, **_):
+        started.set()
         await asyncio.wait_for(other.wait(), 20)
         return [value, None]
 
-    verdict = judge(
+    result = score(
         functools.partial(meet, first_in, second_in, 1),
         lambda answer: answer,
         functools.partial(meet, second_in, first_in, 2),
     )
-    np.testing.assert_equal(verdict.rewards, [[1, 3, 2], [np.nan, 4, np.nan]])
+    np.testing.assert_equal(result.rewards, [[1, 3, 2], [np.nan, 4, np.nan]])
 
 
-def test_functions_with_one_name_are_told_apart():
-    assert Judges([lambda: 0, len, lambda: 1], None).names == ["<lambda>", "len", "<lambda>_2"]
+def test_functions_with_the_same_name_are_numbered():
+    assert RewardManager([lambda: 0, len, lambda: 1], None).names == ["<lambda>", "len", "<lambda>_2"]
 
 
-def test_a_function_cannot_spoil_the_next_ones_arguments():
-    def vandal(completion_ids, **_):
+def test_editing_an_argument_does_not_affect_the_next_function():
+    def editor(completion_ids, **_):
         completion_ids[1].clear()
         return [0, 0]
 
-    assert judge(vandal, lambda completion_ids: map(len, completion_ids)).rewards[:, 1].tolist() == [1, 2]
+    assert score(editor, lambda completion_ids: map(len, completion_ids)).rewards[:, 1].tolist() == [1, 2]
 
 
-def test_a_missing_column_lists_those_that_there_are():
+def test_a_missing_column_lists_the_available_ones():
     with pytest.raises(InputError, match=r"'solution'.*prompts, completions, completion_ids, answer"):
-        judge(lambda solution, **_: solution)
+        score(lambda solution, **_: solution)
 
 
 @pytest.mark.parametrize("conversational", [False, True])
@@ -87,8 +90,8 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(conversational):
     prompts, completions = (
         [row[side] if conversational else row[side][0]["content"] for row in rows] for side in rows[0]
     )
-    wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-    texts = tokenizer.apply_chat_template(wholes, tokenize=False) if conversational else wholes
+    joined = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    texts = tokenizer.apply_chat_template(joined, tokenize=False) if conversational else joined
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
     assert RewardModel(model, tokenizer, 3, {})(prompts, completions) == pytest.approx(expected, abs=1e-5)
 
@@ -106,4 +109,4 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(conversational):
 def test_bad_rollouts_name_the_field_and_the_row(change, message):
     output = {"prompt_ids": [[5], [6]], "completion_ids": [[7], [8, 0]], "logprobs": None, **change}
     with pytest.raises(InputError, match=message):
-        from_rollout_func(output, [4, 9], {0}, 100)
+        parse_rollouts(output, [4, 9], {0}, 100)

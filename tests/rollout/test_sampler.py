@@ -6,78 +6,88 @@ import torch
 import transformers
 
 from abreast.model import probe
-from abreast.rollout import sampler
-from abreast.rollout.sampling import Request, SamplingParams, Sequence, extend
+from abreast.rollout.generator import LocalGenerator, generate
+from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
 from tests import tiny
 from tests.model.test_policy import DEVICES
 
-# So many tokens stop a row that rows end at all lengths.
-SAMPLING = SamplingParams(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
+# With this many stop tokens, sequences end at all lengths.
+PARAMS = SamplingParams(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
+KINDS = [
+    pytest.param(kind, marks=() if kind in ("llama", "gemma2", "bloom") else pytest.mark.slow)
+    for kind in (*tiny.FLAT, *tiny.PADDED)
+]
 
 
 def requests():
-    draw = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     shapes = [(11, 3), (1, 2), (23, 4), (4, 1), (9, 3)]
     return [
-        Request(draw.integers(5, tiny.VOCABULARY, length).astype(np.int32), [100 * length + n for n in range(count)])
+        Request(rng.integers(5, tiny.VOCABULARY, length).astype(np.int32), [100 * length + n for n in range(count)])
         for length, count in shapes
     ]
 
 
-def complete(policy, sampling=SAMPLING, most_rows=6, asked=None):
-    groups = sampler.complete(policy, asked or requests(), sampling, most_rows, lambda: None)
-    return [draft for group in groups for draft in group]
+def complete(policy, params=PARAMS, max_num_seqs=6, batch=None):
+    groups = generate(LocalGenerator(params, max_num_seqs, lambda: None), policy, batch or requests())
+    return [sequence for group in groups for sequence in group]
 
 
-def one_at_a_time(model, sampling=SAMPLING):
+def complete_without_cache(model, params=PARAMS):
     """No cache, no batch: a whole forward pass for each token."""
-    drafts = [Sequence(request.prompt, key) for request in requests() for key in request.keys]
-    for draft in drafts:
-        while not draft.finished(sampling):
+    sequences = [Sequence(request.prompt, key) for request in requests() for key in request.keys]
+    for sequence in sequences:
+        while not sequence.is_finished(params):
             with torch.no_grad():
-                extend([draft], tiny.log_probs(model, [*draft.prompt, *draft.tokens])[-1:], sampling)
-    return drafts
+                sample_tokens([sequence], tiny.log_probs(model, [*sequence.prompt, *sequence.tokens])[-1:], params)
+    return sequences
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", [*tiny.FLAT, *tiny.PADDED])
-def test_completions_are_those_of_the_plain_model_whatever_was_saved_with_it(kind, device):
+@pytest.mark.parametrize("kind", KINDS)
+def test_completions_match_the_plain_model_and_ignore_its_generation_config(kind, device):
     model = tiny.model(kind).to(device)
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=3.0, min_new_tokens=9)
-    got, expected = complete(probe.serve(model)), one_at_a_time(model)
-    assert len({len(draft.tokens) for draft in expected}) > 2
-    assert [draft.tokens for draft in got] == [draft.tokens for draft in expected]
-    assert [draft.entropy for draft in got] == [pytest.approx(draft.entropy, abs=1e-4) for draft in expected]
+    got, expected = complete(probe.serve(model)), complete_without_cache(model)
+    assert len({len(sequence.tokens) for sequence in expected}) > 2
+    assert [sequence.tokens for sequence in got] == [sequence.tokens for sequence in expected]
+    assert [sequence.entropy for sequence in got] == [
+        pytest.approx(sequence.entropy, abs=1e-4) for sequence in expected
+    ]
 
 
-@pytest.mark.parametrize("most_rows", [1, 3, 100])
-def test_a_completion_does_not_depend_on_its_neighbours(most_rows):
-    policy, long = probe.serve(tiny.model()), dataclasses.replace(SAMPLING, max_new_tokens=90, stop_tokens={1, 2, 3})
-    assert [d.tokens for d in complete(policy, long, most_rows)] == [d.tokens for d in complete(policy, long)]
+@pytest.mark.parametrize("max_num_seqs", [1, 3, 100])
+@pytest.mark.slow
+def test_a_completion_does_not_depend_on_its_batch(max_num_seqs):
+    policy, long = probe.serve(tiny.model()), dataclasses.replace(PARAMS, max_new_tokens=90, stop_tokens={1, 2, 3})
+    assert [s.tokens for s in complete(policy, long, max_num_seqs)] == [s.tokens for s in complete(policy, long)]
 
 
 def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
     policy, calls = probe.serve(tiny.model()), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: calls.append(ids[0].numel()))
-    drafts = complete(policy)
-    assert sum(calls) == sum(len(r.prompt) - 1 for r in requests()) + sum(len(draft.tokens) for draft in drafts)
+    sequences = complete(policy)
+    assert sum(calls) == sum(len(r.prompt) - 1 for r in requests()) + sum(
+        len(sequence.tokens) for sequence in sequences
+    )
 
     calls.clear()
     short = [Request(np.array([7], np.int32), [key]) for key in range(20)]
-    complete(policy, most_rows=4, asked=short)
+    complete(policy, max_num_seqs=4, batch=short)
     assert calls == sorted(calls, reverse=True)
     assert calls[0] == 4
 
 
-def test_a_completion_ends_with_the_models_positions():
-    sampling = SamplingParams(max_new_tokens=500, stop_tokens=frozenset(), context=128)
-    assert {len(d.prompt) + len(d.tokens) for d in complete(probe.serve(tiny.model("gpt2")), sampling)} == {128}
+@pytest.mark.slow
+def test_a_completion_ends_at_max_model_len():
+    params = SamplingParams(max_new_tokens=500, stop_tokens=frozenset(), max_model_len=128)
+    assert {len(s.prompt) + len(s.tokens) for s in complete(probe.serve(tiny.model("gpt2")), params)} == {128}
 
 
 def frequencies(logits, count=20_000, history=(), **options):
-    drafts = [Sequence(np.array([0]), key, list(history)) for key in range(count)]
-    extend(drafts, logits.expand(count, -1), SamplingParams(99, frozenset({3}), **options))
-    return torch.bincount(torch.tensor([draft.tokens[-1] for draft in drafts]), minlength=len(logits)) / count
+    sequences = [Sequence(np.array([0]), key, list(history)) for key in range(count)]
+    sample_tokens(sequences, logits.expand(count, -1), SamplingParams(99, frozenset({3}), **options))
+    return torch.bincount(torch.tensor([sequence.tokens[-1] for sequence in sequences]), minlength=len(logits)) / count
 
 
 LOGITS = torch.tensor([1.0, 0.3, -1.0, 2.0, 0.0, -3.0, 1.5, 0.7, -0.2, 0.9, -0.5])
@@ -103,9 +113,11 @@ def test_tokens_are_drawn_with_the_right_probabilities(options, processor):
 
 
 def test_positions_have_independent_noise():
-    drafts = [Sequence(np.array([0]), key) for key in range(4000)]
+    sequences = [Sequence(np.array([0]), key) for key in range(4000)]
     for _ in range(2):
-        extend(drafts, torch.zeros(4000, 4), SamplingParams(9, frozenset()))
-    pairs = torch.bincount(torch.tensor([4 * draft.tokens[0] + draft.tokens[1] for draft in drafts]), minlength=16)
+        sample_tokens(sequences, torch.zeros(4000, 4), SamplingParams(9, frozenset()))
+    pairs = torch.bincount(
+        torch.tensor([4 * sequence.tokens[0] + sequence.tokens[1] for sequence in sequences]), minlength=16
+    )
     assert pairs.min() > 190
     assert pairs.max() < 310

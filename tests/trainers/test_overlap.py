@@ -9,18 +9,18 @@ import pytest
 import torch
 
 from abreast import InputError
-from abreast.rollout import sampler
+from abreast.rollout import scheduler
 from tests import runs
 
 
-def noting(completions, log_metric, log_extra, **_):
+def logging_reward(completions, log_metric, log_extra, **_):
     log_metric("length", sum(map(len, completions)) / len(completions))
     log_extra("copy", completions)
     return runs.varied_reward(completions)
 
 
 def test_an_async_function_starts_before_generation_ends_and_a_plain_one_after(monkeypatch):
-    calls, prompts, started, extend = [], set(), threading.Event(), sampler.extend
+    calls, prompts, started, sample_tokens = [], set(), threading.Event(), scheduler.sample_tokens
 
     async def remote(number):
         calls.append(("remote", len(number), len(set(number))))
@@ -31,24 +31,25 @@ def test_an_async_function_starts_before_generation_ends_and_a_plain_one_after(m
         calls.append(("plain", len(number), threading.current_thread() is threading.main_thread()))
         return number
 
-    def hold_the_second_group(drafts, *arguments):
-        prompts.update(draft.prompt.tobytes() for draft in drafts)
+    def hold_the_second_group(sequences, *arguments):
+        prompts.update(sequence.prompt.tobytes() for sequence in sequences)
         assert len(prompts) == 1 or started.wait(20)
-        extend(drafts, *arguments)
+        sample_tokens(sequences, *arguments)
 
-    monkeypatch.setattr(sampler, "extend", hold_the_second_group)
+    monkeypatch.setattr(scheduler, "sample_tokens", hold_the_second_group)
     runs.grpo(arguments={"reward_funcs": [plain, remote]}, max_steps=1, max_rows_in_flight=4).train()
     assert sorted(calls) == [("plain", 8, True), ("remote", 4, 1), ("remote", 4, 1)]
 
 
+@pytest.mark.slow
 def test_the_run_and_its_logs_are_those_of_a_plain_function():
-    async def later(**arguments):
+    async def async_reward(**arguments):
         await asyncio.sleep(0.01 * (arguments["number"][0] % 2))
-        return noting(**arguments)
+        return logging_reward(**arguments)
 
-    later.__name__ = "noting"
-    expected = runs.outcome(runs.grpo(arguments={"reward_funcs": noting}))
-    runs.assert_same(expected, runs.outcome(runs.grpo(arguments={"reward_funcs": later}, log_completions=True)))
+    async_reward.__name__ = "logging_reward"
+    expected = runs.outcome(runs.grpo(arguments={"reward_funcs": logging_reward}))
+    runs.assert_same(expected, runs.outcome(runs.grpo(arguments={"reward_funcs": async_reward}, log_completions=True)))
     rows = [json.loads(line) for line in Path("out/completions/completions_00001.jsonl").read_text().splitlines()]
     assert [row["extra"]["copy"] for row in rows] == [row["completion"] for row in rows]
 
@@ -70,17 +71,18 @@ def test_an_error_does_not_wait_for_other_functions_and_cancels_them():
     assert cancelled.wait(20)
 
 
+@pytest.mark.slow
 def test_an_async_function_may_run_the_model_that_trains():
-    def outcome(awaited):
+    def outcome(is_async):
         def plain(completion_ids):
             with torch.no_grad():
                 return [trainer.model(torch.tensor([ids])).logits[0, -1, 7].item() for ids in completion_ids]
 
-        async def later(completion_ids):
+        async def async_reward(completion_ids):
             return plain(completion_ids)
 
-        later.__name__ = "plain"
-        trainer = runs.grpo(None, None, {"reward_funcs": later if awaited else plain}, max_rows_in_flight=4)
+        async_reward.__name__ = "plain"
+        trainer = runs.grpo(None, None, {"reward_funcs": async_reward if is_async else plain}, max_rows_in_flight=4)
         return runs.outcome(trainer)
 
     runs.assert_same(outcome(False), outcome(True))

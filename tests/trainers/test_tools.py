@@ -16,36 +16,37 @@ from tests.processes import Job, on_ranks
 ADD = call("add", a=1, b=2)
 
 
-def seen_by_rewards(calls, data=None, kind="llama", arguments=None, **config):
+def train_and_record(calls, data=None, kind="llama", arguments=None, **config):
     """A step's outcome, and the arguments that a reward function got in it."""
     seen = {}
 
-    def record(**given):
-        seen.update(given)
-        return agents.size(**given)
+    def record(**kwargs):
+        seen.update(kwargs)
+        return agents.size(**kwargs)
 
     arguments = {"tools": [add], "reward_funcs": record, **(arguments or {})}
     return runs.outcome(agents.grpo(calls, data, kind, arguments, **{"max_steps": 1, **config})), seen
 
 
-def results(seen):
+def tool_results(seen):
     return [message for messages in seen["completions"] for message in messages if message["role"] == "tool"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom"])
-def test_each_token_is_drawn_from_all_before_it_and_only_the_models_are_trained(kind):
-    got, seen = seen_by_rewards([ADD], kind=kind, max_grad_norm=0, scale_rewards="none")
+@pytest.mark.slow
+def test_sampling_sees_tool_results_and_only_generated_tokens_are_trained(kind):
+    got, seen = train_and_record([ADD], kind=kind, max_grad_norm=0, scale_rewards="none")
     tokenizer, model = tiny.tokenizer(chat_template=agents.TEMPLATE), agents.model(kind)
     rewards = torch.tensor(agents.size(**seen)).view(2, 4)
     advantages, terms, entropies = (rewards - rewards.mean(1, keepdim=True)).flatten(), [], []
     for prompt, ids, advantage in zip(seen["prompts"], seen["completion_ids"], advantages, strict=True):
         start = tokenizer.apply_chat_template(prompt, tools=[add], add_generation_prompt=True)["input_ids"]
-        rows, speaking = tiny.log_probs(model, start + ids)[len(start) - 1 : -1], True
+        rows, generating = tiny.log_probs(model, start + ids)[len(start) - 1 : -1], True
         for row, token in zip(rows, ids, strict=True):
-            if speaking := speaking and token != tiny.USER:
+            if generating := generating and token != tiny.USER:
                 terms.append(-advantage * row[token])
                 entropies.append(-(row.exp() * row).sum().item())
-            speaking |= token == tiny.ASSISTANT
+            generating |= token == tiny.ASSISTANT
     torch.stack(terms).mean().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
 
@@ -53,8 +54,8 @@ def test_each_token_is_drawn_from_all_before_it_and_only_the_models_are_trained(
     assert max(sum(m["role"] == "assistant" for m in messages) for messages in seen["completions"]) > 2
     assert got.history[0]["completions/mean_length"] == len(terms) / 8
     # With no advantage, the entropy that is logged is the sampler's.
-    level = runs.outcome(agents.grpo([ADD], None, kind, {"tools": [add], "reward_funcs": lambda **_: [0] * 8}))
-    assert level.history[0]["entropy"] == pytest.approx(sum(entropies) / len(entropies), rel=1e-5)
+    unrewarded = runs.outcome(agents.grpo([ADD], None, kind, {"tools": [add], "reward_funcs": lambda **_: [0] * 8}))
+    assert unrewarded.history[0]["entropy"] == pytest.approx(sum(entropies) / len(entropies), rel=1e-5)
 
 
 def test_no_token_is_computed_twice_between_turns():
@@ -78,15 +79,15 @@ def test_no_token_is_computed_twice_between_turns():
 
 def test_errors_go_back_to_the_model_and_are_counted():
     calls = [ADD, call("add", a=1, b="2"), call("nothing")]
-    got, seen = seen_by_rewards(calls, max_completion_length=3000, max_tool_calling_iterations=1)
-    assert {(message["name"], message["content"]) for message in results(seen)} == {
+    got, seen = train_and_record(calls, max_completion_length=3000, max_tool_calling_iterations=1)
+    assert {(message["name"], message["content"]) for message in tool_results(seen)} == {
         ("add", "3"),
         ("add", """{'error': "unsupported operand type(s) for +: 'int' and 'str'"}"""),
         ("nothing", "{'error': 'Tool nothing not found.'}"),
     }
-    failures = sum("error" in message["content"] for message in results(seen))
-    assert got.history[0]["tools/call_frequency"] == len(results(seen)) / 8
-    assert got.history[0]["tools/failure_frequency"] == failures / len(results(seen))
+    failures = sum("error" in message["content"] for message in tool_results(seen))
+    assert got.history[0]["tools/call_frequency"] == len(tool_results(seen)) / 8
+    assert got.history[0]["tools/failure_frequency"] == failures / len(tool_results(seen))
     assert max(sum(m["role"] == "assistant" for m in messages) for messages in seen["completions"]) == 2
 
 
@@ -95,14 +96,15 @@ def test_a_result_that_does_not_fit_ends_the_completion():
     def wordy(a, b):
         return "z" * 50
 
-    got, seen = seen_by_rewards([ADD], arguments={"tools": [wordy]})
+    got, seen = train_and_record([ADD], arguments={"tools": [wordy]})
     assert got.history[0]["tools/call_frequency"] > 0
-    assert not results(seen)
+    assert not tool_results(seen)
     assert all(ids[-1] == tiny.END and ids.count(tiny.END) == 1 for ids in seen["completion_ids"])
 
 
-@pytest.mark.parametrize("awaited", [False, True])
-def test_tools_of_different_completions_run_at_the_same_time(awaited):
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
+def test_tools_of_different_completions_run_at_the_same_time(is_async):
     arrived, both = [], threading.Event()
 
     @functools.wraps(add)
@@ -110,21 +112,26 @@ def test_tools_of_different_completions_run_at_the_same_time(awaited):
         arrived.append(a)
         if len(arrived) > 1:
             both.set()
-        return asyncio.to_thread(both.wait, 20) if awaited else both.wait(20)
+        return asyncio.to_thread(both.wait, 20) if is_async else both.wait(20)
 
-    _, seen = seen_by_rewards([ADD], arguments={"tools": [meet]})
-    assert {message["content"] for message in results(seen)} == {"True"}
+    _, seen = train_and_record([ADD], arguments={"tools": [meet]})
+    assert {message["content"] for message in tool_results(seen)} == {"True"}
 
 
-@pytest.mark.parametrize("most", [1, 64])
-def test_a_tool_that_uses_signals_works_one_at_a_time_and_else_the_log_says_so(most, caplog):
+@pytest.mark.parametrize("max_concurrent", [1, 64])
+@pytest.mark.slow
+def test_a_tool_that_uses_signals_works_without_threads_and_warns_with_them(max_concurrent, caplog):
     @functools.wraps(add)
     def timed(a, b):
         signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
 
-    options = {"max_concurrent_tools": most, "max_completion_length": 500, "max_tool_calling_iterations": 1}
-    got, _ = seen_by_rewards([ADD], arguments={"tools": [timed]}, **options)
-    assert got.history[0]["tools/failure_frequency"] == ("Set max_concurrent_tools=1" in caplog.text) == (most > 1)
+    options = {"max_concurrent_tools": max_concurrent, "max_completion_length": 500, "max_tool_calling_iterations": 1}
+    got, _ = train_and_record([ADD], arguments={"tools": [timed]}, **options)
+    assert (
+        got.history[0]["tools/failure_frequency"]
+        == ("Set max_concurrent_tools=1" in caplog.text)
+        == (max_concurrent > 1)
+    )
 
 
 class Counter:
@@ -148,7 +155,7 @@ class Counter:
         return self.count
 
 
-class Mute:
+class NoTools:
     def reset(self, number):
         self.number = number
 
@@ -156,11 +163,12 @@ class Mute:
         return 100 + self.number
 
 
+@pytest.mark.slow
 def test_each_completion_has_an_environment_and_each_group_one_task():
     Counter.made, rows = 0, [{**row, "environment": "cm"[row["number"]]} for row in agents.chats(2)]
-    arguments = {"environment_factory": {"c": Counter, "m": Mute}}
+    arguments = {"environment_factory": {"c": Counter, "m": NoTools}}
     options = {"max_completion_length": 500, "max_tool_calling_iterations": 2, "shuffle_dataset": False}
-    got, seen = seen_by_rewards([call("step")], rows, arguments=arguments, max_steps=2, reward_weights=[0], **options)
+    got, seen = train_and_record([call("step")], rows, arguments=arguments, max_steps=2, reward_weights=[0], **options)
 
     counters = seen["environments"][:4]
     assert (Counter.made, len(set(seen["environments"]))) == (4, 8)
@@ -169,10 +177,10 @@ def test_each_completion_has_an_environment_and_each_group_one_task():
     ] * 4 + [rows[1]["prompt"][0]["content"]] * 4
     for counter, messages in zip(counters, seen["completions"], strict=False):
         assert [m["content"] for m in messages if m["role"] == "tool"] == [str(n + 1) for n in range(counter.count)]
-    assert all("not found" in message["content"] for message in results({"completions": seen["completions"][4:]}))
+    assert all("not found" in message["content"] for message in tool_results({"completions": seen["completions"][4:]}))
     counted = sum(counter.count for counter in counters) / 4
     assert max(counter.count for counter in counters) > 1
-    assert [got.history[1][name] for name in ("rewards/Counter/mean", "rewards/Mute/mean", "reward")] == [
+    assert [got.history[1][name] for name in ("rewards/Counter/mean", "rewards/NoTools/mean", "reward")] == [
         counted,
         101,
         (counted + 101) / 2,
@@ -186,6 +194,7 @@ def without_data(**options):
     )
 
 
+@pytest.mark.slow
 def test_the_run_is_the_same_on_any_number_of_processes():
     @functools.wraps(add)
     def dice(a, b):
@@ -203,6 +212,7 @@ def test_the_run_is_the_same_on_any_number_of_processes():
         assert (runs.digest(got_exact.end), got_exact.history) == (runs.digest(exact.end), exact.history)
 
 
+@pytest.mark.slow
 def test_a_tool_that_hangs_is_named():
     @functools.wraps(add)
     def stuck(a, b):
@@ -230,11 +240,11 @@ def test_a_tool_that_hangs_is_named():
         ({"tools": [add], "processing_class": tiny.tokenizer()}, None, "chat template writes no tool calls"),
         ({"tools": [add]}, tiny.prompts(2), "row 0.*plain text, but tools need a conversation"),
         ({"environment_factory": dict}, None, "made a dict, which has no reset"),
-        ({"environment_factory": Mute()}, None, "holds a Mute object"),
-        ({"environment_factory": {"m": Mute}}, None, "row 0.*'environment' is None. Use one of 'm'"),
+        ({"environment_factory": NoTools()}, None, "holds a NoTools object"),
+        ({"environment_factory": {"m": NoTools}}, None, "row 0.*'environment' is None. Use one of 'm'"),
     ],
 )
-def test_mistakes_are_named(arguments, data, message):
+def test_bad_tools_and_environments_are_refused(arguments, data, message):
     with pytest.raises(InputError, match=message):
         agents.grpo([ADD], data, arguments=arguments)
 
@@ -250,10 +260,11 @@ def test_settings_for_tools_are_not_silently_ignored(caplog):
 
 def test_a_column_that_reset_lacks_is_named():
     rows = [{"prompt": tiny.turn("user", "a")}]
-    with pytest.raises(InputError, match=r"Mute\.reset cannot be called.*'number'.*can ask for prompt"):
-        agents.grpo([ADD], rows, arguments={"environment_factory": Mute}).train()
+    with pytest.raises(InputError, match=r"NoTools\.reset cannot be called.*'number'.*can ask for prompt"):
+        agents.grpo([ADD], rows, arguments={"environment_factory": NoTools}).train()
 
 
+@pytest.mark.slow
 def test_a_run_without_data_resumes():
     expected = runs.outcome(without_data(save_strategy="steps", save_steps=1))
     runs.assert_same(expected, runs.outcome(without_data(), resume_from_checkpoint="out/checkpoint-1"))

@@ -7,30 +7,31 @@ import pytest
 import torch
 
 from abreast import GRPOConfig, InputError, PPOConfig, PPOTrainer
-from abreast.rollout.vllm import transports
-from abreast.rollout.vllm.client import Client
+from abreast.rollout import vllm_weights
+from abreast.rollout.vllm_client import VLLMClient
 from tests import agents, runs, tiny
 from tests.processes import on_ranks, refusal_on_ranks
-from tests.vllm_server import Refusal, Server
+from tests.vllm_server import HTTPError, Server
 
 GAP = "sampling/sampling_logp_difference/max"
 RECORDED = Path(__file__).parents[1] / "vllm_replies.json"
 
 
-def on(server):
+def use(server):
     return {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
 
 
-def completions_asked(server):
+def completion_requests(server):
     return [body for _, body in server.requests if body and body.get("stream")]
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO", "PPO"])
+@pytest.mark.slow
 def test_each_update_arrives(kind, monkeypatch):
-    monkeypatch.setattr(transports, "_FILE_BYTES", 50_000)
+    monkeypatch.setattr(vllm_weights, "_FILE_BYTES", 50_000)
     with Server(mode="processed_logprobs") as server:
         evaluated = {"eval_dataset": tiny.prompts(2)}
-        trainer = runs.grpo(None, None, evaluated, kind=kind, temperature=0.7, learning_rate=0.03, **on(server))
+        trainer = runs.grpo(None, None, evaluated, kind=kind, temperature=0.7, learning_rate=0.03, **use(server))
         got = runs.outcome(trainer)
         assert trainer.evaluate()[f"eval_{GAP}"] < 1e-4
     assert len(got.steps(GAP)) == 3
@@ -38,14 +39,15 @@ def test_each_update_arrives(kind, monkeypatch):
     assert runs.digest(got.start) != runs.digest(got.end)
     trained = {name.removeprefix("pretrained_model."): weight for name, weight in got.end.items()}
     assert all(torch.equal(weight, trained[name]) for name, weight in server.model.named_parameters())
-    assert len({body["seed"] for body in completions_asked(server)}) == 20 + 8
+    assert len({body["seed"] for body in completion_requests(server)}) == 20 + 8
     assert not list(Path("out").glob("vllm-*"))
 
 
+@pytest.mark.slow
 def test_lora_is_merged_on_the_server_and_never_into_the_base():
     with Server() as server:
         got = runs.outcome(
-            runs.grpo(None, None, {"peft_config": peft.LoraConfig(r=4)}, learning_rate=1.0, **on(server))
+            runs.grpo(None, None, {"peft_config": peft.LoraConfig(r=4)}, learning_rate=1.0, **use(server))
         )
     assert max(got.steps(GAP)) < 1e-4
     assert runs.digest(runs.weights(server.model)) != runs.digest(runs.weights(tiny.model()))
@@ -53,19 +55,20 @@ def test_lora_is_merged_on_the_server_and_never_into_the_base():
 
 
 @pytest.mark.parametrize("renews", [True, False])
-def test_a_server_with_its_own_copy_of_a_tied_head_is_sent_one_and_a_stale_one_shows(renews, caplog):
-    held = tiny.model("qwen3")
-    held.lm_head.weight = torch.nn.Parameter(held.lm_head.weight.clone())
+@pytest.mark.slow
+def test_a_tied_head_is_sent_to_a_cpu_server_and_a_stale_one_is_reported(renews, caplog):
+    served_model = tiny.model("qwen3")
+    served_model.lm_head.weight = torch.nn.Parameter(served_model.lm_head.weight.clone())
     if not renews:
-        held.register_load_state_dict_pre_hook(lambda _, weights, *rest: weights.__delitem__("lm_head.weight"))
-    with Server(held) as server:
-        got = runs.outcome(runs.grpo(None, tiny.model("qwen3"), **on(server)))
+        served_model.register_load_state_dict_pre_hook(lambda _, weights, *rest: weights.__delitem__("lm_head.weight"))
+    with Server(served_model) as server:
+        got = runs.outcome(runs.grpo(None, tiny.model("qwen3"), **use(server)))
     assert (max(got.steps(GAP)) < 1e-4) == ("has grown from" not in caplog.text) == renews
 
 
-def weights_by_hand(gaps, mode, least, most):
+def weights_by_hand(gaps, mode, low, high):
     ratio = gaps.sum().exp().expand(len(gaps)) if mode.startswith("sequence") else gaps.exp()
-    return ratio * ((least <= ratio) & (ratio <= most)) if mode.endswith("mask") else ratio.clamp(least, most)
+    return ratio * ((low <= ratio) & (ratio <= high)) if mode.endswith("mask") else ratio.clamp(low, high)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,8 @@ def weights_by_hand(gaps, mode, least, most):
         ("RLOO", None, "token_truncate"),
     ],
 )
-def test_the_loss_is_weighed_by_policy_over_server(kind, loss_type, mode):
+@pytest.mark.slow
+def test_the_loss_is_weighted_by_the_importance_ratio(kind, loss_type, mode):
     seen, bounds = {}, (0.85, 1.1)
     options = {"loss_type": loss_type, "scale_rewards": "none"} if loss_type else {"beta": 0.0}
     options |= dict(zip(("vllm_importance_sampling_clip_min", "vllm_importance_sampling_cap"), bounds, strict=True))
@@ -86,7 +90,7 @@ def test_the_loss_is_weighed_by_policy_over_server(kind, loss_type, mode):
         return [0, 0, 0, 4]
 
     with Server(skew=1.1) as server:
-        options |= {"max_steps": 1, "max_grad_norm": 0, "vllm_importance_sampling_mode": mode, **on(server)}
+        options |= {"max_steps": 1, "max_grad_norm": 0, "vllm_importance_sampling_mode": mode, **use(server)}
         trainer = runs.grpo(
             tiny.prompts(1), None, {"reward_funcs": record}, kind=kind, max_completion_length=3, **options
         )
@@ -95,13 +99,13 @@ def test_the_loss_is_weighed_by_policy_over_server(kind, loss_type, mode):
     model, prompt, loss, gaps = tiny.model(), tiny.tokenizer().encode(seen["prompts"][0]), 0, []
     for ids, advantage in zip(seen["completion_ids"], [-1, -1, -1, 3], strict=True):
         rows = tiny.log_probs(model, prompt + ids)[len(prompt) - 1 : -1]
-        own, served = (table[range(len(ids)), ids] for table in (rows, (rows * 1.1).log_softmax(-1)))
-        gaps.append((own - served).detach())
+        trained, served = (table[range(len(ids)), ids] for table in (rows, (rows * 1.1).log_softmax(-1)))
+        gaps.append((trained - served).detach())
         weights = weights_by_hand(gaps[-1], mode, *bounds)
         if loss_type == "vespo":
             w, (k, decay) = weights[weights > 0].prod(), (2, 3) if advantage > 0 else (3, 2)
             weights = (weights > 0) * w**k * (decay * (1 - w)).exp()
-        loss -= advantage * (weights.prod() * own.sum() / 3 if kind == "RLOO" else (weights * own).sum() / 12)
+        loss -= advantage * (weights.prod() * trained.sum() / 3 if kind == "RLOO" else (weights * trained).sum() / 12)
     loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
 
@@ -111,11 +115,12 @@ def test_the_loss_is_weighed_by_policy_over_server(kind, loss_type, mode):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_ppo_with_a_loop_of_its_own(masked):
     """Bounds that no ratio meets mask the policy's loss, but not for a response that the script has edited."""
     bounds = {"vllm_importance_sampling_clip_min": 2.0} if masked else {}
     with Server() as server:
-        config = PPOConfig(**{**runs.CONFIG, "learning_rate": 0.01}, ppo_epochs=1, **bounds, **on(server))
+        config = PPOConfig(**{**runs.CONFIG, "learning_rate": 0.01}, ppo_epochs=1, **bounds, **use(server))
         trainer = PPOTrainer(config, tiny.model(), None, tiny.tokenizer())
         queries = [torch.tensor([7, 8, 9]), torch.tensor([10])]
         for _ in range(2):
@@ -124,15 +129,16 @@ def test_ppo_with_a_loop_of_its_own(masked):
             assert stats[GAP] < 1e-4
             assert stats["sampling/importance_sampling_ratio/mean"] == pytest.approx(1 - masked, abs=1e-4)
         assert stats["ppo/loss/policy"] == 0 or not masked
-        assert len(completions_asked(server)) == 4
+        assert len(completion_requests(server)) == 4
         edited = trainer.step(queries, [torch.tensor([11, 12])] * 2, [0.0, 1.0])
         assert GAP not in edited
         assert edited["sampling/raw_importance_sampling_ratio/mean"] == 1
 
 
+@pytest.mark.slow
 def test_the_run_is_the_same_on_any_number_of_processes_with_tools_too():
     with Server(agents.model()) as server:
-        options = on(server)
+        options = use(server)
 
         def work():
             trainer = agents.grpo([agents.call("add", a=1, b=2)], arguments={"tools": [agents.add]}, **options)
@@ -145,6 +151,7 @@ def test_the_run_is_the_same_on_any_number_of_processes_with_tools_too():
             runs.assert_same(expected, got)
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_server_is_one_error_on_all_ranks():
     """The third rank has no group, and so would never notice."""
 
@@ -153,11 +160,11 @@ def test_a_fault_of_the_server_is_one_error_on_all_ranks():
             raise ConnectionError
 
     with Server(before=cut) as server:
-        options = on(server)
+        options = use(server)
         assert "is gone" in refusal_on_ranks(3, lambda: runs.grpo(**options).train())
 
 
-def slow(server, path, body):
+def stall(server, path, body):
     if body and body.get("stream"):
         server.closing.wait()
         raise ConnectionError
@@ -168,20 +175,20 @@ def restarted(server, path, body):
         server.version = "default"
 
 
-def deaf_after_one_update(server, path, body):
+def ignore_later_updates(server, path, body):
     server.loads = server.version == "default"
 
 
-def deaf(server, path, body):
+def ignore_updates(server, path, body):
     server.loads = False
 
 
 def without_dev_mode(server, path, body):
     if path.startswith("/server_info"):
-        raise Refusal(404, "Not Found")
+        raise HTTPError(404, "Not Found")
 
 
-def elsewhere(server, path, body):
+def hide_the_folder(server, path, body):
     if path == "/collective_rpc":
         body["kwargs"]["weights_path"] += "-unseen"
 
@@ -189,18 +196,19 @@ def elsewhere(server, path, body):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (slow, "was silent for 1 s while it generated"),
+        (stall, "was silent for 1 s while it generated"),
         (restarted, "serves the weights 'default', not this run's 'step-0-"),
-        (deaf_after_one_update, "serves old weights"),
-        (deaf, "does not serve the policy"),
+        (ignore_later_updates, "serves old weights"),
+        (ignore_updates, "does not serve the policy"),
         (without_dev_mode, "VLLM_SERVER_DEV_MODE=1"),
-        (elsewhere, "status 500.*vllm_weights_dir"),
+        (hide_the_folder, "status 500.*vllm_weights_dir"),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_is_named(fault, message):
     with Server(before=lambda *request: fault(server, *request)) as server, pytest.raises(InputError, match=message):
-        timeout = {"vllm_server_timeout": 1} if fault is slow else {}
-        runs.grpo(learning_rate=0.03, **timeout, **on(server)).train()
+        timeout = {"vllm_server_timeout": 1} if fault is stall else {}
+        runs.grpo(learning_rate=0.03, **timeout, **use(server)).train()
 
 
 def test_a_server_that_never_comes_up():
@@ -218,31 +226,34 @@ def test_a_server_that_never_comes_up():
         ("raw_logprobs", {"vllm_structured_outputs_regex": "a+"}),
     ],
 )
+@pytest.mark.slow
 def test_log_probs_of_another_distribution_are_never_used(mode, options, caplog):
     with Server(mode=mode) as server:
         with pytest.raises(InputError, match="cannot be compared"):
-            runs.grpo(**options, **on(server)).train()
-        got = runs.outcome(runs.grpo(vllm_importance_sampling_correction=False, max_steps=1, **options, **on(server)))
+            runs.grpo(**options, **use(server)).train()
+        got = runs.outcome(runs.grpo(vllm_importance_sampling_correction=False, max_steps=1, **options, **use(server)))
     assert not got.steps(GAP)
     assert "is not logged" in caplog.text
-    asked = completions_asked(server)[0]
-    assert (asked["temperature"], asked["top_p"]) == (options.get("temperature", 1), options.get("top_p", 1))
-    assert asked["structured_outputs"] == ({"regex": "a+"} if "vllm_structured_outputs_regex" in options else None)
+    request = completion_requests(server)[0]
+    assert (request["temperature"], request["top_p"]) == (options.get("temperature", 1), options.get("top_p", 1))
+    assert request["structured_outputs"] == ({"regex": "a+"} if "vllm_structured_outputs_regex" in options else None)
 
 
-def test_completions_end_with_the_servers_positions():
+@pytest.mark.slow
+def test_completions_end_at_the_servers_max_model_len():
     rows, endless = [{"prompt": "z" * 120}], {"generation_kwargs": {"eos_token_id": -1}}
     with Server() as server:
-        assert runs.outcome(runs.grpo(rows, **endless, **on(server))).steps("completions/min_length") == [8]
+        assert runs.outcome(runs.grpo(rows, **endless, **use(server))).steps("completions/min_length") == [8]
         with pytest.raises(InputError, match="holds 128 tokens, and a prompt has 130"):
-            runs.grpo([{"prompt": "z" * 130}], **on(server)).train()
+            runs.grpo([{"prompt": "z" * 130}], **use(server)).train()
 
 
+@pytest.mark.slow
 def test_colocate_is_the_built_in_sampler(caplog):
     got = runs.outcome(runs.grpo(use_vllm=True, vllm_server_port=1234, vllm_enable_sleep_mode=True, max_steps=1))
     assert runs.digest(got.end) == runs.digest(runs.outcome(runs.grpo(max_steps=1)).end)
-    for said in ("served by the built-in sampler", "vllm_server_port has no effect", "sleep_mode has no effect"):
-        assert said in caplog.text
+    for message in ("served by the built-in sampler", "vllm_server_port has no effect", "sleep_mode has no effect"):
+        assert message in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -261,31 +272,33 @@ def test_bad_settings_are_named(options):
         GRPOConfig(**{"use_vllm": True, "vllm_mode": "server", **options})
 
 
-def assert_within(ours, real):
-    """Whatever the stand-in says, the real server says too, in the same place and of the same type."""
-    assert type(ours) is type(real)
-    if isinstance(ours, dict):
-        for name, value in ours.items():
-            assert_within(value, real[name])
-    elif isinstance(ours, list):
-        assert bool(ours) == bool(real)
-        for end in (0, -1)[: len(ours)]:
-            assert_within(ours[end], real[end])
+def assert_same_structure(fake, real):
+    """Every field of the fake server's reply is in the real one, with the same type."""
+    assert type(fake) is type(real)
+    if isinstance(fake, dict):
+        for name, value in fake.items():
+            assert_same_structure(value, real[name])
+    elif isinstance(fake, list):
+        assert bool(fake) == bool(real)
+        for end in (0, -1)[: len(fake)]:
+            assert_same_structure(fake[end], real[end])
 
 
-def test_the_stand_in_answers_as_the_real_server_did():
+def test_the_fake_server_answers_as_the_real_server_did():
     """`benchmarks/vllm_trial.py --record` writes the file."""
     recorded = json.loads(RECORDED.read_text())
     with Server() as server:
-        runs.grpo(max_steps=1, **on(server)).train()
+        runs.grpo(max_steps=1, **use(server)).train()
         sent = {(path, tuple(body or ())) for path, body in server.requests}
-        assert sent == {(one["path"], tuple(one["request"] or ())) for one in recorded}
+        assert sent == {(exchange["path"], tuple(exchange["request"] or ())) for exchange in recorded}
         tiny.model().save_pretrained("weights")
-        client = Client(server.url, 20)
-        for one in recorded:
-            path, body = one["path"], one["request"]
+        client = VLLMClient(server.url, 20)
+        for exchange in recorded:
+            path, body = exchange["path"], exchange["request"]
             if path == "/collective_rpc":
                 body["kwargs"]["weights_path"] = "weights"
             if body and "prompt" in body:
                 server.model.resize_token_embeddings(max(body["prompt"]) + 1, mean_resizing=False)
-            assert_within(list(client.stream(path, body)) if one["stream"] else client.call(path, body), one["reply"])
+            assert_same_structure(
+                list(client.stream(path, body)) if exchange["stream"] else client.call(path, body), exchange["reply"]
+            )

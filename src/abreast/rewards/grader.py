@@ -1,4 +1,4 @@
-"""Comparing answers in a process of its own, because nothing can interrupt Python while it works out `9^{9^{9^9}}`."""
+"""Comparing answers in a subprocess, because nothing can interrupt Python while it works out `9^{9^{9^9}}`."""
 
 import atexit
 import importlib.util
@@ -20,7 +20,7 @@ SECONDS_PER_ANSWER = 10.0
 
 
 class Grade(NamedTuple):
-    """The reward, and what was read as the solution and as the answer."""
+    """The reward, and how the solution and the answer were parsed."""
 
     reward: float | None
     solution: str
@@ -34,17 +34,19 @@ def grade(text: str, solutions: list[str]) -> Grade:
 
 
 class _Grader:
-    def __init__(self) -> None:
-        self.forget()
+    """Owns the process that runs verifier.py. It starts on first use, and again after it has ended."""
 
-    def forget(self) -> None:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
     def grade(self, text: str, solutions: list[str]) -> Grade:
         with self._lock:
             try:
-                reply = self._ask(json.dumps([text, solutions, SECONDS_PER_ANSWER]))
+                reply = self._request(json.dumps([text, solutions, SECONDS_PER_ANSWER]))
             except BaseException:
                 self.close()  # or its reply would be taken for the next answer's
                 raise
@@ -64,7 +66,7 @@ class _Grader:
         process.kill()
         return process.wait()
 
-    def _ask(self, request: str) -> str:
+    def _request(self, request: str) -> str:
         if self._process is None or self._process.poll() is not None:
             # In a session of its own, so that Ctrl-C is left to the trainer.
             command = [sys.executable, "-P", str(Path(__file__).with_name("verifier.py"))]
@@ -79,4 +81,4 @@ class _Grader:
 
 _grader = _Grader()
 atexit.register(_grader.close)
-os.register_at_fork(after_in_child=_grader.forget)
+os.register_at_fork(after_in_child=_grader.reset)

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 import math_verify
 
 # An answer must be marked as one, so that a completion earns nothing by mentioning many numbers.
-_MARKED = math_verify.LatexExtractionConfig(
+_ANSWER_CONFIG = math_verify.LatexExtractionConfig(
     try_extract_without_anchor=False,
     boxed_match_priority=0,
     normalization_config=math_verify.LatexNormalizationConfig(units=True),
@@ -17,17 +17,17 @@ _MARKED = math_verify.LatexExtractionConfig(
 
 
 def compare(text: str, solutions: list[str]) -> tuple[float | None, str, str]:
-    accepted = [reading for solution in solutions for reading in math_verify.parse(solution, parsing_timeout=None)]
+    accepted = [parsed for solution in solutions for parsed in math_verify.parse(solution, parsing_timeout=None)]
     if not accepted:
         return None, "[unparseable]", "[skipped]"
-    answer = math_verify.parse(text, [_MARKED], extraction_mode="first_match", parsing_timeout=None)
+    answer = math_verify.parse(text, [_ANSWER_CONFIG], extraction_mode="first_match", parsing_timeout=None)
     equal = math_verify.verify(accepted, answer, timeout_seconds=None)
-    return float(equal), _shown(accepted), _shown(answer) if answer else "[unparseable]"
+    return float(equal), _format(accepted), _format(answer) if answer else "[unparseable]"
 
 
-def _shown(readings: list[object]) -> str:
+def _format(parsed: list[object]) -> str:
     try:
-        return str(readings)
+        return str(parsed)
     except (ValueError, RecursionError):  # thousands of digits, or of brackets
         return "[too long to show]"
 

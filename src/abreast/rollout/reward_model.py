@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from abreast.data import conversation
 from abreast.data.chat.writer import DroppedError
@@ -16,65 +18,83 @@ from abreast.log import logger
 
 
 class RewardModel:
-    """Scores the prompt and completion together, with the model's first output."""
+    """Scores each prompt and completion as one text. The reward is the model's first output."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, batch_size: int, template_options: dict[str, Any], name: str = ""
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        batch_size: int,
+        template_options: dict[str, object],
+        name: str = "",
     ) -> None:
-        self.model, self._tokenizer, self._encoder = model.eval(), tokenizer, Encoder(tokenizer)
+        self.__name__ = Path(name or model.config.name_or_path or "").name or type(model).__name__
+        self.model = model.eval()
+        self._tokenizer = tokenizer
+        self._encoder = Encoder(tokenizer)
+        self._batch_size = batch_size
+        self._template_options = template_options
         self._warned = False
-        self._batch_size, self._template_options = batch_size, template_options
-        self.__name__ = Path(name or model.config.name_or_path).name or type(model).__name__
-        self._closes = any(saved.get("scores_closed_text") for saved in (vars(model.config), tokenizer.init_kwargs))
+        # RewardTrainer marks the models that it trained on texts ending in EOS.
+        self._adds_eos = any(saved.get("scores_closed_text") for saved in (vars(model.config), tokenizer.init_kwargs))
         # A decoder finds each row's last token by this id.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if model.config.num_labels != 1:
+            labels = cast(dict[int, str], model.config.id2label)
             logger.warning(
                 f"The reward model {self.__name__} has {model.config.num_labels} outputs, and the reward is its first, "
-                f"{model.config.id2label[0]!r}. To use another, call the model from a reward function."
+                f"{labels[0]!r}. To use another, call the model from a reward function."
             )
 
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        texts = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float]:
+        encoded = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         rewards = []
-        for start in range(0, len(texts), self._batch_size):
-            rows = [torch.tensor(ids) for ids in texts[start : start + self._batch_size]]
-            ids = torch.nn.utils.rnn.pad_sequence(rows, True, self._tokenizer.pad_token_id).to(self.model.device)
-            mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        for start in range(0, len(encoded), self._batch_size):
+            rows = [torch.tensor(ids) for ids in encoded[start : start + self._batch_size]]
+            input_ids = pad_sequence(rows, batch_first=True, padding_value=self._tokenizer.pad_token_id)
+            input_ids = input_ids.to(self.model.device)
+            mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
             with torch.no_grad():
-                rewards += self.model(input_ids=ids, attention_mask=mask.to(ids)).logits[:, 0].float().tolist()
+                logits = self.model(input_ids=input_ids, attention_mask=mask.to(input_ids)).logits
+            rewards += logits[:, 0].float().tolist()
         return rewards
 
     def prompt_check(self) -> Callable[[Messages], None]:
-        """A function, for any one thread, that raises if this model's chat template cannot write a prompt."""
-        return functools.partial(self._check, Encoder(self._tokenizer))
+        """A function that raises if this model's chat template cannot render a prompt. Make one for each thread."""
+        return functools.partial(self._check_prompt, Encoder(self._tokenizer))
 
-    def _check(self, encoder: Encoder, prompt: Messages) -> None:
+    def _check_prompt(self, encoder: Encoder, prompt: Messages) -> None:
         try:
             encoder.scored([*prompt, {"role": "assistant", "content": "a"}], len(prompt), self._template_options)
         except InputError as error:
             raise InputError(f"the reward model {self.__name__} cannot read it: {error}") from None
 
-    def _encode(self, prompt: Any, completion: Any) -> list[int]:
-        if isinstance(prompt, str) and self._closes:
-            return self._encoder.text(prompt + completion, close=True)  # as RewardTrainer taught it
+    def _encode(self, prompt: str | Messages, completion: str | Messages) -> list[int]:
         if isinstance(prompt, str):
-            ids = self._tokenizer(prompt + completion, truncation=True)["input_ids"]
-            return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
+            assert isinstance(completion, str)
+            return self._encode_text(prompt + completion)
         try:
-            return self._chat(conversation.text_or_messages("prompt", prompt), completion)
+            messages = conversation.text_or_messages("prompt", prompt)
+            assert not isinstance(messages, str) and not isinstance(completion, str)
+            return self._encode_chat(messages, completion)
         except InputError as error:
             raise InputError(f"The reward model {self.__name__} cannot read a completion: {error}") from None
 
-    def _chat(self, prompt: Any, completion: Messages) -> list[int]:
-        """Prompts are checked beforehand. What the policy happens to write must not end the run."""
+    def _encode_text(self, text: str) -> list[int]:
+        if self._adds_eos:
+            return self._encoder.text(text, close=True)
+        ids = self._tokenizer(text, truncation=True)["input_ids"]
+        return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
+
+    def _encode_chat(self, prompt: Messages, completion: Messages) -> list[int]:
         try:
             messages = prompt + conversation.messages("completion", completion)
             return self._encoder.scored(messages, len(prompt), self._template_options).tolist()
         except InputError as error:
+            # Prompts were checked before training, and whatever the policy generates must not end the run.
             ids = self._encoder.unchecked(prompt + completion, self._template_options)
             if not self._warned:
-                loss = f"{error.loss}." if isinstance(error, DroppedError) else error
-                logger.warning(f"The reward model {self.__name__} may not see all of a completion: {loss}")
+                reason = f"{error.loss}." if isinstance(error, DroppedError) else error
+                logger.warning(f"The reward model {self.__name__} may not see all of a completion: {reason}")
             self._warned = True
             return ids

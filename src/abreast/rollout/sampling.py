@@ -1,19 +1,21 @@
-"""Choosing the next token. Its noise is keyed by the completion and the position, never by the batch."""
+"""Sampling the next token. Its noise is keyed by the sequence and the position, so the batch never affects it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from abreast.data.keys import uniform
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """All that shapes a completion. The settings saved with a model play no part."""
+    """Every setting that affects a completion. A model's saved generation config is not used."""
 
     max_new_tokens: int
     stop_tokens: frozenset[int]
@@ -25,141 +27,152 @@ class SamplingParams:
     min_new_tokens: int = 0
     suppress_tokens: tuple[int, ...] = ()
     do_sample: bool = True
-    context: int | None = None
+    max_model_len: int | None = None  # of the prompt and the completion together
 
     @property
-    def filters(self) -> bool:
-        """Whether anything but the temperature stands between the logits and the choice."""
-        return self != SamplingParams(self.max_new_tokens, self.stop_tokens, self.temperature, context=self.context)
+    def has_filters(self) -> bool:
+        """Whether anything but the temperature changes the distribution that is sampled."""
+        plain = SamplingParams(
+            self.max_new_tokens, self.stop_tokens, self.temperature, max_model_len=self.max_model_len
+        )
+        return self != plain
 
 
 class Request(NamedTuple):
-    """A prompt, and a key for each completion that is wanted of it."""
+    """A prompt's tokens, and a key for each completion to generate."""
 
     prompt: np.ndarray
     keys: list[int]
-    max_new_tokens: int | None = None  # in place of the sampling's
+    max_new_tokens: int | None = None  # overrides that of the SamplingParams
 
 
 @dataclass(eq=False)
 class Sequence:
-    """A completion as it grows.
+    """A prompt and the completion so far. `key` seeds its noise.
 
-    For each token that the policy wrote, `log_probs` has its log-prob, and `entropy` the built-in sampler's entropy.
-    Both are after the temperature and before any filter or penalty, as the trainer computes them.
+    `log_probs` and `entropy` have an entry for each generated token. Both are taken after the temperature and before
+    any filter or penalty, as in training. Only the built-in sampler fills `entropy`.
     """
 
     prompt: np.ndarray
     key: int
     tokens: list[int] = field(default_factory=list)
-    entropy: list[float] = field(default_factory=list)
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = None  # overrides that of the SamplingParams
     log_probs: list[float] = field(default_factory=list)
-    inserted: list[slice] = field(default_factory=list)  # the tokens that tools put in
+    entropy: list[float] = field(default_factory=list)
+    tool_spans: list[slice] = field(default_factory=list)  # where `tokens` holds the results of tools
 
     @property
-    def text(self) -> np.ndarray:
+    def all_tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.tokens, self.prompt.dtype)])
 
     @property
     def turn_length(self) -> int:
-        """How many tokens the policy has written since the prompt, or since tools last spoke."""
-        return len(self.tokens) - (self.inserted[-1].stop if self.inserted else 0)
+        """The number of tokens generated since the prompt, or since the last tool result."""
+        return len(self.tokens) - (self.tool_spans[-1].stop if self.tool_spans else 0)
 
-    def insert(self, tokens: list[int]) -> None:
-        self.inserted.append(slice(len(self.tokens), len(self.tokens) + len(tokens)))
+    def append_tool_result(self, tokens: list[int]) -> None:
+        self.tool_spans.append(slice(len(self.tokens), len(self.tokens) + len(tokens)))
         self.tokens += tokens
 
-    def room(self, sampling: SamplingParams) -> int:
-        wanted = self.max_new_tokens or sampling.max_new_tokens
-        return min(wanted, sampling.context - len(self.prompt)) if sampling.context else wanted
+    def max_tokens(self, params: SamplingParams) -> int:
+        """The length at which the completion is cut off."""
+        limit = self.max_new_tokens or params.max_new_tokens
+        return min(limit, params.max_model_len - len(self.prompt)) if params.max_model_len else limit
 
-    def stopped(self, sampling: SamplingParams) -> bool:
-        return self.turn_length > 0 and self.tokens[-1] in sampling.stop_tokens
+    def is_stopped(self, params: SamplingParams) -> bool:
+        return self.turn_length > 0 and self.tokens[-1] in params.stop_tokens
 
-    def finished(self, sampling: SamplingParams) -> bool:
-        return self.stopped(sampling) or len(self.tokens) >= self.room(sampling)
+    def is_finished(self, params: SamplingParams) -> bool:
+        return self.is_stopped(params) or len(self.tokens) >= self.max_tokens(params)
 
 
-def extend(drafts: list[Sequence], logits: torch.Tensor, sampling: SamplingParams) -> None:
-    """Give each draft its next token, from its row of `logits`. The host waits for the device once."""
-    top = logits.amax(-1, keepdim=True)
-    gaps = logits - top
-    if sampling.temperature != 1:
-        gaps /= sampling.temperature
-    weights = gaps.exp()  # probabilities but for a factor, which no choice depends on
+def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingParams) -> None:
+    """Append a token to each sequence, from `logits` [sequence, vocabulary]. Synchronises with the device once."""
+    max_logits = logits.amax(-1, keepdim=True)
+    shifted = logits - max_logits
+    if params.temperature != 1:
+        shifted /= params.temperature
+    weights = shifted.exp()  # unnormalised probabilities, which is all that sampling needs
     total = weights.sum(-1)
     log_total = total.log()
-    entropy = log_total - gaps.mul_(weights).sum(-1) / total
-    filtered = _filter(drafts, logits, sampling)
+    entropies = log_total - shifted.mul_(weights).sum(-1) / total
+
+    filtered = _filter_logits(sequences, logits, params)
     if filtered is not None:
         weights = filtered.softmax(-1)
-    tokens = _draw(drafts, weights) if sampling.do_sample else weights.argmax(-1)
-    log_probs = (logits.gather(1, tokens[:, None]) - top)[:, 0] / sampling.temperature - log_total
-    drawn = torch.stack([tokens.float(), entropy, log_probs], 1).tolist()
-    for draft, (token, spread, log_prob) in zip(drafts, drawn, strict=True):
-        if math.isnan(spread):
+    tokens = _gumbel_max(sequences, weights) if params.do_sample else weights.argmax(-1)
+    log_probs = (logits.gather(1, tokens[:, None]) - max_logits)[:, 0] / params.temperature - log_total
+
+    results = torch.stack([tokens.float(), entropies, log_probs], 1).tolist()
+    for sequence, (token, entropy, log_prob) in zip(sequences, results, strict=True):
+        if math.isnan(entropy):
             raise FloatingPointError("The model's logits are not finite, so no token can be sampled.")
-        draft.tokens.append(int(token))
-        draft.entropy.append(spread)
-        draft.log_probs.append(log_prob)
+        sequence.tokens.append(int(token))
+        sequence.entropy.append(entropy)
+        sequence.log_probs.append(log_prob)
 
 
-def _draw(drafts: list[Sequence], weights: torch.Tensor) -> torch.Tensor:
-    """Gumbel-max in two levels, a block and then a token in it, which takes 2√V noise values.
+def _gumbel_max(sequences: list[Sequence], weights: Tensor) -> Tensor:
+    """Draw a token [sequence] in proportion to `weights` [sequence, vocabulary].
 
-    Rounding changes the choice only where the two best nearly tie. With a cumulative sum, any boundary could.
+    It draws a block of √V tokens and then a token in that block, which takes 2√V noise values. Rounding changes the
+    result only where the best two nearly tie, whereas with a cumulative sum it could at any boundary.
     """
-    vocabulary = weights.shape[1]
-    side = math.isqrt(vocabulary - 1) + 1
-    keys, positions = np.array([(draft.key, len(draft.tokens)) for draft in drafts], np.int64).T[:, :, None]
+    vocab_size = weights.shape[1]
+    block_size = math.isqrt(vocab_size - 1) + 1
+    keys, positions = np.array([(sequence.key, len(sequence.tokens)) for sequence in sequences], np.int64).T[:, :, None]
     # The largest p / Exp(1) is the largest log p + Gumbel.
-    waits = -np.log(uniform(keys, positions * 2 * side + np.arange(2 * side)))
-    outer, inner = _beside(weights, waits.astype(np.float32)).split(side, 1)
-    full = vocabulary // side * side
-    blocks = torch.cat([weights[:, :full].unflatten(1, (-1, side)).sum(-1), weights[:, full:].sum(-1, keepdim=True)], 1)
-    first = (blocks[:, :side] / outer[:, : blocks.shape[1]]).argmax(-1) * side
-    members = first[:, None] + torch.arange(side, device=weights.device)
-    within = weights.gather(1, members.clamp(max=vocabulary - 1)) * (members < vocabulary)
-    return first + (within / inner).argmax(-1)
+    noise = -np.log(uniform(keys, positions * 2 * block_size + np.arange(2 * block_size)))
+    block_noise, token_noise = _to_device(noise.astype(np.float32), weights.device).split(block_size, 1)
+
+    split = vocab_size // block_size * block_size
+    full_blocks = weights[:, :split].unflatten(1, (-1, block_size)).sum(-1)
+    last_block = weights[:, split:].sum(-1, keepdim=True)
+    block_weights = torch.cat([full_blocks, last_block], 1)[:, :block_size]
+    block_start = (block_weights / block_noise[:, : block_weights.shape[1]]).argmax(-1) * block_size
+
+    candidates = block_start[:, None] + torch.arange(block_size, device=weights.device)
+    token_weights = weights.gather(1, candidates.clamp(max=vocab_size - 1)) * (candidates < vocab_size)
+    return block_start + (token_weights / token_noise).argmax(-1)
 
 
-def _filter(drafts: list[Sequence], logits: torch.Tensor, sampling: SamplingParams) -> torch.Tensor | None:
-    """The logits after penalties, temperature and cut-offs; or None where only the temperature applies."""
-    cuts = []
-    if sampling.top_k:
-        cuts.append(transformers.TopKLogitsWarper(sampling.top_k))
-    if sampling.top_p < 1:
-        cuts.append(transformers.TopPLogitsWarper(sampling.top_p))
-    if sampling.min_p:
-        cuts.append(transformers.MinPLogitsWarper(sampling.min_p))
-    young = [row for row, draft in enumerate(drafts) if draft.turn_length < sampling.min_new_tokens]
-    if not (cuts or young or sampling.suppress_tokens or sampling.repetition_penalty != 1):
+def _filter_logits(sequences: list[Sequence], logits: Tensor, params: SamplingParams) -> Tensor | None:
+    """The logits after the temperature, penalties and cut-offs, or None if only the temperature applies."""
+    warpers: list[Callable[..., Tensor]] = []
+    if params.top_k:
+        warpers.append(transformers.TopKLogitsWarper(params.top_k))
+    if params.top_p < 1:
+        warpers.append(transformers.TopPLogitsWarper(params.top_p))
+    if params.min_p:
+        warpers.append(transformers.MinPLogitsWarper(params.min_p))
+    too_short = [row for row, sequence in enumerate(sequences) if sequence.turn_length < params.min_new_tokens]
+    if not (warpers or too_short or params.suppress_tokens or params.repetition_penalty != 1):
         return None
 
-    logits = logits / sampling.temperature
-    if sampling.repetition_penalty != 1:
-        logits = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(
-            _seen(drafts, logits), logits
-        )
-    if sampling.suppress_tokens:
-        logits.index_fill_(1, _beside(logits, np.array(sampling.suppress_tokens, np.int64)), -torch.inf)
+    device, vocab_size = logits.device, logits.shape[1]
+    logits = logits / params.temperature
+    if params.repetition_penalty != 1:
+        penalize: Callable[..., Tensor] = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+        logits = penalize(_to_device(_stack_histories(sequences), device), logits)
+    if params.suppress_tokens:
+        logits.index_fill_(1, _to_device(np.array(params.suppress_tokens, np.int64), device), -torch.inf)
     # Scripts say "never stop" with a token that does not exist.
-    stops = [token for token in sampling.stop_tokens if 0 <= token < logits.shape[1]]
-    if young and stops:
-        places = np.add.outer(np.array(young) * logits.shape[1], stops).ravel()
-        logits = logits.flatten().index_fill_(0, _beside(logits, places), -torch.inf).view(logits.shape)
-    for cut in cuts:
-        logits = cut(None, logits)
+    stop_tokens = [token for token in params.stop_tokens if 0 <= token < vocab_size]
+    if too_short and stop_tokens:
+        indices = np.add.outer(np.array(too_short) * vocab_size, stop_tokens).ravel()
+        logits = logits.flatten().index_fill_(0, _to_device(indices, device), -torch.inf).view(logits.shape)
+    for warp in warpers:
+        logits = warp(None, logits)
     return logits
 
 
-def _seen(drafts: list[Sequence], logits: torch.Tensor) -> torch.Tensor:
-    """Each draft's tokens so far. Repeating them to fill the row adds none."""
-    histories = [draft.text.astype(np.int64) for draft in drafts]
-    longest = max(map(len, histories))
-    return _beside(logits, np.stack([np.resize(history, longest) for history in histories]))
+def _stack_histories(sequences: list[Sequence]) -> np.ndarray:
+    """All tokens so far, [sequence, token]. Short rows are padded by repetition, which penalises no other token."""
+    histories = [sequence.all_tokens.astype(np.int64) for sequence in sequences]
+    length = max(map(len, histories))
+    return np.stack([np.resize(history, length) for history in histories])
 
 
-def _beside(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array).to(tensor.device, non_blocking=True)
+def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -1,1 +1,1 @@
-"""Completions of several turns, between which the model calls tools."""
+# SHIM

@@ -1,1 +1,1 @@
-"""Generation on a stock `vllm serve`, and keeping its weights those of the policy."""
+# SHIM

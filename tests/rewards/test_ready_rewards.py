@@ -26,11 +26,12 @@ def after_a_tool(text):
 
 
 @pytest.fixture(params=[plain, chat, in_parts, after_a_tool])
-def said(request):
+def completions(request):
     return lambda *texts: [request.param(text) for text in texts]
 
 
-def test_accuracy_compares_marked_answers_by_their_value(said):
+@pytest.mark.slow
+def test_accuracy_compares_marked_answers_by_their_value(completions):
     cases = [
         (r"So it is \boxed{0.5}.", r"\frac{1}{2}", 1),
         (r"\boxed{\frac{1}{3}}", r"\frac{1}{2}", 0),
@@ -42,23 +43,28 @@ def test_accuracy_compares_marked_answers_by_their_value(said):
     ]
     texts, solutions, expected = zip(*cases, strict=True)
     extra = {}
-    assert rewards.accuracy_reward(said(*texts), solutions, extra.__setitem__, prompts=texts) == list(expected)
+    assert rewards.accuracy_reward(completions(*texts), solutions, extra.__setitem__, prompts=texts) == list(expected)
     assert (extra["answer_parsed"][3], extra["gold_parsed"][5]) == ("[unparseable]", "[unparseable]")
 
 
-def test_only_the_answer_after_the_reasoning_counts(said):
-    texts = said(r"\boxed{1}</think>\boxed{2}", r"\boxed{2}</think>\boxed{1}", r"<think>\boxed{2}", r"END \boxed{2}")
+@pytest.mark.slow
+def test_only_the_answer_after_the_reasoning_counts(completions):
+    texts = completions(
+        r"\boxed{1}</think>\boxed{2}", r"\boxed{2}</think>\boxed{1}", r"<think>\boxed{2}", r"END \boxed{2}"
+    )
     assert rewards.reasoning_accuracy_reward(texts, ["2"] * 4) == [1, 0, 0, 0]
     assert rewards.reasoning_accuracy_reward(texts, ["2"] * 4, ["END", "</think>"]) == [1, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_the_cosine_schedule_favours_short_right_and_long_wrong_answers():
     reward, ids = rewards.get_cosine_scaled_reward(6), [[0] * length for length in (0, 2, 6, 12)]
     assert reward([r"\boxed{1}"] * 4, ["1"] * 4, ids) == pytest.approx([1, 0.875, 0.5, 0.5])
     assert reward([r"\boxed{1}"] * 4, ["2", "2", "2", ""], ids) == pytest.approx([-1, -0.875, -0.5, None])
 
 
-def test_an_answer_that_takes_for_ever_gets_nothing_and_the_next_is_graded(monkeypatch, caplog):
+@pytest.mark.slow
+def test_an_answer_that_times_out_gets_zero_and_the_next_is_graded(monkeypatch, caplog):
     monkeypatch.setattr(grader, "SECONDS_PER_ANSWER", 1.5)
     assert rewards.accuracy_reward([r"\boxed{9^{9^{9^{9}}}}", r"\boxed{4}"], ["4", "4"]) == [0, 1]
     assert "took over 1.5 s" in caplog.text
@@ -70,19 +76,21 @@ def test_a_missing_math_verify_is_named(monkeypatch):
         rewards.accuracy_reward(["1"], ["1"])
 
 
-def test_exact_match_ignores_only_the_space_around(said):
-    texts = said(" Paris\n", "paris", "7", "7", "007", "Rome", "Oslo", "", "nan")
+def test_exact_match_ignores_only_the_space_around(completions):
+    texts = completions(" Paris\n", "paris", "7", "7", "007", "Rome", "Oslo", "", "nan")
     solutions = ["Paris", "Paris", 7, 7.0, "7", ["Roma", "Rome"], chat("Oslo"), "", float("nan")]
     assert rewards.exact_match_reward(texts, solutions) == [1, 0, 1, 1, 0, 1, 1, None, None]
 
 
-def test_the_think_format(said):
-    texts = said("<think>a\nb</think>\nc", "<think></think>", " <think></think>", "<think>a", "<think></think><think>")
+def test_think_format_needs_one_opening_tag_at_the_start_and_a_closing_tag(completions):
+    texts = completions(
+        "<think>a\nb</think>\nc", "<think></think>", " <think></think>", "<think>a", "<think></think><think>"
+    )
     assert rewards.think_format_reward(texts) == [1, 1, 0, 0, 0]
 
 
-def test_a_pattern_is_searched_for_or_picks_out_the_answer(said):
-    texts = said("#### 1, or rather #### 2", "#### 3", "2")
+def test_a_pattern_is_searched_for_or_picks_out_the_answer(completions):
+    texts = completions("#### 1, or rather #### 2", "#### 3", "2")
     assert rewards.get_regex_reward(r"#### \d")(texts) == [1, 1, 0]
     assert rewards.get_regex_reward(r"#### (\d)", "answer")(texts, answer=[2, 2, 2]) == [1, 0, 0]
     assert rewards.get_regex_reward(r"\d", "answer")(texts, answer=[2, None, 2]) == [1, None, 1]
@@ -112,6 +120,7 @@ def test_a_bad_setting_is_named(call, named):
         call()
 
 
+@pytest.mark.slow
 def test_a_trainer_logs_each_under_its_name():
     functions = [
         rewards.accuracy_reward,
@@ -136,6 +145,7 @@ def test_a_trainer_logs_each_under_its_name():
     assert (entry["rewards/anything/mean"], entry["rewards/accuracy_reward/mean"]) == (1, 0)
 
 
-def test_importing_them_loads_nothing_slow():
+@pytest.mark.slow
+def test_importing_rewards_loads_no_heavy_library():
     code = "import sys, abreast.rewards; print(*{'torch', 'sympy', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

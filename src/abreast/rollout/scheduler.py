@@ -1,0 +1,187 @@
+"""Continuous batching on the training weights: finished sequences leave the batch, and waiting groups join it."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast.data.sample import common_length
+from abreast.data.stems import LEAST_SHARED
+from abreast.model.policy import Policy
+from abreast.model.tree import Prefix
+from abreast.rollout import graphs
+from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
+from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
+
+T = TypeVar("T")
+_PREFIX_LOOKBACK = 16  # running groups that are searched for a prefix of a new prompt
+# Of free memory. The rest is for the caches' spare capacity, a prefill's activations and the logits.
+_CACHE_MEMORY_FRACTION = 0.4
+
+
+@dataclass
+class _Group:
+    """Sequences that were admitted with the same tokens. All but the last, which each decodes, are `prefilled`."""
+
+    sequences: list[Sequence]
+    prefilled: np.ndarray
+
+
+class Scheduler:
+    """Decodes up to `max_num_seqs` sequences at a time, of at most `max_tokens` each. Use it inside `policy.running`.
+
+    `running[i]` has slot `i` of the completion cache, and group `j` has slot `j` of the prompt cache.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        params: SamplingParams,
+        max_num_seqs: int,
+        max_tokens: int,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._policy = policy
+        self._params = params
+        self._max_num_seqs = max_num_seqs
+        self._max_tokens = max_tokens
+        self._on_progress = on_progress
+        self.running: list[Sequence] = []
+        self._groups: list[_Group] = []
+        self._paused: dict[Sequence, Prefix] = {}  # the keys and values of sequences that are between two turns
+        self._prompt_cache = KVCache()
+        self._completion_cache = KVCache()
+        self._cache_budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
+        self._graphs = graphs.GraphRunner(policy.model, policy.dtype) if graphs.available(policy.device) else None
+
+    def run(self, groups: list[list[Sequence]], on_turn_end: Callable[[Sequence], bool]) -> None:
+        """Generate a turn of each sequence. If `on_turn_end` returns True, keep its keys and values for another."""
+        waiting = deque((group, self._paused.pop(group[0], None)) for group in groups)
+        self._paused.clear()
+        while waiting or self.running:
+            while waiting and self._can_admit(waiting[0][0]):
+                self.prefill(*waiting.popleft())
+                self._on_progress()
+
+            sample_tokens(self.running, self.decode(), self._params)
+
+            finished = [sequence for sequence in self.running if sequence.is_finished(self._params)]
+            self._paused |= {sequence: self._copy_cache(sequence) for sequence in finished if on_turn_end(sequence)}
+            if finished:
+                self._remove(set(finished))
+            self._on_progress()
+
+    def prefill(self, group: list[Sequence], past: Prefix | None = None) -> None:
+        """Admit sequences that have the same tokens. What `past` or a running prompt holds is not computed again."""
+        tokens = group[0].all_tokens[:-1]
+        prefix = past.first(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
+        if len(tokens) > (prefix.length if prefix else 0):
+            prefix = self._policy.prefix(tokens, prefix)
+        self._groups.append(_Group(list(group), tokens))
+        self.running += group
+        if prefix is None:  # a prompt of one token
+            return
+        for layer, (key, value) in prefix.layers.items():
+            keys, values = self._prompt_cache.reserve(layer, (key, value), len(self._groups), len(tokens))
+            keys[-1] = key[0]
+            values[-1] = value[0]
+
+    def decode(self) -> Tensor:
+        """The next logits of the running sequences, [sequence, vocabulary]. The next call may overwrite them."""
+        running = self.running
+        grid = {
+            sequence: (slot, member)
+            for slot, group in enumerate(self._groups)
+            for member, sequence in enumerate(group.sequences)
+        }
+        slots, members = np.array([grid[sequence] for sequence in running]).T
+        prompt_lengths = np.array([len(group.prefilled) for group in self._groups])[slots]
+        offsets = np.array([len(sequence.prompt) + len(sequence.tokens) - 1 for sequence in running]) - prompt_lengths
+        tokens = [sequence.tokens[-1] if sequence.tokens else sequence.prompt[-1] for sequence in running]
+
+        shape = DecodeShape(
+            rows=len(running),
+            groups=len(self._groups),
+            group_size=int(members.max()) + 1,
+            prompt_tokens=int(prompt_lengths.max()),
+            completion_tokens=int(offsets.max()) + 1,
+        )
+        if self._graphs and self._graphs.enabled:
+            shape = graphs.pad_shape(shape)
+        table = np.zeros((4, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
+        table[:, : len(running)] = tokens, slots * shape.group_size + members, prompt_lengths, offsets
+        inputs = torch.from_numpy(table).to(self._policy.device, non_blocking=True)
+        if not self._graphs:
+            return self._forward(shape, inputs)
+        return self._graphs.run(self._forward, shape, inputs, self._count_reallocations)[: len(running)]
+
+    def _forward(self, shape: DecodeShape, inputs: Tensor) -> Tensor:
+        tokens, cells, prompt_lengths, offsets = inputs
+        view = DecodeView(self._prompt_cache, self._completion_cache, shape, cells, prompt_lengths, offsets)
+        return self._policy.next_logits(tokens, prompt_lengths + offsets, view)
+
+    def _count_reallocations(self) -> int:
+        return self._prompt_cache.reallocations + self._completion_cache.reallocations
+
+    def _can_admit(self, group: list[Sequence]) -> bool:
+        """Whether the group fits, even if every sequence grows to its full length. An empty batch takes any group."""
+        if not self.running:
+            return True
+        rows = len(self.running) + len(group)
+        if rows > self._max_num_seqs:
+            return False
+        if self._cache_budget == math.inf:
+            return True
+        longest_prompt = max(len(group[0].all_tokens), *(len(other.prefilled) for other in self._groups))
+        tokens = rows * self._max_tokens + (len(self._groups) + 1) * longest_prompt
+        return tokens * self._prompt_cache.bytes_per_token <= self._cache_budget
+
+    def _find_prefix(self, tokens: np.ndarray) -> Prefix | None:
+        """The longest prefix of `tokens` that a recent group has in the cache, if it is worth reusing."""
+        slots = range(len(self._groups))[-_PREFIX_LOOKBACK:]
+        matches = ((common_length(tokens, self._groups[slot].prefilled), slot) for slot in slots)
+        length, slot = max(matches, default=(0, 0))
+        return Prefix(length, self._prompt_cache.read(slot, length)) if length >= LEAST_SHARED else None
+
+    def _copy_cache(self, sequence: Sequence) -> Prefix:
+        """The keys and values of all its tokens but the last, which has just been sampled."""
+        slot, group = next((slot, group) for slot, group in enumerate(self._groups) if sequence in group.sequences)
+        length = len(sequence.prompt) + len(sequence.tokens) - 1
+        prompt = self._prompt_cache.read(slot, len(group.prefilled))
+        completion = self._completion_cache.read(self.running.index(sequence), length - len(group.prefilled))
+        layers = {}
+        for layer, (keys, values) in completion.items():
+            prompt_keys, prompt_values = prompt[layer]
+            layers[layer] = torch.cat([prompt_keys, keys], 2), torch.cat([prompt_values, values], 2)
+        return Prefix(length, layers)
+
+    def _remove(self, finished: set[Sequence]) -> None:
+        for group in self._groups:
+            group.sequences = [sequence for sequence in group.sequences if sequence not in finished]
+        _compact(self.running, self._completion_cache, [sequence not in finished for sequence in self.running])
+        _compact(self._groups, self._prompt_cache, [bool(group.sequences) for group in self._groups])
+
+
+def _compact(items: list[T], cache: KVCache, keep: list[bool]) -> None:
+    """Drop items and their cache slots. The last items fill the holes, so that the others need not move."""
+    count = sum(keep)
+    holes = [slot for slot in range(count) if not keep[slot]]
+    sources = [slot for slot in range(count, len(items)) if keep[slot]]
+    if holes:
+        cache.copy_slots(sources, holes)
+    for hole, source in zip(holes, sources, strict=True):
+        items[hole] = items[source]
+    del items[count:]
+
+
+def _free_bytes(device: torch.device) -> float:
+    # Where results must repeat bit for bit, the memory that happens to be free may not decide what is batched.
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        return math.inf
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
