@@ -169,7 +169,8 @@ def _resolve_fsdp(args: Config) -> None:
         elif option not in ("true", "auto_wrap"):
             raise InputError(f"fsdp={option!r} is refused. Use True, 'full_shard' or 'shard_grad_op'.")
     config |= {key.removeprefix("fsdp_"): value for key, value in _fsdp_config(args).items()}
-    args.fsdp, args.fsdp_config = True, config
+    args.fsdp = True  # type: ignore[assignment]  # transformers accepts a bool, but annotates only a str
+    args.fsdp_config = config
     if is_true(config.get("activation_checkpointing")):
         args.activation_checkpointing = args.gradient_checkpointing = True
 

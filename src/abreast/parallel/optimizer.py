@@ -42,7 +42,7 @@ def create_optimizer(
 
 def create_scheduler(optimizer: Optimizer, args: Config, steps: int) -> LRScheduler:
     return transformers.get_scheduler(
-        args.lr_scheduler_type, optimizer, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
+        args.lr_scheduler_type, optimizer, args.get_warmup_steps(steps), steps, args.mapping("lr_scheduler_kwargs")
     )
 
 
