@@ -1,6 +1,6 @@
 """Sweep the chat templates of the installed `trl` package with rows of every kind, for every method.
 
-    python benchmarks/templates.py [--training] [--against OTHER/src] [--show] [NAME...]
+    python benchmarks/templates.py [--training] [--show] [--json] [--against OUTCOMES.json] [NAME...]
 
 Each piece of a row is a word that stands nowhere else, so the tokens show whether it was written, and whether it is
 trained. A refusal is held against every form in which the template could have been given the row.
@@ -13,9 +13,7 @@ import importlib.util
 import itertools
 import json
 import logging
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -23,9 +21,9 @@ import tokenizers
 import transformers
 
 from abreast import InputError
-from abreast.data.examples import Examples
-from abreast.data.preferences import Judged, Pairs, Ranked
-from abreast.data.prompts import Prompts
+from abreast.data.preferences import DPOPreprocessor, KTOPreprocessor, RewardPreprocessor
+from abreast.data.prompts import PromptPreprocessor
+from abreast.data.sft import SFTPreprocessor
 from abreast.data.tokenizer import Encoder
 
 MARKERS = re.compile(
@@ -130,111 +128,111 @@ def tokenizer_for(template):
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
     core.train_from_iterator(["It is\n\n Is here? So.\n assistant user system\n\n"], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<BOS>", eos_token="<EOS>")
-    made = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
-    tokenizer.add_tokens(sorted({*MARKERS.findall(template), *made}), special_tokens=True)
+    roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
+    tokenizer.add_tokens(sorted({*MARKERS.findall(template), *roles}), special_tokens=True)
     tokenizer.chat_template = template
     return tokenizer
 
 
-def encode(encoder, size, method, prompt, reply):
+def encode(encoder, vocab_size, method, prompt, reply):
     """The tokens of the row, and the positions of those that are trained."""
     tools = {"tools": TOOLS} if "Czz" in str(reply) else {}
     if method == "prompt":
-        return Prompts(encoder, size, None, {}).encode({"prompt": prompt + reply + [user(9)], **tools}).tolist(), []
+        return PromptPreprocessor(encoder, vocab_size, None, {}).encode(
+            {"prompt": prompt + reply + [user(9)], **tools}
+        ).tolist(), []
     if method in WHOLE:
-        examples = Examples(encoder, size, assistant_only=method != "sft")
-        (sequence,) = examples.encode({"messages": prompt + reply, **tools})
+        preprocessor = SFTPreprocessor(encoder, vocab_size, assistant_only=method != "sft")
+        (sample,) = preprocessor.encode({"messages": prompt + reply, **tools})
     elif method == "sft, completion":
-        (sequence,) = Examples(encoder, size).encode({"prompt": prompt, "completion": reply, **tools})
+        (sample,) = SFTPreprocessor(encoder, vocab_size).encode({"prompt": prompt, "completion": reply, **tools})
     elif method == "kto":
-        ((sequence,), _) = Judged(encoder, size, None).encode(
-            {"prompt": prompt, "completion": reply, "label": 1, **tools}
-        )
+        row = {"prompt": prompt, "completion": reply, "label": 1, **tools}
+        (sample,) = KTOPreprocessor(encoder, vocab_size, None).encode(row).samples
     else:
         row = {"prompt": prompt, "chosen": reply, "rejected": [turn("assistant", "No.")], **tools}
-        pair = (
-            Pairs(encoder, size, None).encode(row)
-            if method == "dpo"
-            else Ranked(encoder, size, None).encode(row).sequences
-        )
-        sequence = pair[0]
-    return sequence.tokens.tolist(), [] if method == "reward" else (sequence.loss_positions + 1).tolist()
+        if method == "dpo":
+            sample, _ = DPOPreprocessor(encoder, vocab_size, None).encode(row)
+        else:
+            sample, _ = RewardPreprocessor(encoder, vocab_size, None).encode(row).samples
+    return sample.tokens.tolist(), [] if method == "reward" else (sample.loss_positions + 1).tolist()
 
 
-def needed(method, prompt, reply):
+def required_pieces(method, prompt, reply):
     """The pieces that must be written. Reasoning may go from a turn that is not trained."""
     if method == "prompt":
         return {piece for piece in PIECE.findall(json.dumps([*prompt, *reply, user(9)])) if piece[0] not in "RY"}
     return {piece for piece in PIECE.findall(json.dumps(prompt + reply)) if piece[0] != "Y" or method in WHOLE}
 
 
-def faults(tokenizer, method, prompt, reply, tokens, places):
+def find_faults(tokenizer, method, prompt, reply, tokens, positions):
     """What is wrong with a row's tokens."""
-    text, trained = tokenizer.decode(tokens), tokenizer.decode([tokens[place] for place in places])
-    found = [f"{piece} is lost" for piece in needed(method, prompt, reply) if piece not in text]
-    found += [fault for fault, pattern in GARBLED.items() if re.search(pattern, text)]
+    text, trained = tokenizer.decode(tokens), tokenizer.decode([tokens[position] for position in positions])
+    faults = [f"{piece} is lost" for piece in required_pieces(method, prompt, reply) if piece not in text]
+    faults += [fault for fault, pattern in GARBLED.items() if re.search(pattern, text)]
     if method != "prompt" and re.search(r"think>\s*<think>\s*So Rzz", text):
-        found.append("reasoning is opened twice")
+        faults.append("reasoning is opened twice")
     if re.search(r"(?i)developer\W+(\w+\W+)?Be Szz", text) and "developer" not in tokenizer.chat_template:
-        found.append("a role is not known")
+        faults.append("a role is not known")
     if method in ("reward", "prompt"):
-        return found
+        return faults
     messages = prompt + reply
     for number, message in enumerate(messages):
-        spoken, pieces = (
-            message["role"] in ("assistant", "gpt", "model"),
-            PIECE.findall(json.dumps(message | {"name": 0})),
-        )
+        is_assistant = message["role"] in ("assistant", "gpt", "model")
+        pieces = PIECE.findall(json.dumps(message | {"name": 0}))
         wanted = (method in WHOLE or number >= len(prompt)) and message.get("weight") != 0
-        wanted &= spoken or method in ("sft", "sft, completion")
+        wanted &= is_assistant or method in ("sft", "sft, completion")
         wrong = [piece for piece in pieces if piece in text and (piece in trained) != wanted]
-        found += [f"{piece} is {'not ' * wanted}trained" for piece in wrong]
+        faults += [f"{piece} is {'not ' * wanted}trained" for piece in wrong]
         # Where all is trained, only the last turn's end can be told from what follows it.
-        if wanted and spoken and (number == len(messages) - 1 or method not in ("sft", "sft, completion")):
+        if wanted and is_assistant and (number == len(messages) - 1 or method not in ("sft", "sft, completion")):
             lasts = {max(pieces, key=trained.rfind), max(pieces)}  # a template may put the content after the results
             ending = "".join(PIECE.split(trained.rpartition(last)[2])[0] for last in lasts)
             added = [token.content for token in tokenizer.added_tokens_decoder.values()]
-            found += ["no token ends the turn"] * (not any(one in ending for one in added if one not in INNER))
-    return found
+            if not any(token in ending for token in added if token not in INNER):
+                faults.append("no token ends the turn")
+    return faults
 
 
 def forms(messages):
     """The conversation in each form that a template might want."""
     choices = (0, 1), (0, 1), (0, 1), ("tool", "ipython", "environment"), ("", None)
     for as_parts, as_text, inline, tool, nothing in itertools.product(*choices):
-        spelled = []
-        for given in messages:
-            role = {"tool": tool, "function": tool, "developer": "system"}.get(given["role"], given["role"])
-            message = {**given, "role": role, "content": given["content"] or ""}
+        converted = []
+        for original in messages:
+            role = {"tool": tool, "function": tool, "developer": "system"}.get(original["role"], original["role"])
+            message = {**original, "role": role, "content": original["content"] or ""}
             if old := message.pop("function_call", None):
                 message["tool_calls"] = [{**call(), "function": old}]
             if inline and "reasoning_content" in message:
                 message["content"] = f"<think>{message.pop('reasoning_content')}</think>{message['content']}"
             if message.get("tool_calls"):
-                numbers = [int(one["function"]["name"][-1]) for one in message["tool_calls"]]
+                numbers = [int(entry["function"]["name"][-1]) for entry in message["tool_calls"]]
                 message["tool_calls"] = [call(number, text=as_text) for number in numbers]
                 message["content"] = message["content"] or nothing
-            spelled.append(parts(message) if as_parts and isinstance(message["content"], str) else message)
-        yield inline, spelled
+            converted.append(parts(message) if as_parts and isinstance(message["content"], str) else message)
+        yield inline, converted
 
 
-def writable(tokenizer, method, prompt, reply):
+def is_writable(tokenizer, method, prompt, reply):
     """Whether the template writes all pieces in some form. Tags for reasoning count only where it knows them."""
     messages = prompt + reply + [user(9)] * (method == "prompt")
-    for inline, spelled in forms(messages):
+    for inline, converted in forms(messages):
         if inline and "think>" not in tokenizer.chat_template:
             continue
         try:
-            text = tokenizer.apply_chat_template(spelled, tools=TOOLS if "Czz" in str(reply) else None, tokenize=False)
+            text = tokenizer.apply_chat_template(
+                converted, tools=TOOLS if "Czz" in str(reply) else None, tokenize=False
+            )
         except Exception:  # a template may raise anything
             continue
-        if all(piece in text for piece in needed(method, prompt, reply)) and "'type'" not in text:
+        if all(piece in text for piece in required_pieces(method, prompt, reply)) and "'type'" not in text:
             return True
     return False
 
 
-def marked(tokenizer, tokens, places):
-    trained = set(places)
+def mark_trained(tokenizer, tokens, positions):
+    trained = set(positions)
     runs = itertools.groupby(enumerate(tokens), lambda pair: pair[0] in trained)
     return "".join(("«{}»" if on else "{}").format(tokenizer.decode([token for _, token in run])) for on, run in runs)
 
@@ -247,18 +245,18 @@ def sweep(paths):
         encoder = Encoder(tokenizer)
         for (kind, row), method in itertools.product(KINDS.items(), METHODS):
             try:
-                tokens, places = encode(encoder, len(tokenizer), method, *row)
+                tokens, positions = encode(encoder, len(tokenizer), method, *row)
             except InputError as error:
-                outcome = ["needless" if writable(tokenizer, method, *row) else "refused", str(error), None, ""]
+                outcome = ["needless" if is_writable(tokenizer, method, *row) else "refused", str(error), None, ""]
             else:
-                wrong = faults(tokenizer, method, *row, tokens, places)
-                if kind in ALIKE and [tokens, places] != outcomes[f"{path.stem} / {ALIKE[kind]} / {method}"][2]:
+                wrong = find_faults(tokenizer, method, *row, tokens, positions)
+                if kind in ALIKE and [tokens, positions] != outcomes[f"{path.stem} / {ALIKE[kind]} / {method}"][2]:
                     wrong.append(f"its tokens are not those of {ALIKE[kind]!r}")
                 outcome = [
                     "silent" if wrong else "right",
                     "; ".join(wrong),
-                    [tokens, places],
-                    marked(tokenizer, tokens, places),
+                    [tokens, positions],
+                    mark_trained(tokenizer, tokens, positions),
                 ]
             outcomes[f"{path.stem} / {kind} / {method}"] = outcome
     return outcomes
@@ -272,7 +270,7 @@ def report(title, outcomes):
         template, kind, _ = name.split(" / ")
         worst[kind][template] = min(outcome, worst[kind].get(template, "right"), key=order.index)
     print(f"\n{title:<26}{'right':>8}{'refused':>9}{'needlessly':>12}{'silent loss':>13}")
-    for kind, templates in {**worst, "all cases": {name: one[0] for name, one in outcomes.items()}}.items():
+    for kind, templates in {**worst, "all cases": {name: case[0] for name, case in outcomes.items()}}.items():
         counts = collections.Counter(templates.values())
         print(f"{kind:<26}{counts['right']:>8}{counts['refused']:>9}{counts['needless']:>12}{counts['silent']:>13}")
 
@@ -281,32 +279,28 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="templates, by their files' names; by default all")
     parser.add_argument("--training", action="store_true", help="sweep TRL's variants for training instead")
-    parser.add_argument(
-        "--against", help="the src folder of another version, whose right rows must get the same tokens"
-    )
+    parser.add_argument("--against", type=Path, help="another version's --json, whose right rows must not change")
     parser.add_argument("--show", action="store_true", help="print every row, with its trained tokens in «marks»")
     parser.add_argument("--json", action="store_true", help="print the outcomes as JSON")
     args = parser.parse_args()
     if not (trl := importlib.util.find_spec("trl")):
         sys.exit("The templates come from trl, which is not installed.")
     paths = sorted((Path(trl.origin).parent / "chat_templates").glob("*.jinja"))
-    paths = [
-        one
-        for one in paths
-        if (one.stem in args.names if args.names else one.stem.endswith("_training") == args.training)
-    ]
+    if args.names:
+        paths = [path for path in paths if path.stem in args.names]
+    else:
+        paths = [path for path in paths if path.stem.endswith("_training") == args.training]
     logging.getLogger("abreast").setLevel(logging.ERROR)
     outcomes = sweep(paths)
     if args.json:
         return print(json.dumps(outcomes))
-    bad = {name: one for name, one in outcomes.items() if one[0] in ("silent", "needless")}
+    bad = {name: case for name, case in outcomes.items() if case[0] in ("silent", "needless")}
     for name, (outcome, reason, _, shown) in (outcomes if args.show else bad).items():
         print(f"{outcome}: {name}: {reason}\n    {shown[-420:]!r}")
     report(f"{len(paths)} templates", outcomes)
     if args.against:
-        command = [sys.executable, __file__, "--json", *(path.stem for path in paths)]
-        theirs = json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": args.against}))
-        right = [name for name, one in theirs.items() if one[0] == "right"]
+        theirs = {name: case for name, case in json.loads(args.against.read_bytes()).items() if name in outcomes}
+        right = [name for name, case in theirs.items() if case[0] == "right"]
         changed = [name for name in right if theirs[name][2] != outcomes[name][2]]
         for name in changed:
             new = outcomes[name][3][-420:] or outcomes[name][1]

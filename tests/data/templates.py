@@ -139,9 +139,9 @@ QUIRKS = {
 
 
 def tokenizer(quirk):
-    made = tiny.tokenizer(chat_template=QUIRKS[quirk][0])
-    made.add_tokens(MARKERS, special_tokens=True)
-    return made
+    result = tiny.tokenizer(chat_template=QUIRKS[quirk][0])
+    result.add_tokens(MARKERS, special_tokens=True)
+    return result
 
 
 def model(kind=tiny.model):

@@ -5,17 +5,16 @@ import tracemalloc
 
 import pytest
 
-from abreast.data import long_text
-from abreast.data import sample as sequence
+from abreast.data import sample, tokenizer
 from tests import runs, tiny
 from tests.tiny import turn
 
-DRAW = random.Random(0)
+RNG = random.Random(0)
 TEXTS = {
-    "words": tiny.sentence(DRAW, 6000, 6000),
+    "words": tiny.sentence(RNG, 6000, 6000),
     "one word": "see" + "e" * 20_001,
     "spaces": "a" + " " * 20_001 + "cat",
-    "bytes and markers": "".join(DRAW.choices(["猫", "😀", "\n", " the", "<|end|>", "é"], k=9000)),
+    "bytes and markers": "".join(RNG.choices(["猫", "😀", "\n", " the", "<|end|>", "é"], k=9000)),
 }
 
 
@@ -30,16 +29,16 @@ def longest(monkeypatch):
         return call(self, text, **options)
 
     monkeypatch.setattr(kind, "__call__", watched)
-    monkeypatch.setattr(long_text, "WINDOW", 2**12)
-    monkeypatch.setattr(sequence, "_NEVER_CLIPPED", 0)
+    monkeypatch.setattr(tokenizer, "WINDOW", 2**12)
+    monkeypatch.setattr(sample, "_MIN_CLIP_LENGTH", 0)
     return seen
 
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_windows_give_the_tokens_of_the_whole(name, longest):
-    found = long_text.token_ids(tiny.tokenizer(), TEXTS[name]).tolist()
+    ids = tokenizer.token_ids(tiny.tokenizer(), TEXTS[name]).tolist()
     assert longest[0] < 2**13
-    assert found == tiny.tokenizer()(TEXTS[name])["input_ids"]
+    assert ids == tiny.tokenizer()(TEXTS[name])["input_ids"]
 
 
 def rows(kind, text):
@@ -66,24 +65,24 @@ def trainer(kind, text, **config):
         ("Reward", {}),
     ],
 )
+@pytest.mark.slow
 def test_a_long_row_trains_as_if_it_had_been_held_whole(kind, config, request, caplog):
-    whole, said = (
-        runs.outcome(trainer(kind, TEXTS["words"], **config)),
-        [text for text in caplog.messages if "train_dataset" in text],
-    )
+    whole = runs.outcome(trainer(kind, TEXTS["words"], **config))
+    logged = [text for text in caplog.messages if "train_dataset" in text]
     caplog.clear()
     longest = request.getfixturevalue("longest")
     runs.assert_same(whole, runs.outcome(trainer(kind, TEXTS["words"], **config)))
-    assert [text for text in caplog.messages if "train_dataset" in text] == said != []
+    assert [text for text in caplog.messages if "train_dataset" in text] == logged != []
     assert longest[0] < 2**13
 
 
-def test_what_is_cut_is_not_kept(longest):
+@pytest.mark.slow
+def test_truncated_tokens_are_not_kept_in_memory(longest):
     trainer("SFT", "the")
     text = TEXTS["words"] * 8
     tracemalloc.start()
-    made = trainer("SFT", text)
-    kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/abreast/data/*")])
+    sft = trainer("SFT", text)
+    snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/abreast/data/*")])
     tracemalloc.stop()
-    assert sum(trace.size for trace in kept.traces) < len(text) / 4
-    assert made.train().global_step == 1
+    assert sum(trace.size for trace in snapshot.traces) < len(text) / 4
+    assert sft.train().global_step == 1

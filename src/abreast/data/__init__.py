@@ -1,1 +1,4 @@
-"""Files to rows, rows to token sequences, their order, and the plan of a step. Nothing here communicates."""
+"""From files to rows, from rows to samples, and from a batch of samples to the plan of a step.
+
+Everything here is a pure function of data, config and seed. Nothing communicates.
+"""

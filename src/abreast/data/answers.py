@@ -1,142 +1,191 @@
-"""A row's prompt and its answers, from the columns that people keep them in."""
+"""Find a row's prompt and its answers, in whichever columns they are, and separate them from each other."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple, overload
 
-from abreast.data import conversation, fields
-from abreast.data.conversation import role_of, text_of
-from abreast.data.fields import Messages
+from abreast.data import fields
+from abreast.data.fields import Message, Messages, message_role, message_text, shared_length
 from abreast.errors import InputError
 
-Said = str | Messages
-
 PAIR = ("chosen", "rejected")
-_REQUESTS = ("instruction", "question", "query", "input")
+_QUESTION_COLUMNS = ("instruction", "question", "query", "input")
 
 
-def from_openai(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of OpenAI's preference files, under the usual names. Any other row is returned as it is."""
-    outputs = row.get("preferred_output"), row.get("non_preferred_output")
-    if None not in outputs and row.get("chosen") is None:
-        row = row | {"prompt": row.get("prompt") or row.get("input")} | dict(zip(PAIR, outputs, strict=True))
-    if isinstance(request := row.get("prompt"), Mapping) and "messages" in request:
+class PlainText(NamedTuple):
+    prompt: str
+    answers: list[str]
+
+
+class Conversation(NamedTuple):
+    prompt: Messages
+    answers: list[Messages]
+
+
+def split_prompt(row: Mapping[str, object], columns: tuple[str, ...]) -> PlainText | Conversation:
+    """Return the row's prompt, with its system prompt, and the answer in each of the `columns`, without the prompt.
+
+    `row` has no nulls. If a pair has no prompt in any column, it is the answers' common prefix, which may be empty.
+    """
+    first = fields.parse_text_or_messages(columns[0], row[columns[0]])
+    if isinstance(first, str):
+        texts = [first, *(fields.parse_text(name, row[name]) for name in columns[1:])]
+        parts = _split_texts(row, texts)
+    else:
+        conversations = [first, *(_parse_conversation(name, row[name]) for name in columns[1:])]
+        parts = _split_conversations(row, columns[0], conversations)
+    if not parts.prompt and "prompt" not in row:
+        return parts
+    if isinstance(parts, PlainText):
+        return PlainText(add_system_prompt(row, parts.prompt), parts.answers)
+    return Conversation(add_system_prompt(row, parts.prompt), parts.answers)
+
+
+def from_openai(row: dict[str, object]) -> dict[str, object]:
+    """Return a row of OpenAI's preference files with the usual columns added. Return any other row itself."""
+    chosen, rejected = row.get("preferred_output"), row.get("non_preferred_output")
+    if chosen is not None and rejected is not None and row.get("chosen") is None:
+        row = row | {"prompt": row.get("prompt") or row.get("input"), "chosen": chosen, "rejected": rejected}
+    request = row.get("prompt")
+    if isinstance(request, Mapping) and "messages" in request:
         row = row | {"prompt": request["messages"], "tools": request.get("tools") or row.get("tools")}
     return row
 
 
-def opened(row: Mapping[str, Any], said: Any) -> Any:
-    """A prompt or a conversation, after the row's `system` column, unless it has a system prompt already."""
+@overload
+def add_system_prompt(row: Mapping[str, object], prompt: str) -> str: ...
+@overload
+def add_system_prompt(row: Mapping[str, object], prompt: Messages) -> Messages: ...
+def add_system_prompt(row: Mapping[str, object], prompt: str | Messages) -> str | Messages:
+    """Put the row's `system` column before a prompt or conversation, unless that has a system prompt already."""
     system = row.get("system")
     if not system or isinstance(system, int | float):  # a number is the user's own data, or a table's NaN
-        return said
-    system = fields.text("system", system)
-    if isinstance(said, str):
-        return said if system.strip() in said else f"{system}\n\n{said}"
-    first = conversation.messages("prompt", said[:1])[0]
-    return said if role_of(first["role"]) == "system" else [{"role": "system", "content": system}, *said]
+        return prompt
+    system = fields.parse_text("system", system)
+    if isinstance(prompt, str):
+        return prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
+    first = fields.parse_messages("prompt", prompt[:1])[0]
+    return prompt if message_role(first) == "system" else [{"role": "system", "content": system}, *prompt]
 
 
-def request(row: Mapping[str, Any]) -> str:
-    """What a row without a `prompt` asks, in columns such as `question`. It is empty if there are none."""
-    parts = [row[name] for name in _REQUESTS if isinstance(row.get(name), str) and row[name].strip()]
-    return "\n\n".join(dict.fromkeys(parts))
+def find_question(row: Mapping[str, object]) -> str:
+    """Return the text in columns such as `question`, which may stand in for `prompt`. It is empty if there are none."""
+    values = (row.get(name) for name in _QUESTION_COLUMNS)
+    texts = [value for value in values if isinstance(value, str) and value.strip()]
+    return "\n\n".join(dict.fromkeys(texts))
 
 
-def read(held: Mapping[str, Any], names: tuple[str, ...]) -> tuple[Any, list[Any]]:
-    """The prompt, and the answers in the columns `names` without it. All are text, or all are messages.
+def _parse_conversation(name: str, value: object) -> Messages:
+    return fields.parse_messages(name, [value] if isinstance(value, Mapping) else value)
 
-    Where a pair has no prompt, it is the start that the two share, and may be empty.
-    """
-    first = conversation.text_or_messages(names[0], held[names[0]])
-    answers: list[Any] = [first, *(_like(first, name, held[name]) for name in names[1:])]
-    prompt = conversation.text_or_messages("prompt", held["prompt"]) if "prompt" in held else _implied(held, answers)
+
+def _split_texts(row: Mapping[str, object], answers: list[str]) -> PlainText | Conversation:
+    prompt = _find_prompt(row)
     if prompt is None:
-        prompt, answers = _split(*answers)
-    elif isinstance(prompt, str) and isinstance(first, str):
-        if len(answers) > 1 and all(str(answer).startswith(prompt) for answer in answers):
-            answers = [answer[len(prompt) :] for answer in answers]
-    elif isinstance(prompt, str):
-        prompt, answers = _plain_prompt(names[0], prompt, answers)
-    else:
-        spoken = [[{"role": "assistant", "content": one}] if isinstance(one, str) else one for one in answers]
-        prompt, answers = _without_repeats(prompt, spoken)
-    return opened(held, prompt) if prompt or "prompt" in held else prompt, answers
+        common = _split_common_text(*answers)
+        question = find_question(row)
+        if not question or question.partition("\n")[0].strip() in common.prompt:
+            return common
+        prompt = f"{question}\n\n"
+    if not isinstance(prompt, str):
+        return _remove_repeated_prompt(prompt, [[{"role": "assistant", "content": answer}] for answer in answers])
+    if len(answers) > 1 and all(answer.startswith(prompt) for answer in answers):
+        answers = [answer.removeprefix(prompt) for answer in answers]
+    return PlainText(prompt, answers)
 
 
-def _like(first: Said, name: str, value: Any) -> Said:
-    if isinstance(first, str):
-        return fields.text(name, value)
-    return conversation.messages(name, [value] if isinstance(value, Mapping) else value)
+def _split_conversations(row: Mapping[str, object], column: str, answers: list[Messages]) -> Conversation:
+    if "prompt" not in row and message_role(answers[0][0]) != "assistant":  # the answers open with their prompt
+        return _split_common_messages(*answers)
+    prompt = _find_prompt(row)
+    if prompt is None:
+        prompt = find_question(row)
+        if not prompt:
+            return _split_common_messages(*answers)
+    if isinstance(prompt, str):
+        return _reconcile_text_prompt(column, prompt, answers)
+    return _remove_repeated_prompt(prompt, answers)
 
 
-def _implied(held: Mapping[str, Any], answers: list[Any]) -> Said | None:
-    """The prompt of a pair without that column, if another column holds it and the answers do not."""
-    plain = isinstance(answers[0], str)
-    if not plain and _role(answers[0][0]) != "assistant":
-        return None
+def _find_prompt(row: Mapping[str, object]) -> str | Messages | None:
+    """Return the `prompt`, or else a conversation in the row that still waits for its answer."""
+    if "prompt" in row:
+        return fields.parse_text_or_messages("prompt", row["prompt"])
     for name in ("messages", "conversations"):
-        if name in held and _role((turns := conversation.messages(name, held[name]))[-1]) != "assistant":
-            return turns
-    asked = request(held)
-    if not asked or (plain and asked.partition("\n")[0].strip() in _split(*answers)[0]):
-        return None
-    return asked + "\n\n" * plain
+        if name in row:
+            messages = fields.parse_messages(name, row[name])
+            if message_role(messages[-1]) != "assistant":
+                return messages
+    return None
 
 
-def _plain_prompt(name: str, prompt: str, answers: list[Any]) -> tuple[Messages, list[Messages]]:
-    """Beside answers that are messages, it is the user's message, or else a copy of what they open with."""
-    opening = next((n for n, one in enumerate(answers[0]) if _role(one) == "assistant"), len(answers[0]))
-    if not any(_role(message) == "user" for message in answers[0][:opening]):
-        systems = answers[0][:opening] if all(one[:opening] == answers[0][:opening] for one in answers) else []
-        return [*systems, {"role": "user", "content": prompt}], [answer[len(systems) :] for answer in answers]
-    asked = "".join(prompt.split())
-    said = ["".join(text_of(message).split()) for message in answers[0] if _role(message) == "user"]
-    if not any(_is_copy(*sorted((text, asked), key=len)) for text in said):
+def _reconcile_text_prompt(column: str, prompt: str, answers: list[Messages]) -> Conversation:
+    """Beside answers that are messages, a text prompt is the user's message, or a copy of one that they open with."""
+    first = answers[0]
+    roles = [message_role(message) for message in first]
+    length = roles.index("assistant") if "assistant" in roles else len(first)
+    opening = first[:length]
+    if "user" not in roles[:length]:
+        system = opening if all(answer[:length] == opening for answer in answers) else []
+        user = {"role": "user", "content": prompt}
+        return Conversation([*system, user], [answer[len(system) :] for answer in answers])
+    if not any(_is_copy(prompt, message_text(message)) for message in first if message_role(message) == "user"):
         raise InputError(
-            f"field {name!r} holds a conversation that does not say the row's 'prompt'. Remove one of the two."
+            f"field {column!r} holds a conversation that does not say the row's 'prompt'. Remove one of the two."
         )
-    return _split(*answers) if len(answers) > 1 else (answers[0][:opening], [answers[0][opening:]])
+    return _split_common_messages(*answers) if len(answers) > 1 else Conversation(opening, [first[length:]])
 
 
-def _is_copy(short: str, long: str) -> bool:
+def _is_copy(first: str, second: str) -> bool:
     """A copy may have labels around it, as in "Human: ... Assistant:". A few letters are in any text by chance."""
+    short, long = sorted(("".join(text.split()) for text in (first, second)), key=len)
     return short == long or (len(short) >= 8 and short in long)
 
 
-def _without_repeats(prompt: Messages, answers: list[Messages]) -> tuple[Messages, list[Messages]]:
-    """Answers may open with their prompt, and only one of the two may have the system's message."""
-    bare = _without_system(prompt)
-    for number, answer in enumerate(answers):
-        rest = _without_system(answer)
-        for start in range(len(bare)):
-            repeat = bare[start:]
-            if _role(repeat[0]) != "assistant" and len(rest) > len(repeat) and all(map(_same, repeat, rest)):
-                own = answer[: len(answer) - len(rest)]
-                prompt = prompt if len(bare) < len(prompt) else own + prompt
-                said = [message for message in own if not any(_same(message, known) for known in prompt)]
-                answers[number] = said + rest[len(repeat) :]
-                break
-    return prompt, answers
+def _remove_repeated_prompt(prompt: Messages, answers: list[Messages]) -> Conversation:
+    """Answers may open with the prompt or its last turns, and only one of the two may have the system message."""
+    _, prompt_turns = _split_system(prompt)
+    trimmed = []
+    for answer in answers:
+        system, turns = _split_system(answer)
+        if repeated := _count_repeated_turns(prompt_turns, turns):
+            if len(prompt) == len(prompt_turns):
+                prompt = system + prompt
+            system = [message for message in system if not any(_same_message(message, known) for known in prompt)]
+        trimmed.append(system + turns[repeated:])
+    return Conversation(prompt, trimmed)
 
 
-def _split(chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:
-    """The start that two texts or conversations share, and what is left of each."""
-    shared = conversation.shared_length(chosen, rejected)
-    if isinstance(chosen, str):
-        shared -= chosen[:shared].endswith(" ")  # a space belongs to the word after it
-    else:
-        shared -= shared in (len(chosen), len(rejected))  # each side keeps a message
-    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+def _count_repeated_turns(prompt: Messages, answer: Messages) -> int:
+    """Return the length of the longest end of `prompt` that `answer` opens with and goes on from."""
+    for start, message in enumerate(prompt):
+        end = prompt[start:]
+        if message_role(message) != "assistant" and len(answer) > len(end) and all(map(_same_message, end, answer)):
+            return len(end)
+    return 0
 
 
-def _without_system(messages: Messages) -> Messages:
-    return messages[1:] if _role(messages[0]) == "system" else messages
+def _split_common_text(chosen: str, rejected: str) -> PlainText:
+    prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")  # a space belongs to the word after it
+    return PlainText(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
 
 
-def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    alike = _role(one) == _role(other) and one.get("tool_calls") == other.get("tool_calls")
-    return alike and text_of(one).strip() == text_of(other).strip()
+def _split_common_messages(chosen: Messages, rejected: Messages) -> Conversation:
+    length = min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)  # each side keeps a message
+    return Conversation(chosen[:length], [chosen[length:], rejected[length:]])
 
 
-def _role(message: dict[str, Any]) -> str:
-    return role_of(message["role"])
+def _split_system(messages: Messages) -> tuple[Messages, Messages]:
+    length = 1 if message_role(messages[0]) == "system" else 0
+    return messages[:length], messages[length:]
+
+
+def _same_message(first: Message, second: Message) -> bool:
+    return (
+        message_role(first) == message_role(second)
+        and first.get("tool_calls") == second.get("tool_calls")
+        and message_text(first).strip() == message_text(second).strip()
+    )
+
+
+from abreast.data.answers import add_system_prompt as opened  # SHIM
+from abreast.data.answers import find_question as request  # SHIM

@@ -2,35 +2,56 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+T = TypeVar("T")
+
+_FEISTEL_ROUNDS = 6
+
 
 def key(*identity: int | str) -> int:
-    """A 63-bit key for what `identity` names, as in `key(seed, "dropout", step, unit)`."""
+    """Return a 63-bit key for what `identity` names, as in `key(seed, "dropout", step, unit)`."""
     text = "/".join(map(str, identity))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
-def bits(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
-    """Number `counter` of the SplitMix64 stream that starts at `key`, for every pair."""
-    x = np.asarray(keys, np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
 def uniform(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """Numbers strictly between 0 and 1."""
-    return ((bits(keys, counters) >> np.uint64(12)) + 0.5) / 2**52
+    """Return a number strictly between 0 and 1 for each pair of key and counter. The two arrays broadcast."""
+    return ((_splitmix64(keys, counters) >> np.uint64(12)) + 0.5) / 2**52
+
+
+def permutation(positions: range, total: int, seed: int) -> list[int]:
+    """Return the entries at `positions` of a random permutation of `range(total)`, without computing the others.
+
+    A Feistel network permutes the next power of four, and is applied again to whatever lands past the end.
+    """
+    half_bits = max(3, ((total - 1).bit_length() + 1) // 2)
+    shift, mask = np.uint64(half_bits), np.uint64(2**half_bits - 1)
+    round_keys = [key(seed, index) for index in range(_FEISTEL_ROUNDS)]
+    values = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    pending = np.ones(len(values), bool)
+    while pending.any():
+        left, right = values[pending] >> shift, values[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_splitmix64(round_key, right) & mask)
+        values[pending] = (left << shift) | right
+        pending = values >= total
+    return values.tolist()
+
+
+def shuffle(items: Sequence[T], seed: int) -> list[T]:
+    """Return the items in the order of `permutation`."""
+    return [items[index] for index in permutation(range(len(items)), len(items), seed)]
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Key the global generators, for dropout and for users' functions, and put them back afterwards."""
+def fork_rng(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch, for dropout or a user's function. Restore them on exit."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         random.seed(seed)
@@ -41,3 +62,14 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def _splitmix64(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
+    """Return output number `counter` of the SplitMix64 stream that starts at `key`, for each pair."""
+    x = np.asarray(keys, np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+from abreast.data.keys import fork_rng as seeded  # SHIM

@@ -1,197 +1,241 @@
-"""Rows of preferences, paired and unpaired, to sequences."""
+"""Rows of preferences to samples, for DPO, KTO and reward models.
 
-import itertools
+In each `finish`, `name` is the data set's if the records are all its rows, and else empty.
+"""
+
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
 from abreast.data import answers, fields
-from abreast.data.account import account
-from abreast.data.conversation import role_of
-from abreast.data.order import shuffled
-from abreast.data.sample import Row, Sample, common_length, trained_from
-from abreast.data.source import Record
-from abreast.data.tokenizer import Encoder, Lesson
+from abreast.data.answers import PAIR
+from abreast.data.fields import Messages
+from abreast.data.keys import shuffle
+from abreast.data.sample import Row, Sample, common_length, suffix_mask
+from abreast.data.source import Record, report_lost_targets
+from abreast.data.tokenizer import EncodedConversation, Encoder
 from abreast.errors import InputError
 
-_PAIRED = "'chosen' and 'rejected', with or without 'prompt'"
+_PAIR_COLUMNS = "'chosen' and 'rejected', with or without 'prompt'"
 
 
-@dataclass(eq=False)
-class Item:
-    """Sequences that are scored together. `reference` has the reference's log-probs of each, once they are known."""
+@dataclass(frozen=True, eq=False)
+class LabeledExample:
+    """KTO's item. `samples` are the example, and its prompt with another row's completion, which estimates the KL."""
 
-    sequences: Row
-    desirable: bool = True
-    margin: float = 0.0
-    reference: list[np.ndarray] | None = None
+    samples: Row
+    desirable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class MarginPair:
+    """A reward model's item. `samples` are the chosen and the rejected text, each scored at its one loss position."""
+
+    samples: Row
+    margin: float
+
+
+class LabeledRow(NamedTuple):
+    """The one or two samples that a row gives KTO, and whether each is desirable."""
+
+    samples: Row
+    labels: tuple[bool, ...]
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _AnswerPreprocessor:
+    """What DPO and KTO have in common: samples whose targets are an answer's tokens."""
+
     encoder: Encoder
-    vocabulary: int
+    vocab_size: int
     max_length: int | None
 
-    def _answers(self, held: Mapping[str, Any], *names: str, keep_end: bool = False) -> Row:
-        """A sequence for each named answer, trained from the first token that is not the prompt's in all of them."""
-        prompt, said = answers.read(held, names)
-        if isinstance(prompt, str):
-            _require_no_unread_prompt(held, prompt)
-            wholes = [self.encoder.plain(prompt + answer, close=True) for answer in said]
-            prompts, masks = [self.encoder.plain(prompt)], [np.True_] * len(wholes)
+    def _encode_answers(self, row: dict[str, object], columns: tuple[str, ...], *, keep_end: bool = False) -> Row:
+        """Return a sample for the answer in each of the `columns`."""
+        parts = answers.split_prompt(row, columns)
+        if isinstance(parts, answers.PlainText):
+            _refuse_unread_prompt(row, parts.prompt)
+            sequences = [self.encoder.encode_text(parts.prompt + answer, add_eos=True) for answer in parts.answers]
+            masks = [np.ones(len(ids), bool) for ids in sequences]
+            prompts = [self.encoder.encode_text(parts.prompt)]
         else:
-            lessons = [self._lesson(held, prompt, *named) for named in zip(names, said, strict=True)]
-            wholes, masks, texts = map(list, zip(*lessons, strict=True))
-            prompts = [self.encoder.ids(text) for text in dict.fromkeys(texts)]
-        for ids in wholes:
-            fields.check_vocabulary("text", ids, self.vocabulary)
-        # A template may write the prompt otherwise before one answer than before the other.
-        own = [common_length(*pair) for pair in zip(itertools.cycle(prompts), wholes)]
-        if not min(own):
+            conversations = [
+                self._encode_conversation(row, parts.prompt, column, answer)
+                for column, answer in zip(columns, parts.answers, strict=True)
+            ]
+            sequences = [conversation.ids for conversation in conversations]
+            masks = [conversation.mask for conversation in conversations]
+            prompt_texts = dict.fromkeys(conversation.prompt_text for conversation in conversations)
+            prompts = [self.encoder.tokenize(text) for text in prompt_texts]
+        for ids in sequences:
+            fields.check_vocabulary("text", ids, self.vocab_size)
+
+        # Both answers start at the first token that either does not share with the prompt, unless the template
+        # writes the prompt differently before each.
+        if len(prompts) == 1:
+            starts = [common_length(prompts[0], *sequences)] * len(sequences)
+        else:
+            starts = [common_length(prompt, ids) for prompt, ids in zip(prompts, sequences, strict=True)]
+        if not min(starts):
             raise InputError(
                 "its answers have no prompt before them, so their first tokens would be lost. Add a 'prompt'."
             )
-        starts = [min(own)] * len(own) if len(prompts) == 1 else own
         return tuple(
-            Sample.bounded(ids, trained_from(start, len(ids)) & mask, self.max_length, keep_end=keep_end)
-            for ids, mask, start in zip(wholes, masks, starts, strict=True)
+            Sample.of_long_text(ids, mask & suffix_mask(start, len(ids)), self.max_length, keep_end=keep_end)
+            for ids, mask, start in zip(sequences, masks, starts, strict=True)
         )
 
-    def _lesson(self, held: Mapping[str, Any], prompt: fields.Messages, name: str, answer: fields.Messages) -> Lesson:
+    def _encode_conversation(
+        self, row: dict[str, object], prompt: Messages, column: str, answer: Messages
+    ) -> EncodedConversation:
         """Only what the model would write is scored: not a tool's result, nor a user's turn inside the answer."""
         if not prompt:
             raise InputError("'chosen' and 'rejected' share no opening message to serve as the prompt. Add a 'prompt'.")
-        spoken = [role_of(message["role"]) == "assistant" for message in answer]
-        if not any(spoken):
+        roles = {fields.message_role(message) for message in answer}
+        if "assistant" not in roles:
             raise InputError(
-                f"field {name!r} has no turn of the assistant after the prompt. Add one, or remove the row."
+                f"field {column!r} has no turn of the assistant after the prompt. Add one, or remove the row."
             )
-        options = fields.template_options(held)
-        return self.encoder.lesson(prompt + answer, len(prompt), options, assistant_only=not all(spoken))
+        options = fields.template_options(row)
+        return self.encoder.encode_conversation(prompt + answer, len(prompt), options, assistant_only=len(roles) > 1)
 
-    def _truncated(self, records: list[Record], encoded: list[Row], name: str, keep_end: bool = False) -> list[Row]:
-        """An empty row where any of its sequences has nothing left to learn."""
-        rows = [tuple(sequence.truncated(self.max_length, keep_end=keep_end) for sequence in row) for row in encoded]
-        targets = [(_learnable(old), _learnable(new)) for old, new in zip(encoded, rows, strict=True)]
-        account(name, records, targets, f"truncation to {self.max_length} tokens")
-        return [row if _learnable(row) else () for row in rows]
+    def _truncate(self, records: list[Record], encoded: list[Row], name: str, *, keep_end: bool = False) -> list[Row]:
+        """Truncate each row. It becomes empty if any of its samples has no target left."""
+        rows = [tuple(sample.truncate(self.max_length, keep_end=keep_end) for sample in row) for row in encoded]
+        targets = [(_usable_targets(old), _usable_targets(new)) for old, new in zip(encoded, rows, strict=True)]
+        report_lost_targets(name, records, targets, f"truncation to {self.max_length} tokens")
+        return [row if _usable_targets(row) else () for row in rows]
 
 
 @dataclass(frozen=True)
-class Pairs(_Reader):
-    """For DPO: an item is the chosen sequence and the rejected one."""
+class DPOPreprocessor(_AnswerPreprocessor):
+    """Reads pairs. An item is the row `(chosen, rejected)`."""
 
     keep_end: bool = False
     regroups = False
 
-    def encode(self, row: dict[str, Any]) -> Row:
-        held = fields.present(answers.from_openai(row))
-        if not held.keys() >= {"chosen", "rejected"}:
-            raise fields.wrong_columns(row, _PAIRED)
-        return self._answers(held, "chosen", "rejected", keep_end=self.keep_end)
+    def encode(self, row: dict[str, object]) -> Row:
+        filled = fields.filled_fields(answers.from_openai(row))
+        if not filled.keys() >= set(PAIR):
+            raise fields.wrong_columns_error(row, _PAIR_COLUMNS)
+        return self._encode_answers(filled, PAIR, keep_end=self.keep_end)
 
-    def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Item]:
-        return [Item(row) for row in self._truncated(records, encoded, name, self.keep_end) if row]
+    def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:
+        return [row for row in self._truncate(records, encoded, name, keep_end=self.keep_end) if row]
 
 
 @dataclass(frozen=True)
-class Judged(_Reader):
-    """For KTO: an item is a labelled sequence, and its prompt with another row's answer, which estimates the KL."""
+class KTOPreprocessor(_AnswerPreprocessor):
+    """Reads labelled completions, and pairs, which give two items. With a `seed`, rows are shuffled first."""
 
     seed: int | None = None
     regroups = True
 
-    def encode(self, row: dict[str, Any]) -> tuple[Row, tuple[bool, ...]]:
-        held = fields.present(answers.from_openai(row))
-        if held.keys() >= {"chosen", "rejected"}:
-            return self._answers(held, "chosen", "rejected"), (True, False)
-        if not held.keys() >= {"prompt", "completion", "label"}:
-            raise fields.wrong_columns(row, f"'prompt', 'completion' and 'label'; or {_PAIRED}")
-        if isinstance(held["label"], str | list) or held["label"] not in (0, 1):
-            raise InputError(f"field 'label' holds {held['label']!r}, where true or false is needed.")
-        return self._answers(held, "completion"), (bool(held["label"]),)
+    def encode(self, row: dict[str, object]) -> LabeledRow:
+        filled = fields.filled_fields(answers.from_openai(row))
+        if filled.keys() >= set(PAIR):
+            return LabeledRow(self._encode_answers(filled, PAIR), (True, False))
+        if not filled.keys() >= {"prompt", "completion", "label"}:
+            raise fields.wrong_columns_error(row, f"'prompt', 'completion' and 'label'; or {_PAIR_COLUMNS}")
+        label = filled["label"]
+        if isinstance(label, str | list) or label not in (0, 1):
+            raise InputError(f"field 'label' holds {label!r}, where true or false is needed.")
+        return LabeledRow(self._encode_answers(filled, ("completion",)), (bool(label),))
 
-    def finish(self, records: list[Record], encoded: list[tuple[Row, tuple[bool, ...]]], name: str) -> list[Item]:
-        rows = self._truncated(records, [row for row, _ in encoded], name)
-        order = range(len(rows)) if self.seed is None else shuffled(range(len(rows)), len(rows), self.seed)
-        kept = [number for number in order if rows[number]]
-        items = []
+    def finish(self, records: list[Record], encoded: list[LabeledRow], name: str) -> list[LabeledExample]:
+        rows = self._truncate(records, [row.samples for row in encoded], name)
+        order = range(len(rows)) if self.seed is None else shuffle(range(len(rows)), self.seed)
+        indices = [index for index in order if rows[index]]
+        examples = []
         # The two sides of a pair stay neighbours, so that a batch computes their prompt once.
-        for number, earlier in zip(kept, kept[-1:] + kept[:-1], strict=True):
-            strangers = encoded[earlier][0]
-            for side, (sequence, label) in enumerate(zip(rows[number], encoded[number][1], strict=True)):
-                items.append(Item((sequence, self._mismatched(sequence, strangers[side - 1])), label))
-        return items
+        for position, index in enumerate(indices):
+            previous = encoded[indices[position - 1]].samples
+            for side, (sample, label) in enumerate(zip(rows[index], encoded[index].labels, strict=True)):
+                mismatched = self._swap_completion(sample, previous[side - 1])
+                examples.append(LabeledExample((sample, mismatched), label))
+        return examples
 
-    def _mismatched(self, own: Sample, other: Sample) -> Sample:
-        prompt = own.tokens[: own.loss_positions[0] + 1]
+    def _swap_completion(self, sample: Sample, other: Sample) -> Sample:
+        """Return the prompt of `sample` with the completion of `other`."""
+        prompt = sample.tokens[: sample.loss_positions[0] + 1]
         tokens = np.concatenate([prompt, other.targets])
-        return Sample.of(tokens, np.arange(len(tokens)) >= len(prompt)).truncated(self.max_length)
+        return Sample.of(tokens, suffix_mask(len(prompt), len(tokens))).truncate(self.max_length)
 
 
 @dataclass(frozen=True)
-class Ranked(_Reader):
-    """For reward models: an item is the chosen text and the rejected one, each with one place to read a score at."""
+class RewardPreprocessor:
+    """Reads pairs, as text, messages or token ids, with an optional `margin`."""
 
-    pad: int | None = None
+    encoder: Encoder
+    vocab_size: int
+    max_length: int | None
+    pad_token_id: int | None = None
     regroups = False
 
-    def encode(self, row: dict[str, Any]) -> Item:
-        held = fields.present(answers.from_openai(row))
-        margin = held.get("margin", 0.0)
-        if not hasattr(margin, "__float__") or not math.isfinite(margin):
+    def encode(self, row: dict[str, object]) -> MarginPair:
+        filled = fields.filled_fields(answers.from_openai(row))
+        margin = filled.get("margin", 0.0)
+        if not isinstance(margin, SupportsFloat) or not math.isfinite(margin):
             raise InputError(f"field 'margin' holds {margin!r}, where a number is needed.")
-        return Item(tuple(map(self._scored, self._texts(row, held))), margin=float(margin))
+        return MarginPair(tuple(self._make_sample(ids) for ids in self._tokenize(row, filled)), float(margin))
 
-    def finish(self, records: list[Record], encoded: list[Item], name: str) -> list[Item]:
-        # A score is of the whole text, so a pair that is too long is left out, not cut.
-        fits = [max(map(len, item.sequences)) <= (self.max_length or math.inf) for item in encoded]
-        account(name, records, [(1, int(fit)) for fit in fits], f"the limit of {self.max_length} tokens")
-        return [item for item, fit in zip(encoded, fits, strict=True) if fit]
+    def finish(self, records: list[Record], encoded: list[MarginPair], name: str) -> list[MarginPair]:
+        # A score is of the whole text, so a pair that is too long is left out, not truncated.
+        fits = [max(map(len, pair.samples)) <= (self.max_length or math.inf) for pair in encoded]
+        report_lost_targets(name, records, [(1, int(fit)) for fit in fits], f"the limit of {self.max_length} tokens")
+        return [pair for pair, fit in zip(encoded, fits, strict=True) if fit]
 
-    def _texts(self, row: dict[str, Any], held: dict[str, Any]) -> list[np.ndarray]:
-        for names in (("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")):
-            if held.keys() >= set(names):
-                for name in names:
-                    fields.check_vocabulary(name, fields.integers(name, held[name]), self.vocabulary)
-                return [fields.integers(name, held[name]) for name in names]
-        if not held.keys() >= {"chosen", "rejected"}:
-            raise fields.wrong_columns(row, f"{_PAIRED}; or 'chosen_ids' and 'rejected_ids'")
-        prompt, said = answers.read(held, answers.PAIR)
-        if isinstance(prompt, str):
-            texts = [self.encoder.plain(prompt + answer, close=True) for answer in said]
+    def _tokenize(self, row: dict[str, object], filled: dict[str, object]) -> list[np.ndarray]:
+        sequences = []
+        for columns in (("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")):
+            if filled.keys() >= set(columns):
+                for column in columns:
+                    sequences.append(fields.parse_integers(column, filled[column]))
+                    fields.check_vocabulary(column, sequences[-1], self.vocab_size)
+                return sequences
+        if not filled.keys() >= set(PAIR):
+            raise fields.wrong_columns_error(row, f"{_PAIR_COLUMNS}; or 'chosen_ids' and 'rejected_ids'")
+        parts = answers.split_prompt(filled, PAIR)
+        if isinstance(parts, answers.PlainText):
+            sequences = [self.encoder.encode_text(parts.prompt + answer, add_eos=True) for answer in parts.answers]
         else:
-            texts = [self.encoder.scored(prompt + one, len(prompt), fields.template_options(held)) for one in said]
-        for ids in texts:
-            fields.check_vocabulary("text", ids, self.vocabulary)
-        return texts
+            options = fields.template_options(filled)
+            for answer in parts.answers:
+                sequences.append(self.encoder.encode_for_reward(parts.prompt + answer, len(parts.prompt), options))
+        for ids in sequences:
+            fields.check_vocabulary("text", ids, self.vocab_size)
+        return sequences
 
-    def _scored(self, ids: np.ndarray) -> Sample:
-        """transformers reads a decoder at its last token that is not the pad token, so train it there."""
+    def _make_sample(self, ids: np.ndarray) -> Sample:
+        """transformers reads a decoder's score at its last token that is not the pad token, so train it there."""
         if not len(ids):
             raise InputError("one of its texts has no tokens. Fill it, or remove the row.")
-        text = Sample.bounded(ids, np.zeros(len(ids), bool), self.max_length)
-        real = np.flatnonzero(text.tokens != self.pad)
-        place = (real[-1:] if len(real) else np.zeros(1)).astype(np.int32)
-        return Sample(text.tokens, place, np.zeros(1, np.int32), text.clipped)
+        text = Sample.of_long_text(ids, np.zeros(len(ids), bool), self.max_length)
+        not_padding = np.flatnonzero(text.tokens != self.pad_token_id)
+        position = not_padding[-1] if len(not_padding) else 0
+        return Sample(text.tokens, np.array([position], np.int32), np.zeros(1, np.int32), text.clipped)
 
 
-def _learnable(row: Row) -> int:
-    counts = [sequence.full_targets for sequence in row]
+def _usable_targets(row: Row) -> int:
+    """Count a row's targets, or return 0 if any of its samples has none."""
+    counts = [sample.full_targets for sample in row]
     return sum(counts) if all(counts) else 0
 
 
-def _require_no_unread_prompt(held: Mapping[str, Any], prompt: str) -> None:
-    """Two texts that share no start are answers to nothing, unless another column has the question."""
-    if prompt or "prompt" in held:
+def _refuse_unread_prompt(row: dict[str, object], prompt: str) -> None:
+    """If two texts share no prefix and another column holds a sentence, that is likely their prompt."""
+    if prompt or "prompt" in row:
         return
-    for name, value in held.items():
-        if name not in answers.PAIR and isinstance(value, str) and len(value.split(None, 2)) > 2:
+    for name, value in row.items():
+        if name not in PAIR and isinstance(value, str) and len(value.split(None, 2)) > 2:
             raise InputError(
                 f"its answers have no prompt before them, and the text in {name!r} would go unread. "
                 "Rename that column to 'prompt', or remove it."
             )
+
+
+from abreast.data.preferences import DPOPreprocessor as Pairs  # SHIM
+from abreast.data.preferences import KTOPreprocessor as Judged  # SHIM
+from abreast.data.preferences import RewardPreprocessor as Ranked  # SHIM

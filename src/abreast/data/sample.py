@@ -1,19 +1,19 @@
-"""What a model is trained on."""
+"""`Sample`, the token sequence that every method trains on, and `Row`, the samples that a batch counts as one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from abreast.errors import InputError
 
-_NEVER_CLIPPED = 2**16  # tokens
+_MIN_CLIP_LENGTH = 2**16  # tokens
 
 
 class Clipped(NamedTuple):
-    """How much of a very long text was let go as soon as it was tokenised."""
+    """How many tokens and targets of a very long text were discarded right after tokenisation."""
 
     tokens: int = 0
     targets: int = 0
@@ -21,7 +21,22 @@ class Clipped(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Tokens, and what is to be predicted: the output at `places[i]` should give `targets[i]`."""
+    """One unpadded token sequence, and the predictions in it that count towards the loss.
+
+    The model's output at `loss_positions[i]` is scored against `targets[i]`. So a forward pass gives one log-prob for
+    each target, and none for the other tokens. Build a sample with `Sample.of`:
+
+        >>> sample = Sample.of([11, 12, 13, 14], [False, False, True, True])
+        >>> sample.loss_positions.tolist(), sample.targets.tolist()
+        ([1, 2], [13, 14])
+
+    Attributes:
+        tokens: [length] int32. The input ids, of prompt and completion together.
+        loss_positions: [targets] int32, ascending. The positions in `tokens` whose outputs are scored.
+        targets: [targets] int32. The id to predict at each of those positions, which is usually the next token.
+        clipped: What `of_long_text` discarded. It serves only to report a row's true length.
+        per_token: Named arrays of shape [targets], such as advantages or reference log-probs. See `with_values`.
+    """
 
     tokens: np.ndarray
     loss_positions: np.ndarray
@@ -31,108 +46,128 @@ class Sample:
 
     @classmethod
     def of(cls, tokens: ArrayLike, trained: ArrayLike, labels: ArrayLike | None = None) -> Self:
-        """Learn the tokens (or their `labels`) where `trained` is true. Nothing predicts the first."""
-        ids = np.asarray(tokens, np.int32)
-        places = np.flatnonzero(np.asarray(trained)[1:]).astype(np.int32)
-        return cls(ids, places, (ids if labels is None else np.asarray(labels, np.int32))[places + 1])
+        """Build a sample from token ids and a loss mask. The arguments line up with each other: do not shift them.
+
+        Args:
+            tokens: [length] The input ids.
+            trained: [length] True for each token that the model should learn to predict. The first entry has no
+                effect, since no output comes before the first token.
+            labels: [length] The ids to predict in place of `tokens`, where they differ.
+        """
+        tokens = np.asarray(tokens, np.int32)
+        labels = tokens if labels is None else np.asarray(labels, np.int32)
+        loss_positions = np.flatnonzero(np.asarray(trained)[1:]).astype(np.int32)
+        return cls(tokens, loss_positions, labels[loss_positions + 1])
 
     @classmethod
-    def bounded(cls, tokens: np.ndarray, trained: np.ndarray, length: int | None, *, keep_end: bool = False) -> Self:
-        """As `of`, but without what lies far past the `length` that it will be truncated to."""
-        most = max(2 * length, _NEVER_CLIPPED) if length else len(tokens)  # KTO moves an answer to a shorter prompt
-        if len(tokens) <= most:
+    def of_long_text(
+        cls, tokens: np.ndarray, trained: np.ndarray, max_length: int | None, *, keep_end: bool = False
+    ) -> Self:
+        """As `of`, but to save memory, discard what lies far past the `max_length` that it will be truncated to."""
+        # Twice the length, because KTO moves a completion to another, shorter prompt.
+        limit = max(2 * max_length, _MIN_CLIP_LENGTH) if max_length else len(tokens)
+        if len(tokens) <= limit:
             return cls.of(tokens, trained)
-        part = slice(-most, None) if keep_end else slice(most)
-        kept = cls.of(tokens[part].copy(), trained[part])
-        lost = Clipped(len(tokens) - most, int(np.count_nonzero(trained[1:])) - len(kept.targets))
-        return cls(kept.tokens, kept.loss_positions, kept.targets, lost)
-
-    @property
-    def full_length(self) -> int:
-        return len(self) + self.clipped.tokens
-
-    @property
-    def full_targets(self) -> int:
-        return len(self.targets) + self.clipped.targets
+        window = slice(-limit, None) if keep_end else slice(limit)
+        sample = cls.of(tokens[window].copy(), trained[window])
+        all_targets = int(np.count_nonzero(trained[1:]))
+        return replace(sample, clipped=Clipped(len(tokens) - limit, all_targets - len(sample.targets)))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Every rank is sent every sequence, so leave out what follows from the tokens, and use few bytes for those."""
-        if self.per_token:
-            return type(self), tuple(vars(self).values())
-        places, first = self.loss_positions, int(self.loss_positions[0]) if len(self.loss_positions) else 0
-        whole = np.array_equal(places, np.arange(first, first + len(places)))
-        plain = np.array_equal(self.targets, self.tokens[first + 1 : first + 1 + len(places)])
-        if self.clipped.tokens or not (whole and plain):
-            return _from_arrays, (self.clipped, *map(_packed, (self.tokens, places, self.targets)))
-        return _from_span, (_packed(self.tokens), first, len(places))
+    @property
+    def full_length(self) -> int:
+        """The number of tokens, with those that were clipped."""
+        return len(self) + self.clipped.tokens
+
+    @property
+    def full_targets(self) -> int:
+        """The number of targets, with those that were clipped."""
+        return len(self.targets) + self.clipped.targets
 
     def with_values(self, **per_token: np.ndarray) -> Self:
-        """A copy that also holds these arrays, each with one value for each target."""
+        """Return a copy with these arrays added to `per_token`, as in `sample.with_values(advantages=advantages)`.
+
+        Each array has shape [targets], or else this raises `InputError`. It replaces an earlier array of its name.
+        """
         for name, values in per_token.items():
             if len(values) != len(self.targets):
                 raise InputError(f"{name} has {len(values)} values for a sample of {len(self.targets)} targets.")
         return replace(self, per_token={**self.per_token, **per_token})
 
-    def cut(self, start: int, stop: int) -> Self:
-        """Tokens `start` to `stop`, with the targets that lie among them."""
-        kept = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
-        return type(self)(self.tokens[start:stop].copy(), self.loss_positions[kept] - start, self.targets[kept])
+    def crop(self, start: int, stop: int) -> Self:
+        """Return `tokens[start:stop]` as a sample, with the targets that lie among them."""
+        inside = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
+        return type(self)(self.tokens[start:stop].copy(), self.loss_positions[inside] - start, self.targets[inside])
 
-    def truncated(self, length: int | None, *, keep_end: bool = False) -> Self:
-        if length is None or len(self) <= length:
+    def truncate(self, max_length: int | None, *, keep_end: bool = False) -> Self:
+        """Return the first `max_length` tokens as a sample, or with `keep_end` the last."""
+        if max_length is None or len(self) <= max_length:
             return self
-        return self.cut(len(self) - length, len(self)) if keep_end else self.cut(0, length)
+        start = len(self) - max_length if keep_end else 0
+        return self.crop(start, start + max_length)
+
+    def __reduce__(self) -> tuple[Callable[..., "Sample"], tuple[object, ...]]:
+        """Pickle compactly, because every rank is sent every sample."""
+        if self.per_token:
+            return type(self), tuple(vars(self).values())
+        count = len(self.loss_positions)
+        first = int(self.loss_positions[0]) if count else 0
+        is_contiguous = np.array_equal(self.loss_positions, np.arange(first, first + count))
+        predicts_next_tokens = np.array_equal(self.targets, self.tokens[first + 1 : first + 1 + count])
+        if is_contiguous and predicts_next_tokens and not self.clipped.tokens:
+            return _from_span, (_to_bytes(self.tokens), first, count)
+        return _from_arrays, (self.clipped, *map(_to_bytes, (self.tokens, self.loss_positions, self.targets)))
 
 
-_Packed = tuple[bytes, str]
-
-
-def _packed(numbers: np.ndarray) -> _Packed:
-    small = not len(numbers) or (numbers.min() >= 0 and numbers.max() < 2**16)
-    kind = "<u2" if small else "<i4"
-    return numbers.astype(kind).tobytes(), kind
-
-
-def _unpacked(packed: _Packed) -> np.ndarray:
-    return np.frombuffer(*packed).astype(np.int32)
-
-
-def _from_arrays(clipped: Clipped, tokens: _Packed, places: _Packed, targets: _Packed) -> Sample:
-    return Sample(_unpacked(tokens), _unpacked(places), _unpacked(targets), clipped)
-
-
-def _from_span(packed: _Packed, first: int, count: int) -> Sample:
-    tokens = _unpacked(packed)
-    return Sample(tokens, np.arange(first, first + count, dtype=np.int32), tokens[first + 1 : first + 1 + count])
-
-
-# Sequences that count as one row of a batch and stay in one micro-batch: an example, or a pack of them.
+# What a batch size counts: one example, both sides of a pair, or a pack. A row is never split between micro-batches.
 Row = tuple[Sample, ...]
 
 
 def count_tokens(rows: Iterable[Row]) -> int:
-    return sum(len(sequence) for row in rows for sequence in row)
+    return sum(len(sample) for row in rows for sample in row)
 
 
 def count_targets(rows: Iterable[Row]) -> int:
-    return sum(len(sequence.targets) for row in rows for sequence in row)
+    return sum(len(sample.targets) for row in rows for sample in row)
 
 
 def common_length(first: ArrayLike, *others: ArrayLike) -> int:
-    """The length of the longest start that all share."""
-    start = np.asarray(first)
+    """Return the length of the longest common prefix of token sequences."""
+    prefix = np.asarray(first)
     for other in map(np.asarray, others):
-        start = start[: len(other)]
-        differs = start != other[: len(start)]
-        start = start[: differs.argmax()] if differs.any() else start
-    return len(start)
+        prefix = prefix[: len(other)]
+        differs = prefix != other[: len(prefix)]
+        if differs.any():
+            prefix = prefix[: differs.argmax()]
+    return len(prefix)
 
 
-def trained_from(start: int, length: int) -> np.ndarray:
-    """A mask of `length` tokens that is true from `start` on."""
+def suffix_mask(start: int, length: int) -> np.ndarray:
+    """Return a mask of shape [length] that is true from `start` on."""
     mask = np.ones(length, bool)
     mask[:start] = False
     return mask
+
+
+_Buffer = tuple[bytes, str]  # an array's data and dtype
+
+
+def _to_bytes(array: np.ndarray) -> _Buffer:
+    fits_16_bits = not len(array) or (array.min() >= 0 and array.max() < 2**16)
+    dtype = "<u2" if fits_16_bits else "<i4"
+    return array.astype(dtype).tobytes(), dtype
+
+
+def _from_bytes(buffer: _Buffer) -> np.ndarray:
+    return np.frombuffer(*buffer).astype(np.int32)
+
+
+def _from_arrays(clipped: Clipped, tokens: _Buffer, loss_positions: _Buffer, targets: _Buffer) -> Sample:
+    return Sample(_from_bytes(tokens), _from_bytes(loss_positions), _from_bytes(targets), clipped)
+
+
+def _from_span(buffer: _Buffer, first: int, count: int) -> Sample:
+    tokens = _from_bytes(buffer)
+    return Sample(tokens, np.arange(first, first + count, dtype=np.int32), tokens[first + 1 : first + 1 + count])

@@ -1,29 +1,34 @@
-"""Users' data sets, read as numbered records."""
+"""A user's data set as numbered records: reading them, fingerprinting them, and reporting those that are lost."""
 
 import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
 
 from abreast import user_code
-from abreast.data.keys import key
+from abreast.data.keys import key, shuffle
 from abreast.data.located import BadRowError, Located
-from abreast.data.order import shuffled
 from abreast.errors import InputError
+from abreast.log import count, logger
 
-SHUFFLE_WINDOW = 1000
-_CONVERSATIONS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
-_PREFERENCES = ("input", "preferred_output", "non_preferred_output")
+SHUFFLE_WINDOW = 1000  # rows
+_TOOL_COLUMNS = ("tools", "functions")
+_MESSAGE_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_OPENAI_COLUMNS = ("input", "preferred_output", "non_preferred_output")
 
 
 class Record(NamedTuple):
-    """A row as the user gave it, and its number from 0. `place` is its file and line, where those are known.
+    """One row of a data set, as the user gave it.
 
-    A row that could not be read has no fields, and its `fault` names it and says why.
+    Attributes:
+        number: Its index in the data set, from 0.
+        fields: Its columns. A row that could not be read has none.
+        place: Its file and line, where those are known.
+        fault: For a row that could not be read, the error message, which names it.
     """
 
     number: int
@@ -33,91 +38,137 @@ class Record(NamedTuple):
 
     @property
     def where(self) -> str:
+        """How messages refer to the row."""
         return self.place or f"row {self.number}"
 
 
-class Table:
-    """Rows that can be read in any order: a `datasets.Dataset`, a list of dicts, or anything with a length."""
+class Indexable(Protocol):
+    def __len__(self) -> int: ...
 
-    def __init__(self, name: str, rows: Any) -> None:
-        self.name, self._rows = name, rows
-        if not len(rows):
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+class Table:
+    """A data set with random access: a `datasets.Dataset`, a list of dicts, or anything with a length and indices."""
+
+    def __init__(self, name: str, dataset: Indexable) -> None:
+        self.name = name
+        self._dataset = dataset
+        if not len(dataset):
             raise InputError(f"{name} has no rows.")
-        # As in a table, a row that lacks a column holds None there.
-        dicts = (row for row in rows if isinstance(row, Mapping)) if isinstance(rows, list | tuple) else ()
-        self._blank = dict.fromkeys(column for row in dicts for column in row)
+        # In a list, as in a table, a row that lacks a column holds None there.
+        self._defaults: dict[str, None] = {}
+        if isinstance(dataset, list | tuple):
+            self._defaults = dict.fromkeys(column for row in dataset if isinstance(row, Mapping) for column in row)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._dataset)
 
-    def take(self, numbers: Iterable[int]) -> list[Record]:
-        numbers = list(numbers)
-        in_bulk = numbers and hasattr(self._rows, "__getitems__")
-        rows = self._rows.__getitems__(numbers) if in_bulk else _each(map(self._rows.__getitem__, numbers), self.name)
-        numbered = zip(numbers, _without_arrow_nulls(self._rows, rows), strict=True)
-        return [_record(self.name, number, row, self._blank) for number, row in numbered]
+    def take(self, indices: Iterable[int]) -> list[Record]:
+        indices = list(indices)
+        if indices and hasattr(self._dataset, "__getitems__"):
+            rows = self._dataset.__getitems__(indices)
+        else:
+            rows = _rows_or_errors(self.name, map(self._dataset.__getitem__, indices))
+        rows = _strip_arrow_nulls(self._dataset, rows)
+        return [_make_record(self.name, index, row, self._defaults) for index, row in zip(indices, rows, strict=True)]
 
 
 class Stream:
-    """Rows that can only be read from the start: an `IterableDataset`, or any iterable of dicts."""
+    """A data set that can only be read from the start: an `IterableDataset`, or any iterable of dicts."""
 
-    def __init__(self, name: str, rows: Iterable[Any]) -> None:
-        self.name, self._rows = name, rows
-        self._begun: Iterator[Record] | None = None
+    def __init__(self, name: str, dataset: Iterable[object]) -> None:
+        self.name = name
+        self._dataset = dataset
+        self._peeked: Iterator[Record] | None = None
 
-    def peek(self, count: int) -> list[Record]:
-        """The first rows. They are not used up, even where the stream can be read only once."""
+    def peek(self, size: int) -> list[Record]:
+        """Return the first records. The next `read` gives them again, even if the stream can be read only once."""
         records = self.read(0, None)
-        first = list(itertools.islice(records, count))
-        if not first:
+        head = list(itertools.islice(records, size))
+        if not head:
             raise InputError(f"{self.name} has no rows.")
-        self._begun = itertools.chain(first, records)
-        return first
+        self._peeked = itertools.chain(head, records)
+        return head
 
     def read(self, epoch: int, seed: int | None) -> Iterator[Record]:
-        """One pass. With a `seed`, rows are shuffled within windows."""
-        records, self._begun = self._begun, None
+        """Yield one epoch's records. With a `seed`, they are shuffled within windows."""
+        records, self._peeked = self._peeked, None
         if records is None or epoch:
-            if hasattr(self._rows, "set_epoch"):
-                self._rows.set_epoch(epoch)
-            rows = _without_arrow_nulls(self._rows, _each(user_code.call(self.name, iter, self._rows), self.name))
-            records = (_record(self.name, number, row, {}) for number, row in enumerate(rows))
+            records = self._open(epoch)
         if seed is None:
             yield from records
             return
         while window := list(itertools.islice(records, SHUFFLE_WINDOW)):
-            order = shuffled(range(len(window)), len(window), key(seed, epoch, window[0].number))
-            yield from (window[place] for place in order)
+            yield from shuffle(window, key(seed, epoch, window[0].number))
+
+    def _open(self, epoch: int) -> Iterator[Record]:
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+        iterator: Iterator[object] = user_code.call(self.name, iter, self._dataset)
+        rows = _strip_arrow_nulls(self._dataset, _rows_or_errors(self.name, iterator))
+        return (_make_record(self.name, index, row, {}) for index, row in enumerate(rows))
 
 
-def open_source(name: str, data: Any) -> Table | Stream:
-    if isinstance(data, Mapping):
-        raise InputError(f"{name} is a mapping with the keys {list(data)}. Pass one split, or a list of dicts.")
-    readable = isinstance(data, Iterable) or _indexable(data)
-    if isinstance(data, str | bytes) or hasattr(data, "iloc") or not readable:
-        raise InputError(f"{name} is a {type(data).__name__}. Pass a `datasets` object or a list of dicts.")
-    return Table(name, data) if _indexable(data) else Stream(name, data)
+def open_source(name: str, dataset: object) -> Table | Stream:
+    """Wrap what the user passed as the argument `name`, such as "train_dataset"."""
+    if isinstance(dataset, Mapping):
+        raise InputError(f"{name} is a mapping with the keys {list(dataset)}. Pass one split, or a list of dicts.")
+    # Text and pandas' frames have a length and can be iterated, but not by rows.
+    if not isinstance(dataset, str | bytes) and not hasattr(dataset, "iloc"):
+        if _is_indexable(dataset):
+            return Table(name, dataset)
+        if isinstance(dataset, Iterable):
+            return Stream(name, dataset)
+    raise InputError(f"{name} is a {type(dataset).__name__}. Pass a `datasets` object or a list of dicts.")
 
 
-def canonical(record: Record) -> bytes:
-    """The record's content, the same in any process and whichever kind of data set held it."""
-    return json.dumps(_plain(record.fields)).encode()
+def serialize_record(record: Record) -> bytes:
+    """Return a record's content, which is the same in any process and whichever kind of data set held it."""
+    return json.dumps(_to_canonical(record.fields)).encode()
 
 
 def fingerprint(records: Iterable[Record]) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for record in records:
-        digest.update(canonical(record))
+        digest.update(serialize_record(record))
     return digest.hexdigest()
 
 
-def _indexable(data: Any) -> bool:
-    streams = isinstance(data, torch.utils.data.IterableDataset)
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams
+def report_lost_targets(name: str, records: list[Record], targets: list[tuple[int, int]], cause: str) -> None:
+    """Log the rows that have nothing to learn, or that lose targets to `cause`. Raise if a data set keeps none.
+
+    `targets` has each record's count before and after `cause`. `name` is the data set's if these are all its records,
+    and empty if they are one step's.
+    """
+    empty = [record for record, (before, _) in zip(records, targets, strict=True) if not before]
+    emptied = [record for record, (before, after) in zip(records, targets, strict=True) if before and not after]
+    shortened = sum(0 < after < before for before, after in targets)
+    subject, rows = name or "This step", count(len(records), "row")
+    if name and len(empty) + len(emptied) == len(records):
+        if emptied:
+            raise InputError(f"{name}: {cause} leaves nothing to learn in any of its {rows}. Raise max_length.")
+        raise InputError(f"{name}: none of its {rows} has a token to learn. Check the labels.")
+    if emptied:
+        logger.warning(
+            f"{subject}: {cause} leaves nothing to learn in {len(emptied):,} of {rows} "
+            f"(the first is {emptied[0].where}), which are left out. Raise max_length to keep them."
+        )
+    if empty:
+        logger.warning(
+            f"{subject}: there is no token to learn in {len(empty):,} of {rows} (the first is {empty[0].where})."
+        )
+    if name and shortened:
+        logger.info(f"{name}: {cause} shortens {count(shortened, 'row')}.")
 
 
-def _each(rows: Iterator[Any], name: str) -> Iterator[Any]:
-    """The rows, with its error in place of one that cannot be read."""
+def _is_indexable(dataset: object) -> TypeGuard[Indexable]:
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
+
+
+def _rows_or_errors(name: str, rows: Iterator[object]) -> Iterator[object]:
+    """Yield the rows, with its `BadRowError` in place of one that cannot be read."""
     while True:
         try:
             yield user_code.call(name, next, rows)
@@ -127,49 +178,59 @@ def _each(rows: Iterator[Any], name: str) -> Iterator[Any]:
             return
 
 
-def _without_arrow_nulls(data: Any, rows: Iterable[Any]) -> Iterator[Any]:
+def _strip_arrow_nulls(dataset: object, rows: Iterable[Any]) -> Iterator[object]:
     """Arrow gives each dict the keys of all others in its column. In tools and calls, a template would print them."""
-    if not (hasattr(data, "features") and hasattr(data, "with_format")):
+    if not (hasattr(dataset, "features") and hasattr(dataset, "with_format")):
         return iter(rows)
-    features, names = data.features or {}, ("tools", "functions", *_CONVERSATIONS, *_PREFERENCES)
-    return (
-        {**row, **{name: _bare(_listed(row[name]), features.get(name), name) for name in names if name in row}}
-        for row in rows
-    )
+    features = dataset.features or {}
+
+    def strip(row: Mapping[str, object]) -> dict[str, object]:
+        names = [name for name in (*_TOOL_COLUMNS, *_MESSAGE_COLUMNS, *_OPENAI_COLUMNS) if name in row]
+        return {**row, **{name: _strip_nulls(_to_list(row[name]), features.get(name), name) for name in names}}
+
+    return map(strip, rows)
 
 
-def _bare(value: Any, feature: Any, name: str, inside: bool = False) -> Any:
-    """Nulls go from what is `inside` tools or arguments. A column of JSON has only the user's own, and keeps them."""
-    inside = inside or name in ("tools", "functions", "arguments")
+def _strip_nulls(value: object, feature: object, name: str, in_tool: bool = False) -> object:
+    """Remove the nulls inside tools and arguments. `feature` is the schema of `value`, which is stored under `name`."""
+    in_tool = in_tool or name in (*_TOOL_COLUMNS, "arguments")
     if isinstance(value, list):
-        return [_bare(item, getattr(feature, "feature", None), name, inside) for item in value]
+        return [_strip_nulls(item, getattr(feature, "feature", None), name, in_tool) for item in value]
+    # A dict that is stored as JSON, and not as a struct, has only the user's own nulls.
     if not isinstance(value, dict) or not isinstance(feature, dict | None):
         return value
-    kept = ((key, held) for key, held in value.items() if held is not None or not inside)
-    return {key: _bare(held, (feature or {}).get(key), key, inside) for key, held in kept}
+    return {
+        field: _strip_nulls(item, (feature or {}).get(field), field, in_tool)
+        for field, item in value.items()
+        if item is not None or not in_tool
+    }
 
 
-def _record(name: str, number: int, row: Any, blank: dict[str, None]) -> Record:
+def _make_record(name: str, index: int, row: object, defaults: dict[str, None]) -> Record:
     if isinstance(row, BadRowError):
-        return Record(number, {}, fault=str(row))
+        return Record(index, {}, fault=str(row))
     if not isinstance(row, Mapping):
-        fault = f"{name}, row {number} is a {type(row).__name__}. Each row must be a dict of columns."
-        return Record(number, {}, fault=fault)
-    fields = {**blank, **{column: _listed(value) for column, value in row.items()}}
-    return Record(number, fields, row.place if isinstance(row, Located) else "")
+        fault = f"{name}, row {index} is a {type(row).__name__}. Each row must be a dict of columns."
+        return Record(index, {}, fault=fault)
+    fields = defaults | {column: _to_list(value) for column, value in row.items()}
+    return Record(index, fields, row.place if isinstance(row, Located) else "")
 
 
-def _listed(value: Any) -> Any:
+def _to_list(value: object) -> object:
     """A data set in NumPy format holds messages in arrays."""
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OU" else value
 
 
-def _plain(value: Any) -> Any:
+def _to_canonical(value: object) -> object:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping):
-        return sorted(([str(k), _plain(v)] for k, v in value.items() if v is not None), key=lambda pair: pair[0])
+        pairs = [(str(name), _to_canonical(item)) for name, item in value.items() if item is not None]
+        return sorted(pairs, key=lambda pair: pair[0])
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    # An arbitrary object's text holds its address, which differs from process to process.
-    return _plain(value.tolist()) if hasattr(value, "tolist") else type(value).__name__
+        return [_to_canonical(item) for item in value]
+    # An arbitrary object's repr holds its address, which differs from process to process.
+    return _to_canonical(value.tolist()) if hasattr(value, "tolist") else type(value).__name__
+
+
+from abreast.data.source import serialize_record as canonical  # SHIM

@@ -1,113 +1,199 @@
-"""Text and conversations to token ids."""
+"""Text and conversations to token ids and loss masks."""
 
 import copy
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from abreast.data.chat.layout import Span
-from abreast.data.chat.writer import Writer
-from abreast.data.conversation import role_of
-from abreast.data.fields import Messages
-from abreast.data.long_text import token_ids, token_offsets
+from abreast.data.chat import ChatRenderer
+from abreast.data.chat.skeleton import Span
+from abreast.data.fields import Messages, TemplateOptions, message_role
 from abreast.data.sample import common_length
 from abreast.errors import InputError
 
+WINDOW = 2**16  # characters
+_OVERLAP = 2**11
+# In a run of one character, a window that starts out of step never agrees with the one before. One of these is in step.
+_SHIFTS = 64
 
-class Lesson(NamedTuple):
-    """A conversation's tokens, which of them may be trained, and the text of its prompt."""
+
+class EncodedConversation(NamedTuple):
+    """`ids` and the loss `mask` have shape [length]. The caller masks the prompt, whose text is `prompt_text`."""
 
     ids: np.ndarray
     mask: np.ndarray
-    prompt: str
+    prompt_text: str
 
 
 class Encoder:
-    """A tokenizer that gives one BOS at most, adds EOS only where asked, and loses nothing of a conversation."""
+    """Wraps a tokenizer. It gives one BOS at most, adds EOS only where asked, and loses nothing of a conversation.
 
-    def __init__(self, tokenizer: Any) -> None:
+    Conversations are parsed messages, of which the first `prompt_length` are the prompt.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         # A copy, because a fast tokenizer cannot serve two threads, and rows are encoded in the background.
         self._tokenizer = copy.deepcopy(tokenizer)
-        self._writer = Writer(self._tokenizer)
-        self._two_bos = [tokenizer.bos_token_id] * 2
-        bare, full = self.ids("a").tolist(), self._tokenizer("a")["input_ids"]
-        start = full.index(bare[0]) if bare and bare[0] in full else 0
-        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._opening, self._closing = full[:start], eos or full[start + len(bare) :]
+        self._renderer = ChatRenderer(self._tokenizer)
+        self._double_bos = [tokenizer.bos_token_id] * 2
+        # Find the special tokens that the tokenizer puts around a text.
+        bare, wrapped = self.tokenize("a").tolist(), self._tokenizer("a")["input_ids"]
+        start = wrapped.index(bare[0]) if bare and bare[0] in wrapped else 0
+        self._prefix = wrapped[:start]
+        self._suffix = wrapped[start + len(bare) :] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def ids(self, text: str) -> np.ndarray:
-        """A text that has its special tokens written out."""
+    def tokenize(self, text: str) -> np.ndarray:
+        """Return the ids of a text that has its special tokens written out."""
         ids = token_ids(self._tokenizer, text)
-        while ids[:2].tolist() == self._two_bos:
+        while ids[:2].tolist() == self._double_bos:
             ids = ids[1:]
         return ids
 
-    def plain(self, text: str, *, close: bool = False) -> np.ndarray:
-        """Plain text, opened as the tokenizer opens it. With `close`, it ends in EOS, or in an encoder's separator."""
-        ids = self.ids(text)
-        if ids[: len(self._opening)].tolist() != self._opening:
-            ids = np.insert(ids, 0, self._opening)
-        if close and self._closing and ids[-len(self._closing) :].tolist() != self._closing:
-            ids = np.insert(ids, len(ids), self._closing)
+    def encode_text(self, text: str, *, add_eos: bool = False) -> np.ndarray:
+        """Return the ids of plain text, after a BOS if the tokenizer adds one. An encoder's EOS is its separator."""
+        ids = self.tokenize(text)
+        if ids[: len(self._prefix)].tolist() != self._prefix:
+            ids = np.insert(ids, 0, self._prefix)
+        if add_eos and self._suffix and ids[-len(self._suffix) :].tolist() != self._suffix:
+            ids = np.insert(ids, len(ids), self._suffix)
         return ids
 
-    def text(self, text: str, *, close: bool = False) -> list[int]:
-        """The same, as a list."""
-        return self.plain(text, close=close).tolist()
+    def encode_prompt(self, messages: Messages, options: TemplateOptions) -> np.ndarray:
+        """Return the ids of a conversation, followed by the generation prompt."""
+        return self.tokenize(self._renderer.render(messages, frozenset(), options, add_generation_prompt=True).text)
 
-    def prompt(self, messages: Messages, options: dict[str, Any]) -> np.ndarray:
-        """A conversation that ends where the assistant is to speak."""
-        return self.ids(self._writer.write(messages, frozenset(), True, options).text)
+    def encode_for_reward(self, messages: Messages, prompt_length: int, options: TemplateOptions) -> np.ndarray:
+        """Return the ids of a conversation for a reward model, with the reasoning of all turns after the prompt."""
+        return self.tokenize(self._renderer.render(messages, _assistant_turns(messages, prompt_length), options).text)
 
-    def scored(self, messages: Messages, first: int, options: dict[str, Any]) -> np.ndarray:
-        """A conversation for a reward model to read. Its answer starts at message `first`."""
-        return self.ids(self._writer.write(messages, _answers(messages, first), False, options).text)
+    def encode_conversation(
+        self, messages: Messages, prompt_length: int, options: TemplateOptions, *, assistant_only: bool
+    ) -> EncodedConversation:
+        """Encode a conversation for training. The mask leaves out turns with `weight: 0`.
 
-    def lesson(self, messages: Messages, first: int, options: dict[str, Any], *, assistant_only: bool) -> Lesson:
-        """A conversation to learn from message `first` on. The mask leaves out turns with `weight: 0`.
-
-        With `assistant_only` it has only the assistant's turns, with their stop tokens.
+        With `assistant_only`, it has only the assistant's turns, with their stop tokens.
         """
-        trained = frozenset(number for number in _answers(messages, first) if "weight" not in messages[number])
-        written = self._writer.write(messages, trained, False, options)
-        text, layout = written.closed_text, written.layout
-        ids = self.ids(text)
+        turns = _assistant_turns(messages, prompt_length)
+        trained = frozenset(index for index in turns if "weight" not in messages[index])
+        rendering = self._renderer.render(messages, trained, options)
+        text, layout = rendering.text_with_stop_token, rendering.layout
+        ids = self.tokenize(text)
         if not assistant_only:
-            mask = ~self._within(text, ids, written.spans(layout.weightless_spans))
-        elif self._tokenizer.is_fast and layout.generated_spans is not None:
-            mask = self._touching(text, len(ids), written.spans(layout.generated_spans))
+            mask = ~self._mask_by_prefixes(text, ids, rendering.map_spans(layout.zero_weight_spans))
+        elif self._tokenizer.is_fast and layout.generation_spans is not None:
+            mask = self._mask_by_offsets(text, ids, rendering.map_spans(layout.generation_spans))
         else:
-            mask = self._within(text, ids, written.spans(layout.trained_spans))
-        return Lesson(ids, mask, written.prompt(first) if first else "")
+            mask = self._mask_by_prefixes(text, ids, rendering.map_spans(layout.trained_spans))
+        return EncodedConversation(ids, mask, rendering.prompt_text(prompt_length) if prompt_length else "")
 
-    def unchecked(self, messages: Messages, options: dict[str, Any], *, reply: bool = False) -> list[int]:
-        """Whatever the template writes of these messages, given in the form that it takes."""
-        template = self._writer.template(options)
-        return self.ids(template.render(template.adapt(messages), reply, options)).tolist()
+    def encode_unchecked(self, messages: Messages, options: TemplateOptions, *, reply: bool = False) -> list[int]:
+        """Return the ids of the template's text, even if it drops a piece. `reply` adds the generation prompt."""
+        template = self._renderer.get_template(options)
+        return self.tokenize(template.render(template.adapt(messages), options, add_generation_prompt=reply)).tolist()
 
-    def stop_tokens(self, options: dict[str, Any] | None = None) -> list[int]:
-        """The tokens with which the chat template ends the assistant's turn."""
+    def stop_tokens(self, options: TemplateOptions | None = None) -> list[int]:
+        """Return the ids with which the chat template ends the assistant's turn. There are none without a template."""
         try:
-            return self._tokenizer.convert_tokens_to_ids(list(self._writer.template(options or {}).stops.all))
+            tokens = self._renderer.get_template(options or {}).stop_tokens.all
         except InputError:
             return []
+        ids = self._tokenizer.convert_tokens_to_ids(list(tokens))
+        assert isinstance(ids, list)
+        return ids
 
-    def _within(self, text: str, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
-        """A token that straddles the start of a span is in it, and one that straddles the end is not."""
+    scored = encode_for_reward  # SHIM
+    unchecked = encode_unchecked  # SHIM
+    text = lambda self, text, close=False: self.encode_text(text, add_eos=close).tolist()  # SHIM
+
+    def _mask_by_prefixes(self, text: str, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
+        """Mark the tokens in the spans. One that straddles a span's start is in it, and one at its end is not."""
+
+        def tokens_before(position: int) -> int:
+            return len(ids) if position == len(text) else common_length(self.tokenize(text[:position]), ids)
+
         mask = np.zeros(len(ids), bool)
-        for span in spans:
-            start, stop = (len(ids) if end == len(text) else common_length(self.ids(text[:end]), ids) for end in span)
-            mask[start:stop] = True
+        for start, stop in spans:
+            mask[tokens_before(start) : tokens_before(stop)] = True
         return mask
 
-    def _touching(self, text: str, length: int, spans: list[Span]) -> np.ndarray:
-        """The tokens that overlap a span, as transformers counts them for `{% generation %}`."""
-        starts, stops = token_offsets(self._tokenizer, text)[-length:].T
-        mask = np.zeros(length, bool)
+    def _mask_by_offsets(self, text: str, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
+        """Mark the tokens that overlap a span, as transformers does for `{% generation %}`."""
+        offsets = _concatenate(tokens[:, 1:] for tokens in _tokenize_in_windows(self._tokenizer, text))
+        starts, stops = offsets.reshape(-1, 2)[-len(ids) :].T  # `ids` may lack a repeated BOS
+        mask = np.zeros(len(ids), bool)
         for start, stop in spans:
             mask |= (stops > start) & (starts < stop)
         return mask
 
 
-def _answers(messages: Messages, first: int) -> frozenset[int]:
-    return frozenset(n for n in range(first, len(messages)) if role_of(messages[n]["role"]) == "assistant")
+def _assistant_turns(messages: Messages, start: int) -> frozenset[int]:
+    return frozenset(index for index in range(start, len(messages)) if message_role(messages[index]) == "assistant")
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:
+    """Return the ids of a text of any length, without the special tokens that the tokenizer would add.
+
+    A fast tokenizer takes about 250 bytes for each character that it is given at once. So a long text is tokenised in
+    overlapping windows, which are joined where both give the same tokens.
+    """
+    if len(text) <= WINDOW or not tokenizer.is_fast:
+        return np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
+    return _concatenate(tokens[:, 0] for tokens in _tokenize_in_windows(tokenizer, text))
+
+
+def _concatenate(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    buffer = bytearray()  # it grows in place, where np.concatenate would hold everything twice
+    for array in arrays:
+        buffer += array.astype(np.int32).tobytes()
+    return np.frombuffer(buffer, np.int32)
+
+
+def _tokenize_in_windows(tokenizer: PreTrainedTokenizerBase, text: str) -> Iterator[np.ndarray]:
+    """Yield the text's tokens in the form of `_tokenize_window`, about a window's at a time."""
+    start, stop = 0, WINDOW
+    done = 0  # the character up to which tokens have been yielded
+    window = _tokenize_window(tokenizer, text, start, stop)
+    while stop < len(text):
+        if following := _next_window(tokenizer, text, window, stop):
+            seam = stop - _OVERLAP // 2
+            yield _tokens_between(window, done, seam)
+            start, window = following
+            stop += WINDOW
+            done = seam
+        else:  # no window agrees with this one, so double it
+            stop += stop - start
+            window = _tokenize_window(tokenizer, text, start, stop)
+    yield _tokens_between(window, done, len(text) + 1)
+
+
+def _next_window(
+    tokenizer: PreTrainedTokenizerBase, text: str, window: np.ndarray, stop: int
+) -> tuple[int, np.ndarray] | None:
+    """Return the start and tokens of a next window that agrees with `window` in the middle of their overlap."""
+    middle = stop - _OVERLAP * 3 // 4, stop - _OVERLAP // 4
+    expected = _tokens_between(window, *middle)
+    if not len(expected):
+        return None
+
+    def agrees(tokens: np.ndarray) -> bool:
+        return np.array_equal(_tokens_between(tokens, *middle), expected)
+
+    first_start = int(_tokens_between(window, stop - _OVERLAP, stop)[0, 1])
+    for start in range(first_start, first_start + _SHIFTS):
+        if agrees(_tokenize_window(tokenizer, text, start, stop)):  # the overlap alone is cheap to try
+            following = _tokenize_window(tokenizer, text, start, stop + WINDOW)
+            return (start, following) if agrees(following) else None
+    return None
+
+
+def _tokenize_window(tokenizer: PreTrainedTokenizerBase, text: str, start: int, stop: int) -> np.ndarray:
+    """Return [tokens, 3] for `text[start:stop]`: each token's id, and where in `text` it starts and stops."""
+    encoding = tokenizer(text[start:stop], add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+    offsets = np.array(encoding["offset_mapping"], np.int64).reshape(-1, 2) + start
+    return np.column_stack([np.array(encoding["input_ids"], np.int64), offsets])
+
+
+def _tokens_between(window: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return window[(window[:, 1] >= start) & (window[:, 1] < stop)]

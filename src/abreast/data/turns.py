@@ -1,15 +1,13 @@
-"""A table with one turn on each line, such as `conversation_id,speaker,text`, as a row for each conversation."""
+"""Group a table with one turn on each line, such as `conversation_id,speaker,text`, into a row per conversation."""
 
-import contextlib
 import itertools
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from abreast.data import cells, columns
 from abreast.data.columns import folded
-from abreast.data.conversation import role_of
+from abreast.data.fields import Message, canonical_role
 from abreast.data.located import BadRowError, Located
 from abreast.data.rows import Flow, Rows
 from abreast.errors import InputError
@@ -20,18 +18,21 @@ PARTS = {
     "role": ("role", "speaker", "from", "sender", "author"),
     "content": ("content", "text", "message", "utterance", "value", "body"),
 }
-_TURN_NUMBERS = ("turn", "turn_id", "turn_index", "turn_idx", "turn_number", "turn_no", "message_index", "position")
+_OPTIONAL_PARTS = ("reasoning_content", "tool_calls", "tool_call_id", "weight")
+_ORDER_COLUMNS = ("turn", "turn_id", "turn_index", "turn_idx", "turn_number", "turn_no", "message_index", "position")
 _CONVERSATION_WORDS = {"conversation", "conv", "dialogue", "dialog", "chat", "thread", "session", "ticket"}
-_OF_A_MESSAGE = ("reasoning_content", "tool_calls", "tool_call_id", "weight")
-_LOOKED_AT = 100  # lines, for the hint
-_SPEAKERS = {"customer": "user", "client": "user", "agent": "assistant", "support": "assistant"}
+_DEFAULT_SPEAKERS = {"customer": "user", "client": "user", "agent": "assistant", "support": "assistant"}
+_HINT_LINES = 100
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Lines with one value in the column `by` are a conversation, in their order in the file.
+    """Turns lines into rows with `messages`, which keep their order in the file.
 
-    `mapping` may name the columns of the `role` and the `content`. `speakers` gives speakers' roles, by `speaker_name`.
+    Attributes:
+        by: The column that has one value in all lines of a conversation.
+        mapping: The columns of "role" and "content", where they have none of the usual names.
+        speakers: The role of each speaker, by `speaker_name`. "*" stands for any other.
     """
 
     by: str
@@ -40,69 +41,74 @@ class Grouping:
 
     def __call__(self, lines: Rows | Flow) -> Rows | Flow:
         if isinstance(lines, Flow):
-            return Flow(lambda: map(self._conversation, self._adjacent(lines)))
-        groups: dict[str, list[int]] = {}
-        for number, line in enumerate(lines):
-            groups.setdefault(self._key(line), []).append(number)
-        numbers = list(groups.values())
-        return Rows(len(numbers), ("messages",), lambda n: self._conversation([lines[line] for line in numbers[n]]))
+            return Flow(lambda: map(self._make_row, self._group_adjacent(lines)))
+        by_id: dict[str, list[int]] = {}
+        for index, line in enumerate(lines):
+            by_id.setdefault(self._conversation_id(line), []).append(index)
+        groups = list(by_id.values())
+        return Rows(len(groups), ("messages",), lambda row: self._make_row([lines[index] for index in groups[row]]))
 
-    def _adjacent(self, lines: Iterable[Located]) -> Iterator[list[Located]]:
-        """A stream cannot wait for a conversation's later lines."""
+    def _group_adjacent(self, lines: Iterable[Located]) -> Iterator[list[Located]]:
+        """A stream cannot wait for a conversation's later lines, so they must be adjacent."""
         seen: set[str] = set()
-        for key, run in itertools.groupby(lines, self._key):
+        for conversation_id, run in itertools.groupby(lines, self._conversation_id):
             group = list(run)
-            if key in seen:
+            if conversation_id in seen:
                 raise InputError(
-                    f"{group[0].place}: conversation {key!r:.40} goes on after another's lines. "
+                    f"{group[0].place}: conversation {conversation_id!r:.40} goes on after another's lines. "
                     f"Sort the file by {self.by!r}, or do without --dataset_streaming."
                 )
-            seen.add(key)
+            seen.add(conversation_id)
             yield group
 
-    def _key(self, line: Located) -> str:
+    def _conversation_id(self, line: Located) -> str:
         value = line[columns.find(self.by, line, f"{line.place}: --group_by")]
-        if value is None or not (key := str(value).strip()):
+        if value is None or not str(value).strip():
             raise InputError(f"{line.place}: {self.by!r} is empty, so the line is in no conversation. Fill it in.")
-        return key
+        return str(value).strip()
 
-    def _conversation(self, lines: list[Located]) -> Located:
-        """Another column is kept if it holds one value, on some or all of the lines. Otherwise it is empty."""
+    def _make_row(self, lines: list[Located]) -> Located:
+        """Any other column is kept if it holds one value, on some or all of the lines. Otherwise it is None."""
         _require_order(lines)
-        used = {self._column(line, part) for line in lines for part in PARTS}.union(_OF_A_MESSAGE)
-        row: dict[str, Any] = {}
-        for name in dict.fromkeys(name for line in lines for name in line if name not in used):
-            held = [line[name] for line in lines if line.get(name) is not None]
-            row[name] = held[0] if held and held.count(held[0]) == len(held) else None
-        place = f"{lines[0].place} (conversation {self._key(lines[0])!r:.40})"
-        return Located(place, row | {"messages": [self._message(line) for line in lines]})
+        message_columns = {self._find_column(line, part) for line in lines for part in PARTS}.union(_OPTIONAL_PARTS)
+        row: dict[str, object] = {}
+        for name in dict.fromkeys(name for line in lines for name in line if name not in message_columns):
+            values = [line[name] for line in lines if line.get(name) is not None]
+            row[name] = values[0] if values and values.count(values[0]) == len(values) else None
+        place = f"{lines[0].place} (conversation {self._conversation_id(lines[0])!r:.40})"
+        return Located(place, row | {"messages": [self._make_message(line) for line in lines]})
 
-    def _column(self, line: Located, part: str) -> str:
-        if given := self.mapping.get(part):
-            return columns.find(given, line, f"{line.place}: --columns {part}={given}")
-        if name := _first_of(PARTS[part], line):
+    def _find_column(self, line: Located, part: str) -> str:
+        if name := self.mapping.get(part):
+            return columns.find(name, line, f"{line.place}: --columns {part}={name}")
+        if name := _find_usual_name(PARTS[part], line):
             return name
         raise InputError(
             f"{line.place}: it has {columns.listed(line)}, but --group_by needs each turn's {part}. "
             f"Name its column, as in --columns {part}=COLUMN"
         )
 
-    def _message(self, line: Located) -> dict[str, Any]:
-        role, content = self._column(line, "role"), self._column(line, "content")
+    def _make_message(self, line: Located) -> Message:
+        role_column, content_column = self._find_column(line, "role"), self._find_column(line, "content")
         try:
-            message = {"role": self._role(role, line[role]), "content": line[content]}
-            message |= cells.of_a_message({name: line[name] for name in _OF_A_MESSAGE if line.get(name) is not None})
+            message = {"role": self._find_role(role_column, line[role_column]), "content": line[content_column]}
+            message |= cells.of_a_message({name: line[name] for name in _OPTIONAL_PARTS if line.get(name) is not None})
             if message["content"] is None and not message.get("tool_calls"):
-                raise InputError(f"field {content!r} is empty. Fill the line, or remove it.")
+                raise InputError(f"field {content_column!r} is empty. Fill the line, or remove it.")
         except InputError as error:
             raise BadRowError(f"{line.place}: {error}") from None
         return message
 
-    def _role(self, column: str, speaker: Any) -> str:
+    def _find_role(self, column: str, speaker: object) -> str:
         if speaker is None:
             raise InputError(f"field {column!r} is empty. Say who speaks.")
         name = speaker_name(str(speaker))
-        for role in (self.speakers.get(name), _SPEAKERS.get(name), role_of(name), self.speakers.get("*")):
+        for role in (
+            self.speakers.get(name),
+            _DEFAULT_SPEAKERS.get(name),
+            canonical_role(name),
+            self.speakers.get("*"),
+        ):
             if role in ROLES:
                 return role
         example = shlex.quote(f"{str(speaker).strip():.40}=ROLE")
@@ -110,49 +116,54 @@ class Grouping:
 
 
 def speaker_name(speaker: str) -> str:
-    """What all spellings of a speaker have in common, such as `Agent:` and `agent`."""
+    """Return what all spellings of a speaker have in common, such as `Agent:` and `agent`."""
     return speaker.strip().rstrip(".:").casefold()
 
 
 def hint(rows: Iterable[Located], source: str) -> str:
-    """Advice on grouping, if the first `rows` of a `source` look like the turns of conversations. Otherwise ""."""
-    rest = iter(rows)
-    lines = list(itertools.islice(rest, 1))
-    if not lines or not all(_first_of(names, lines[0]) for names in PARTS.values()):
+    """Return advice on --group_by, if the first `rows` of the file `source` look like turns. Otherwise return ""."""
+    iterator = iter(rows)
+    first = next(iterator, None)
+    if first is None or not all(_find_usual_name(names, first) for names in PARTS.values()):
         return ""
-    lines += itertools.islice(rest, _LOOKED_AT)
-    role = _first_of(PARTS["role"], lines[0])
-    for name in sorted(filter(_may_name_a_conversation, lines[0]), key=_is_a_bare_id):
-        pairs = (pair for pair in itertools.combinations(lines, 2) if pair[0].get(name) == pair[1].get(name))
-        if any(one.get(name) is not None and one.get(role) != other.get(role) for one, other in pairs):
-            return (
-                f"Each row of {source} looks like one turn of a conversation. "
-                f"To train on the conversations, add --group_by {shlex.quote(name)}"
-            )
+    lines = [first, *itertools.islice(iterator, _HINT_LINES)]
+    role_column = _find_usual_name(PARTS["role"], first)
+    # A name such as `chat_id` is likelier than any other id.
+    candidates = sorted(filter(_may_identify_conversations, first), key=_mentions_conversations, reverse=True)
+    for name in candidates:
+        for a, b in itertools.combinations(lines, 2):
+            if a.get(name) is not None and a.get(name) == b.get(name) and a.get(role_column) != b.get(role_column):
+                return (
+                    f"Each row of {source} looks like one turn of a conversation. "
+                    f"To train on the conversations, add --group_by {shlex.quote(name)}"
+                )
     return ""
 
 
-def _may_name_a_conversation(name: str) -> bool:
-    words = columns.words_of(name)
-    is_id = words[-1:] == ["id"] and not _first_of(_TURN_NUMBERS, [name])
-    return name.isprintable() and (is_id or not _CONVERSATION_WORDS.isdisjoint(words))
+def _may_identify_conversations(column: str) -> bool:
+    is_id = columns.words_of(column)[-1:] == ["id"] and not _find_usual_name(_ORDER_COLUMNS, [column])
+    return column.isprintable() and (is_id or _mentions_conversations(column))
 
 
-def _is_a_bare_id(name: str) -> bool:
-    return _CONVERSATION_WORDS.isdisjoint(columns.words_of(name))
+def _mentions_conversations(column: str) -> bool:
+    return not _CONVERSATION_WORDS.isdisjoint(columns.words_of(column))
 
 
-def _first_of(usual: tuple[str, ...], names: Iterable[str]) -> str:
-    """The one of the `names` that comes first among the `usual` ones, however it is spelled. Otherwise ""."""
+def _find_usual_name(usual: tuple[str, ...], names: Iterable[str]) -> str:
+    """Return the one of `names` that comes first among the `usual` ones, however it is spelled. Otherwise return ""."""
     spellings = {folded(name): name for name in names}
     return next((spellings[name] for name in map(folded, usual) if name in spellings), "")
 
 
 def _require_order(lines: list[Located]) -> None:
     """An export from a database may come in any order, and that would train answers before their questions."""
-    name, numbers = _first_of(_TURN_NUMBERS, lines[0]), []
-    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):  # the lines are not numbered
-        numbers = [float(line[name]) for line in lines]
-    for line, (before, number) in zip(lines[1:], itertools.pairwise(numbers), strict=False):
-        if number < before:
-            raise BadRowError(f"{line.place}: {name!r} goes back from {before:g} to {number:g}. Sort the file by it.")
+    column = _find_usual_name(_ORDER_COLUMNS, lines[0])
+    try:
+        numbers = [float(line[column]) for line in lines]
+    except (KeyError, TypeError, ValueError, OverflowError):  # the lines are not numbered
+        return
+    for line, (previous, number) in zip(lines[1:], itertools.pairwise(numbers), strict=True):
+        if number < previous:
+            raise BadRowError(
+                f"{line.place}: {column!r} goes back from {previous:g} to {number:g}. Sort the file by it."
+            )

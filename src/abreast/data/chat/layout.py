@@ -1,37 +1,86 @@
-"""What a template makes of one shape of conversation: the pieces that it drops, and where each turn lies."""
+"""What a template makes of one shape of conversation: how to restore what it drops, and where each turn lies.
+
+Everything here works on skeletons, so positions count characters of a skeleton. The method is always the same: render
+a variant of the conversation, such as its first turns alone, and compare the two texts.
+"""
 
 import itertools
 import re
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from abreast.data.chat.locate import Located, LostError
 from abreast.data.chat.skeleton import (
-    CONTENT,
     END_THINK,
-    LABEL,
-    REASONING,
     THINK,
+    Alignment,
+    Kind,
+    MissingPieceError,
     Outline,
     Skeleton,
     Slot,
-    filled,
-    mark,
+    Span,
+    Tolerance,
+    placeholder,
 )
-from abreast.data.chat.template import Options, Template
-from abreast.data.conversation import role_of, shared_length
-from abreast.data.fields import Messages
+from abreast.data.chat.template import Template
+from abreast.data.fields import Messages, TemplateOptions, message_role, shared_length
 from abreast.errors import InputError
 
-Span = tuple[int, int]
-
 # A template that finds no reasoning may write an empty block, just before the one that the content opens with.
-_EMPTY_BLOCK = re.compile(rf"(?:{THINK}\s*(?:{END_THINK}\s*)?|{END_THINK}\s*)(?={THINK}\s*$)")
-_SPARE = 999_999  # the number of a mark that no piece has
+_EMPTY_THINK_BLOCK = re.compile(rf"(?:{THINK}\s*(?:{END_THINK}\s*)?|{END_THINK}\s*)(?={THINK}\s*$)")
+_SPARE_PIECE = 999_999  # an index that no real piece has
 
 
-class Edit(NamedTuple):
-    """Puts `text`, which may hold marks, in place of a span of a skeleton."""
+@dataclass(frozen=True)
+class Shape:
+    """An `Outline` without the pieces' values, and how it is rendered.
+
+    Attributes:
+        trained: The indices of the assistant's turns that must keep their reasoning.
+        hidden: The indices of the turns whose content the template does not see, so that it cannot cut it.
+    """
+
+    template: Template
+    options: TemplateOptions
+    messages: Messages
+    owners: list[int]
+    kinds: list[Kind]
+    trained: frozenset[int]
+    hidden: frozenset[int]
+
+    def is_assistant(self, index: int) -> bool:
+        return message_role(self.messages[index]) == "assistant"
+
+    def render(self, messages: Messages, add_generation_prompt: bool = False) -> Skeleton:
+        return Skeleton(self.template.render(messages, self.options, add_generation_prompt, self.hidden))
+
+    def try_render(self, messages: Messages, add_generation_prompt: bool = False) -> Skeleton | None:
+        """Render a variant of the conversation. Return None if it is empty, or if the template refuses it."""
+        try:
+            return self.render(messages, add_generation_prompt) if messages else None
+        except InputError:
+            return None
+
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        """Labels may be dropped, and so may the reasoning of the assistant's turns that are not trained."""
+        optional, partial = set(), set()
+        for piece, (owner, kind) in enumerate(zip(self.owners, self.kinds, strict=True)):
+            in_untrained_turn = owner not in self.trained and self.is_assistant(owner)
+            if kind is Kind.LABEL or (kind is Kind.REASONING and in_untrained_turn):
+                optional.add(piece)
+            elif kind is Kind.CONTENT and in_untrained_turn:
+                partial.add(piece)
+        return Tolerance(self.template.keywords, frozenset(optional), frozenset(partial))
+
+    def missing_pieces(self, skeleton: Skeleton) -> list[int]:
+        optional = self.tolerance.optional
+        return [piece for piece in range(len(self.kinds)) if piece not in skeleton and piece not in optional]
+
+
+class _Edit(NamedTuple):
+    """Replaces a span by `text`, which may hold placeholders."""
 
     start: int
     stop: int
@@ -39,243 +88,316 @@ class Edit(NamedTuple):
 
 
 class Layout:
-    """`trained` are the numbers of the assistant's turns that must keep their reasoning.
+    """How every conversation of one shape is rendered.
 
-    With `hide`, the template does not see what those say. `lost` is a piece that cannot be written, if there is one.
+    Attributes:
+        skeleton: What the template writes, with the pieces that it dropped put back.
+        dropped_piece: The first piece that could not be put back, or None.
     """
 
-    def __init__(
-        self, template: Template, outline: Outline, trained: frozenset[int], reply: bool, options: Options, hide: bool
-    ) -> None:
-        self._template, self._options, self.trained = template, options, trained
-        self._marked, self._owners, self._kinds = outline.marked, outline.owners, outline.kinds
-        self._roles = [role_of(message["role"]) for message in outline.marked]
-        self.hidden = trained if hide else frozenset()
-        self._prompts: dict[int, tuple[int, str]] = {}
-        idle = [n for n, owner in enumerate(self._owners) if self._roles[owner] == "assistant" and owner not in trained]
-        labels = [number for number, kind in enumerate(self._kinds) if kind == LABEL]
-        self._optional = frozenset(labels + [number for number in idle if self._kinds[number] == REASONING])
-        self._partial = frozenset(number for number in idle if self._kinds[number] == CONTENT)
+    def __init__(self, shape: Shape, add_generation_prompt: bool) -> None:
+        self._shape = shape
+        self._unrepaired = shape.render(shape.messages, add_generation_prompt)
+        self._repairs = _find_repairs(shape, self._unrepaired)
+        self.skeleton = self._unrepaired
+        if self._repairs:
+            self.skeleton = Skeleton(_apply_edits(self._unrepaired.text, self._repairs))
+        self.dropped_piece = min(shape.missing_pieces(self.skeleton), default=None)
+        self._prompt_ends: dict[int, tuple[int, str]] = {}
 
-        self._raw = Skeleton(template.render(self._marked, reply, options, self.hidden))
-        self._edits = self._repairs()
-        self.skeleton = Skeleton(_edited(self._raw.text, self._edits)) if self._edits else self._raw
-        self.lost = next(iter(self._missing(self.skeleton)), None)
+    def align(self, text: str, outline: Outline) -> Alignment:
+        """Repair the template's `text` for one conversation, and find its pieces. Raise `MissingPieceError` if not."""
+        if self.dropped_piece is not None:
+            raise MissingPieceError(self.dropped_piece)
+        if self._repairs:
+            to_text = Alignment(text, self._unrepaired, outline, self._shape.tolerance).map_position
+            edits = [_Edit(to_text(edit.start), to_text(edit.stop), outline.fill(edit.text)) for edit in self._repairs]
+            text = _apply_edits(text, edits)
+        return Alignment(text, self.skeleton, outline, self._shape.tolerance)
 
-    def locate(self, text: str, values: list[Any]) -> Located:
-        """The template's `text` for a conversation of this shape, with what it dropped put back, or LostError."""
-        rules = (self._kinds, values), self._optional, self._partial, self._template.keywords
-        if self.lost is not None:
-            raise LostError(self.lost)
-        if self._edits:
-            raw = Located(text, self._raw, *rules)
-            edits = [Edit(raw.place(start), raw.place(stop), filled(new, values)) for start, stop, new in self._edits]
-            text = _edited(text, edits)
-        return Located(text, self.skeleton, *rules)
+    def prompt_end(self, prompt_length: int) -> tuple[int, str]:
+        """Return a position and a suffix: the first messages, as a prompt, are the skeleton up to there, and that.
+
+        Raise `MissingPieceError` if the template writes a trained piece before the prompt's end.
+        """
+        if prompt_length not in self._prompt_ends:
+            self._prompt_ends[prompt_length] = self._find_prompt_end(prompt_length)
+        return self._prompt_ends[prompt_length]
 
     @cached_property
-    def closing(self) -> str:
-        """The stop token, where the conversation ends in a trained turn that the template leaves open."""
-        stops = self._template.stops
-        if len(self._marked) - 1 not in self.trained or any(token in self.skeleton.gaps[-1] for token in stops.all):
+    def missing_stop_token(self) -> str:
+        """The stop token to add, if the conversation ends in a trained turn that the template leaves open."""
+        messages, stop_tokens = self._shape.messages, self._shape.template.stop_tokens
+        is_closed = any(token in self.skeleton.gaps[-1] for token in stop_tokens.all)
+        if is_closed or len(messages) - 1 not in self._shape.trained:
             return ""
-        return stops.call if "tool_calls" in self._marked[-1] else stops.answer
-
-    def prompt(self, count: int) -> tuple[int, str]:
-        """The text of the first `count` messages as a prompt: the skeleton up to a position, and what follows there."""
-        if count not in self._prompts:
-            last = next((slot for slot in reversed(self._pieces) if self._owners[slot.piece] < count), None)
-            start = last.stop if last else 0
-            stop = next((slot.start for slot in self._pieces if slot.start >= start), len(self.skeleton.text))
-            if early := [one for one in self._pieces if one.start < start and self._owners[one.piece] in self.trained]:
-                raise LostError(early[0].piece)
-            tail = _after(self._render(self._marked[:count], reply=True), last)
-            shared = shared_length(tail, self.skeleton.text[start:stop]) if tail is not None else stop - start
-            self._prompts[count] = start + shared, (tail or "")[shared:]
-        return self._prompts[count]
+        return stop_tokens.call if "tool_calls" in messages[-1] else stop_tokens.answer
 
     @cached_property
     def trained_spans(self) -> list[Span]:
-        return [span for number in sorted(self.trained) for span in self._turn(number)]
+        """The trained turns of the assistant."""
+        return [span for index in sorted(self._shape.trained) for span in self._turn_spans(index)]
 
     @cached_property
-    def weightless_spans(self) -> list[Span]:
-        """Those of the messages with `weight: 0`."""
+    def zero_weight_spans(self) -> list[Span]:
+        """The messages with `weight: 0`: an assistant's whole turn, or another role's pieces."""
         spans: list[Span] = []
-        for number in (number for number, message in enumerate(self._marked) if "weight" in message):
-            own = [(slot.start, slot.stop) for slot in self._pieces if self._owners[slot.piece] == number]
-            spans += self._turn(number) if self._roles[number] == "assistant" else own
+        for index, message in enumerate(self._shape.messages):
+            if "weight" in message and self._shape.is_assistant(index):
+                spans += self._turn_spans(index)
+            elif "weight" in message:
+                spans += [(slot.start, slot.stop) for slot in self._slots if self._owner(slot) == index]
         return spans
 
     @cached_property
-    def generated_spans(self) -> list[Span] | None:
-        """What the template marks with `{% generation %}`, unless that goes against the messages' roles or weights."""
-        if not self._template.marks_generation or self._edits or self.hidden or self.weightless_spans:
+    def generation_spans(self) -> list[Span] | None:
+        """What the template marks with `{% generation %}`. None if that goes against the messages' roles or weights."""
+        shape = self._shape
+        if not shape.template.has_generation_tags or self._repairs or shape.hidden or self.zero_weight_spans:
             return None
-        spans = self._template.generated(self._marked, self._options)
-        for slot in self._pieces:
-            owner, inside = self._owners[slot.piece], any(start <= slot.start < stop for start, stop in spans)
-            if inside != (self._roles[owner] == "assistant") and (inside or owner in self.trained):
+        spans = shape.template.generation_spans(shape.messages, shape.options)
+        for slot in self._slots:
+            is_marked = any(start <= slot.start < stop for start, stop in spans)
+            if is_marked and not shape.is_assistant(self._owner(slot)):
+                return None
+            if not is_marked and self._owner(slot) in shape.trained:
                 return None
         return spans
 
     @cached_property
-    def _pieces(self) -> list[Slot]:
-        """The slots that belong to one message. An id, or a name that is said again beside a result, does not."""
-        first, kinds = self.skeleton.first, self._kinds
-        return [one for n, one in enumerate(self.skeleton.slots) if first[one.piece] == n and kinds[one.piece] != LABEL]
-
-    def _missing(self, skeleton: Skeleton) -> list[int]:
+    def _slots(self) -> list[Slot]:
+        """The slots that belong to one message. An id, or a name that is repeated beside a result, does not."""
         return [
-            piece for piece in range(len(self._kinds)) if piece not in skeleton.first and piece not in self._optional
+            slot
+            for index, slot in enumerate(self.skeleton.slots)
+            if self.skeleton.first_slot[slot.piece] == index and self._shape.kinds[slot.piece] is not Kind.LABEL
         ]
 
-    def _render(self, marked: Messages, *, reply: bool = False) -> Skeleton | None:
-        try:
-            return Skeleton(self._template.render(marked, reply, self._options, self.hidden)) if marked else None
-        except InputError:
-            return None
+    def _owner(self, slot: Slot) -> int:
+        return self._shape.owners[slot.piece]
 
-    def _repairs(self) -> list[Edit]:
-        """At most one for each gap."""
-        edits = {}
-        for number, slot in enumerate(self._raw.slots):
-            reasons = self._kinds[slot.piece] == REASONING and self._owners[slot.piece] in self.trained
-            if reasons and (empty := _EMPTY_BLOCK.search(self._raw.gaps[number])):
-                start = self._raw.gap_starts[number]
-                edits[number] = Edit(start + empty.start(), start + empty.end(), "")
-        for piece in self._missing(self._raw):
-            if self._kinds[piece] in (CONTENT, REASONING):
-                if not (found := self._as_when_last(piece) or self._as_before_a_call(piece)):
-                    break
-                number, gap = found
-                edits[number] = _difference(self._raw.gaps[number], gap, self._raw.gap_starts[number])
-        return sorted(edits.values())
+    def _find_prompt_end(self, prompt_length: int) -> tuple[int, str]:
+        last_slot = next((slot for slot in reversed(self._slots) if self._owner(slot) < prompt_length), None)
+        gap_start = last_slot.stop if last_slot else 0
+        gap_stop = next((slot.start for slot in self._slots if slot.start >= gap_start), len(self.skeleton.text))
+        for slot in self._slots:
+            if slot.start < gap_start and self._owner(slot) in self._shape.trained:
+                raise MissingPieceError(slot.piece)
+        prompt = self._shape.try_render(self._shape.messages[:prompt_length], add_generation_prompt=True)
+        ending = _text_after(prompt, last_slot)
+        if ending is None:
+            return gap_stop, ""
+        shared = shared_length(ending, self.skeleton.text[gap_start:gap_stop])
+        return gap_start + shared, ending[shared:]
 
-    def _as_when_last(self, piece: int) -> tuple[int, str] | None:
-        """The number of the gap that lacks a piece, and its text in the conversation that ends with that turn.
+    def _turn_spans(self, index: int) -> list[Span]:
+        return _Turn(self._shape, self.skeleton, self._slots, index).find_spans()
 
-        Many templates write reasoning only in the last turns, and some the system's message only in a prompt.
-        """
-        owner = self._owners[piece]
-        users = [number for number, role in enumerate(self._roles) if role == "user"]
-        last = owner if self._roles[owner] == "assistant" else max([owner, *users])
-        donor = self._render(self._marked[: last + 1])
-        if donor is None or piece not in donor.first:
-            return None
-        known = [number for number, slot in enumerate(donor.slots) if slot.piece in self._raw.first]
-        left = max((number for number in known if number < donor.first[piece]), default=-1)
-        right = min((number for number in known if number > donor.first[piece]), default=None)
-        if right is None:
-            return None
-        number = self._raw.first[donor.slots[right].piece]
-        neighbours = [slot.piece for slot in self._raw.slots[:number][-1:]]
-        if neighbours != [slot.piece for slot in donor.slots[: left + 1][-1:]]:
-            return None
-        return number, donor.text[donor.gap_starts[left + 1] : donor.slots[right].start]
 
-    def _as_before_a_call(self, piece: int) -> tuple[int, str] | None:
-        """The same, for a template that writes reasoning only where the turn calls a tool."""
-        owner = self._owners[piece]
-        own = [n for n, slot in enumerate(self._raw.slots) if self._owners[slot.piece] == owner]
-        if not own or self._marked[owner].get("reasoning_content") != mark(piece):
-            return None
-        call = {"type": "function", "function": {"name": mark(_SPARE), "arguments": {}}}
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-        bare, full = (
-            self._render([*self._marked[:owner], turn | more]) for more in ({}, {"reasoning_content": mark(piece)})
-        )
-        if not (bare and full and piece in full.first and _SPARE in bare.first):
-            return None
-        header, before = bare.gaps[bare.first[_SPARE]], full.gaps[full.first[piece]]
-        written = before + mark(piece) + full.gaps[full.first[piece] + 1]
-        header = header[: len(header) - shared_length(header[::-1], written[::-1])]
-        block = written[len(header) : len(header) + len(written) - len(bare.gaps[bare.first[_SPARE]])]
-        gap = self._raw.gaps[own[0]]
-        if not (gap.startswith(header) and written.startswith(header) and mark(piece) in block):
-            return None
-        return own[0], header + block + gap[len(header) :]
+class _Run(NamedTuple):
+    """Consecutive slots of one message, the slot before them, and where the slot after them starts."""
 
-    def _turn(self, number: int) -> list[Span]:
-        """Where an assistant's turn lies: without its header, with its stop token, and around results inside it."""
-        text = self.skeleton.text
-        before, through = self._render(self._marked[:number], reply=True), self._render(self._marked[: number + 1])
-        runs = self._runs(number)
-        if before and through and text.startswith(before.text) and text.startswith(through.text) and len(runs) == 1:
-            _, own, _ = runs[0]
-            start, stop = len(before.text), len(through.text)
-            if not own or start <= own[0].start < own[-1].stop <= stop:
-                unclosed = not any(token in text[own[-1].stop if own else start : stop] for token in self._stops)
-                return [(start, self._past(stop, self._stops) if unclosed else stop)]
+    slots: list[Slot]
+    previous: Slot | None
+    next_start: int
+
+
+class _Turn:
+    """Finds where the assistant's turn `index` lies in a skeleton: after its header, and up to its stop token."""
+
+    def __init__(self, shape: Shape, skeleton: Skeleton, slots: list[Slot], index: int) -> None:
+        self._shape = shape
+        self._text = skeleton.text
+        self._slots = slots
+        self._index = index
+        self._stop_tokens = shape.template.stop_tokens.all
+        self._as_prompt = shape.try_render(shape.messages[:index], add_generation_prompt=True)
+        self._as_last_turn = shape.try_render(shape.messages[: index + 1])
+
+    def find_spans(self) -> list[Span]:
+        """Return one span, or several if the template writes tools' results inside the turn."""
+        runs = self._find_runs()
+        if len(runs) == 1 and (span := self._span_from_prefixes(runs[0].slots)):
+            return [span]
         spans: list[Span] = []
-        for last, own, limit in runs:
-            start = own[0].start if spans else self._start(number, before, last, own[0].start if own else limit)
-            end = own[-1].stop if own else max(start, self._empty_content(number, last, limit))
-            spans.append((start, self._stop(_after(through, own[-1]) if own else None, end, limit)))
+        for slots, previous, next_start in runs:
+            if slots:
+                start = slots[0].start if spans else self._header_end(previous, slots[0].start)
+                content_end = slots[-1].stop
+                closing = _text_after(self._as_last_turn, slots[-1]) or ""
+            else:  # an empty turn: its content is where a plain answer's would be
+                start = self._header_end(previous, next_start)
+                opening = _text_after(self._as_plain_answer, previous) or ""
+                content_end = max(start, self._end_of_agreement(opening, previous, next_start))
+                closing = ""
+            spans.append((start, self._turn_end(content_end, next_start, closing)))
         return spans
 
-    def _runs(self, number: int) -> list[tuple[Slot | None, list[Slot], int]]:
-        """Each unbroken run of a message's slots, between the slot before it and the start of the one after it."""
-        slots, end = self._pieces, len(self.skeleton.text)
-        groups = itertools.groupby(range(len(slots)), lambda place: self._owners[slots[place].piece] == number)
-        bounds = [(places[0], places[-1] + 1) for places in (list(group) for own, group in groups if own)]
-        earlier = max((place + 1 for place, slot in enumerate(slots) if self._owners[slot.piece] < number), default=0)
-        return [
-            (slots[start - 1] if start else None, slots[start:stop], slots[stop].start if stop < len(slots) else end)
-            for start, stop in bounds or [(earlier, earlier)]
-        ]
+    def _find_runs(self) -> list[_Run]:
+        """A turn that has no piece gets one empty run, after the slots of all earlier messages."""
+        owners = [self._shape.owners[slot.piece] for slot in self._slots]
+        runs = []
+        start = 0
+        for owner, group in itertools.groupby(owners):
+            stop = start + len(list(group))
+            if owner == self._index:
+                runs.append(self._make_run(start, stop))
+            start = stop
+        if runs:
+            return runs
+        start = max((position + 1 for position, owner in enumerate(owners) if owner < self._index), default=0)
+        return [self._make_run(start, start)]
 
-    def _start(self, number: int, before: Skeleton | None, last: Slot | None, limit: int) -> int:
-        """After the prompt for this turn. If the turn does not open so, after what it shares with a plain answer."""
-        start = last.stop if last else 0
-        gap, tail = self.skeleton.text[start:limit], _after(before, last)
-        if tail is None or not gap.startswith(tail):
-            tail = _after(self._with_plain_answer(number), last) or tail
-        return limit if tail is None else start + shared_length(tail, gap)
+    def _make_run(self, start: int, stop: int) -> _Run:
+        previous = self._slots[start - 1] if start else None
+        next_start = self._slots[stop].start if stop < len(self._slots) else len(self._text)
+        return _Run(self._slots[start:stop], previous, next_start)
 
-    def _empty_content(self, number: int, last: Slot | None, limit: int) -> int:
-        """Where a turn that says nothing would say it."""
-        start = last.stop if last else 0
-        tail = _after(self._with_plain_answer(number), last) or ""
-        return start + shared_length(tail, self.skeleton.text[start:limit])
+    def _span_from_prefixes(self, slots: list[Slot]) -> Span | None:
+        """The usual case: the text starts with the turn's prompt, and with the conversation that the turn ends."""
+        if self._as_prompt is None or self._as_last_turn is None:
+            return None
+        if not (self._text.startswith(self._as_prompt.text) and self._text.startswith(self._as_last_turn.text)):
+            return None
+        start, stop = len(self._as_prompt.text), len(self._as_last_turn.text)
+        if slots and not (start <= slots[0].start and slots[-1].stop <= stop):
+            return None
+        closing = self._text[slots[-1].stop if slots else start : stop]
+        if any(token in closing for token in self._stop_tokens):
+            return start, stop
+        return start, self._skip_token(stop, self._stop_tokens)
 
-    def _with_plain_answer(self, number: int) -> Skeleton | None:
-        plain = {"role": "assistant", "content": mark(_SPARE)}
-        return self._render([*self._marked[:number], plain, *self._marked[number + 1 :]])
+    def _header_end(self, previous: Slot | None, limit: int) -> int:
+        """The header is the generation prompt. If the turn opens otherwise, it is what a plain answer shares."""
+        gap = self._text[previous.stop if previous else 0 : limit]
+        header = _text_after(self._as_prompt, previous)
+        if header is None or not gap.startswith(header):
+            header = _text_after(self._as_plain_answer, previous) or header
+        return limit if header is None else self._end_of_agreement(header, previous, limit)
 
-    def _stop(self, tail: str | None, start: int, limit: int) -> int:
-        """After the first stop token. Without one, after what is left of the `tail` that it has as the last turn."""
-        gap = self.skeleton.text[start:limit]
-        if ends := [gap.index(token) + len(token) for token in self._stops if token in gap]:
-            return start + min(ends)
-        closing = gap[: shared_length(tail or "", gap)].rstrip()
-        return max(start + len(closing), self._past(start, self._template.markers(gap)[:1]))
+    def _turn_end(self, content_end: int, limit: int, closing: str) -> int:
+        """The turn ends after the first stop token. `closing` is what follows its content when it is the last turn."""
+        gap = self._text[content_end:limit]
+        if ends := [gap.index(token) + len(token) for token in self._stop_tokens if token in gap]:
+            return content_end + min(ends)
+        # Without one, it ends after what it has of `closing`, or after an added token, whichever is later.
+        shared = gap[: shared_length(closing, gap)].rstrip()
+        first_token = tuple(self._shape.template.added_tokens_in(gap)[:1])
+        return max(content_end + len(shared), self._skip_token(content_end, first_token))
 
-    def _past(self, start: int, tokens: tuple[str, ...] | list[str]) -> int:
-        """The end of the one of `tokens` that stands at `start`, after any white space; or else `start`."""
-        rest = self.skeleton.text[start:].lstrip()
+    @cached_property
+    def _as_plain_answer(self) -> Skeleton | None:
+        """The conversation with an ordinary answer in place of this turn."""
+        messages = list(self._shape.messages)
+        messages[self._index] = {"role": "assistant", "content": placeholder(_SPARE_PIECE)}
+        return self._shape.try_render(messages)
+
+    def _end_of_agreement(self, expected: str, previous: Slot | None, limit: int) -> int:
+        """Return the position, at most `limit`, up to which the text after the slot `previous` is as `expected`."""
+        start = previous.stop if previous else 0
+        return start + shared_length(expected, self._text[start:limit])
+
+    def _skip_token(self, position: int, tokens: tuple[str, ...]) -> int:
+        """Return the end of the one of `tokens` that stands at `position`, after any white space. Else `position`."""
+        rest = self._text[position:].lstrip()
         lengths = [len(token) for token in tokens if rest.startswith(token)]
-        return len(self.skeleton.text) - len(rest) + max(lengths) if lengths else start
-
-    @property
-    def _stops(self) -> tuple[str, ...]:
-        return self._template.stops.all
+        return len(self._text) - len(rest) + max(lengths) if lengths else position
 
 
-def _after(skeleton: Skeleton | None, slot: Slot | None) -> str | None:
-    return skeleton.after(slot.piece if slot else None) if skeleton else None
+def _text_after(skeleton: Skeleton | None, slot: Slot | None) -> str | None:
+    """Return all that follows the slot's piece in another skeleton, or its whole text for no slot. None if absent."""
+    if skeleton is None:
+        return None
+    if slot is None:
+        return skeleton.text
+    return skeleton.text_after(slot.piece) if slot.piece in skeleton else None
 
 
-def _difference(old: str, new: str, offset: int) -> Edit:
-    """The shortest edit that turns `old`, which starts at `offset`, to `new`."""
-    start = shared_length(old, new)
-    end = shared_length(old[start:][::-1], new[start:][::-1])
-    return Edit(offset + start, offset + len(old) - end, new[start : len(new) - end])
+def _find_repairs(shape: Shape, skeleton: Skeleton) -> list[_Edit]:
+    """Return the edits that remove empty think blocks and put dropped pieces back, at most one for each gap."""
+    edits = {}
+    for index, slot in enumerate(skeleton.slots):
+        is_trained_reasoning = shape.kinds[slot.piece] is Kind.REASONING and shape.owners[slot.piece] in shape.trained
+        if is_trained_reasoning and (block := _EMPTY_THINK_BLOCK.search(skeleton.gaps[index])):
+            offset = skeleton.gap_starts[index]
+            edits[index] = _Edit(offset + block.start(), offset + block.end(), "")
+    for piece in shape.missing_pieces(skeleton):
+        if shape.kinds[piece] in (Kind.CONTENT, Kind.REASONING):
+            repair = _gap_as_in_last_turn(shape, skeleton, piece) or _gap_as_before_a_call(shape, skeleton, piece)
+            if repair is None:
+                break
+            index, new_gap = repair
+            edits[index] = _shortest_edit(skeleton.gaps[index], new_gap, skeleton.gap_starts[index])
+    return sorted(edits.values())
 
 
-def _edited(text: str, edits: list[Edit]) -> str:
-    parts, done = [], 0
-    for start, stop, new in edits:
-        parts += [text[done:start], new]
-        done = stop
-    return "".join([*parts, text[done:]])
+def _gap_as_in_last_turn(shape: Shape, skeleton: Skeleton, piece: int) -> tuple[int, str] | None:
+    """Return the index of the gap that lacks `piece`, and its text in a conversation that ends sooner.
+
+    Many templates write reasoning only in the last turns, and some write the system message only in a prompt.
+    """
+    last = shape.owners[piece]
+    if not shape.is_assistant(last):
+        user_turns = [index for index, message in enumerate(shape.messages) if message_role(message) == "user"]
+        last = max([last, *user_turns])
+    shorter = shape.try_render(shape.messages[: last + 1])
+    if shorter is None or piece not in shorter:
+        return None
+
+    # The piece's nearest neighbours that both skeletons have must be next to each other in `skeleton`.
+    position = shorter.first_slot[piece]
+    left = next((slot for slot in reversed(shorter.slots[:position]) if slot.piece in skeleton), None)
+    right = next((slot for slot in shorter.slots[position + 1 :] if slot.piece in skeleton), None)
+    if right is None:
+        return None
+    index = skeleton.first_slot[right.piece]
+    piece_before_gap = skeleton.slots[index - 1].piece if index else None
+    if piece_before_gap != (left.piece if left else None):
+        return None
+    return index, shorter.text[left.stop if left else 0 : right.start]
+
+
+def _gap_as_before_a_call(shape: Shape, skeleton: Skeleton, piece: int) -> tuple[int, str] | None:
+    """As `_gap_as_in_last_turn`, for a template that writes reasoning only in a turn that calls a tool."""
+    owner, reasoning = shape.owners[piece], placeholder(piece)
+    index = next((index for index, slot in enumerate(skeleton.slots) if shape.owners[slot.piece] == owner), None)
+    if index is None or shape.messages[owner].get("reasoning_content") != reasoning:
+        return None
+
+    # Render a call in place of the turn, without the reasoning and with it.
+    call = {"type": "function", "function": {"name": placeholder(_SPARE_PIECE), "arguments": {}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    bare = shape.try_render([*shape.messages[:owner], turn])
+    reasoned = shape.try_render([*shape.messages[:owner], {**turn, "reasoning_content": reasoning}])
+    if bare is None or reasoned is None or _SPARE_PIECE not in bare or piece not in reasoned:
+        return None
+
+    # Before the call, `bare` has header + opening of the call, and `reasoned` has header + block + the same opening.
+    without_block = bare.gap_before(_SPARE_PIECE)
+    with_block = reasoned.gap_before(piece) + reasoning + reasoned.gap_after(piece)
+    header = without_block[: len(without_block) - _shared_suffix_length(without_block, with_block)]
+    block = with_block[len(header) : len(header) + len(with_block) - len(without_block)]
+    gap = skeleton.gaps[index]
+    if not (gap.startswith(header) and with_block.startswith(header) and reasoning in block):
+        return None
+    return index, header + block + gap[len(header) :]
+
+
+def _shortest_edit(old: str, new: str, offset: int) -> _Edit:
+    """Return the shortest edit that turns `old`, which starts at `offset`, into `new`."""
+    prefix = shared_length(old, new)
+    suffix = _shared_suffix_length(old[prefix:], new[prefix:])
+    return _Edit(offset + prefix, offset + len(old) - suffix, new[prefix : len(new) - suffix])
+
+
+def _shared_suffix_length(first: str, second: str) -> int:
+    return shared_length(first[::-1], second[::-1])
+
+
+def _apply_edits(text: str, edits: list[_Edit]) -> str:
+    parts = []
+    cursor = 0
+    for edit in edits:
+        parts += [text[cursor : edit.start], edit.text]
+        cursor = edit.stop
+    return "".join([*parts, text[cursor:]])

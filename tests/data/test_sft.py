@@ -1,8 +1,14 @@
+import math
+
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from abreast import InputError
-from abreast.data.examples import Examples
-from abreast.data.prompts import Prompts
+from abreast.data.prompts import PromptPreprocessor
+from abreast.data.sample import Sample
+from abreast.data.sft import SFTPreprocessor, pack_best_fit, pack_wrapped
 from abreast.data.tokenizer import Encoder
 from tests import tiny
 from tests.tiny import BOS, END, turn
@@ -10,11 +16,11 @@ from tests.tiny import BOS, END, turn
 CHAT = turn("user", "the cat") + turn("assistant", "sat") + turn("user", "on a") + turn("assistant", "mat")
 
 
-def read(row, tokenizer=None, **options):
+def encode(row, tokenizer=None, **options):
     """The row's tokens, and the text of those that are trained."""
     tokenizer = tokenizer or tiny.tokenizer()
-    (sequence,) = Examples(Encoder(tokenizer), tiny.VOCABULARY, **options).encode(row)
-    return sequence.tokens.tolist(), tokenizer.decode(sequence.targets)
+    (sample,) = SFTPreprocessor(Encoder(tokenizer), tiny.VOCABULARY, **options).encode(row)
+    return sample.tokens.tolist(), tokenizer.decode(sample.targets)
 
 
 @pytest.mark.parametrize(
@@ -41,15 +47,15 @@ def read(row, tokenizer=None, **options):
     ],
 )
 def test_each_form_trains_the_right_tokens(row, options, trained):
-    assert read(row, **options)[1] == trained
+    assert encode(row, **options)[1] == trained
 
 
 def test_a_token_that_straddles_prompt_and_completion_is_trained():
-    assert read({"prompt": "the ca", "completion": "t sat"})[1] == " cat sat<|end|>"
+    assert encode({"prompt": "the ca", "completion": "t sat"})[1] == " cat sat<|end|>"
 
 
 def test_an_end_token_that_is_also_the_pad_token_keeps_its_label():
-    assert read({"text": "the cat"}, tiny.tokenizer(pad_token="<|end|>"))[1].endswith("<|end|>")
+    assert encode({"text": "the cat"}, tiny.tokenizer(pad_token="<|end|>"))[1].endswith("<|end|>")
 
 
 @pytest.mark.parametrize("adds", ["<|bos|> $A", "<|bos|> $A <|end|>"])
@@ -64,8 +70,10 @@ def test_an_end_token_that_is_also_the_pad_token_keeps_its_label():
 )
 def test_there_is_one_bos_and_one_closing_eos(row, adds):
     tokenizer = tiny.tokenizer(adds=adds, chat_template="{{ bos_token }}" + tiny.TEMPLATE)
-    tokens, _ = read(row, tokenizer)
-    prompt = Prompts(Encoder(tokenizer), tiny.VOCABULARY, None, {}).encode({"prompt": row.get("prompt", "the cat")})
+    tokens, _ = encode(row, tokenizer)
+    prompt = PromptPreprocessor(Encoder(tokenizer), tiny.VOCABULARY, None, {}).encode(
+        {"prompt": row.get("prompt", "the cat")}
+    )
     assert (tokens[0], tokens.count(BOS), tokens[-1]) == (BOS, 1, END)
     assert tokens[-2] != END
     assert (prompt[0], prompt.tolist().count(BOS)) == (BOS, 1)
@@ -88,7 +96,7 @@ CLOSES = tiny.TEMPLATE + "{% if not add_generation_prompt %}<|pad|>{% endif %}"
     [(MARKED, "satmat"), (THINKS_LAST, "sat<|end|>hm mat<|end|>\n"), (CLOSES, "sat<|end|>mat<|end|><|pad|>")],
 )
 def test_assistant_turns_are_found_in_any_template(template, trained):
-    assert read({"messages": CHAT}, tiny.tokenizer(chat_template=template), assistant_only=True)[1] == trained
+    assert encode({"messages": CHAT}, tiny.tokenizer(chat_template=template), assistant_only=True)[1] == trained
 
 
 @pytest.mark.parametrize(
@@ -101,9 +109,9 @@ def test_assistant_turns_are_found_in_any_template(template, trained):
         ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, [([5, 6], [6]), ([7, 8], [8])]),
     ],
 )
-def test_ready_tokens(row, expected):
-    sequences = Examples(Encoder(tiny.tokenizer()), tiny.VOCABULARY).encode(row)
-    assert [(s.tokens.tolist(), s.targets.tolist()) for s in sequences] == expected
+def test_tokenised_rows_keep_their_labels_and_masks(row, expected):
+    samples = SFTPreprocessor(Encoder(tiny.tokenizer()), tiny.VOCABULARY).encode(row)
+    assert [(s.tokens.tolist(), s.targets.tolist()) for s in samples] == expected
 
 
 @pytest.mark.parametrize(
@@ -127,9 +135,29 @@ def test_ready_tokens(row, expected):
 )
 def test_a_bad_row_names_its_field(row, options, message):
     with pytest.raises(InputError, match=message):
-        read(row, **options)
+        encode(row, **options)
 
 
 def test_a_conversation_needs_a_template():
     with pytest.raises(InputError, match="no chat template"):
-        read({"messages": CHAT}, tiny.tokenizer(chat_template=None))
+        encode({"messages": CHAT}, tiny.tokenizer(chat_template=None))
+
+
+@given(st.lists(st.integers(2, 30), max_size=40), st.integers(30, 64))
+def test_packing_keeps_every_sample_and_wastes_little(lengths, length):
+    samples = [Sample.of(np.arange(n), np.ones(n, bool)) for n in lengths]
+    rows = pack_best_fit(samples, length)
+    filled = [sum(map(len, packed)) for packed in rows]
+    assert sorted(id(sample) for packed in rows for sample in packed) == sorted(map(id, samples))
+    assert max(filled, default=0) <= length
+    assert len(rows) <= math.ceil(11 / 9 * sum(lengths) / length) + len(lengths) // 4 + 1
+    assert sum(tokens <= length / 2 for tokens in filled) <= 1
+
+
+def test_wrapped_packing_joins_texts_and_keeps_their_masks():
+    text, answer = Sample.of([1, 2, 3], [1, 1, 1]), Sample.of([4, 5, 6], [0, 0, 1])
+    rows = pack_wrapped([text, answer, text], 7)
+    assert [(s.tokens.tolist(), s.targets.tolist()) for (s,) in rows] == [
+        ([1, 2, 3, 4, 5, 6, 1], [2, 3, 6, 1]),
+        ([2, 3], [3]),
+    ]
