@@ -46,3 +46,10 @@ def test_per_token_values_are_added_to_a_copy_and_survive_pickling():
 def test_per_token_values_need_one_entry_for_each_target():
     with pytest.raises(InputError, match="advantages has 3 values for a sample of 2 targets"):
         Sample.of([11, 12, 13], [0, 1, 1]).with_values(advantages=np.zeros(3))
+
+
+@pytest.mark.parametrize(("keep_end", "expected"), [(False, [12, 13]), (True, [13, 14])])
+def test_truncation_keeps_the_values_of_the_remaining_targets(keep_end, expected):
+    sample = Sample.of([11, 12, 13, 14], [0, 1, 1, 1]).with_values(ids=np.array([12, 13, 14]))
+    truncated = sample.truncate(3, keep_end=keep_end)
+    assert truncated.per_token["ids"].tolist() == truncated.targets.tolist() == expected

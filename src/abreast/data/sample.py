@@ -97,9 +97,14 @@ class Sample:
         return replace(self, per_token={**self.per_token, **per_token})
 
     def crop(self, start: int, stop: int) -> Self:
-        """Return `tokens[start:stop]` as a sample, with the targets that lie among them."""
+        """Return `tokens[start:stop]` as a sample, with the targets that lie among them and their `per_token` values."""
         inside = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
-        return type(self)(self.tokens[start:stop].copy(), self.loss_positions[inside] - start, self.targets[inside])
+        return type(self)(
+            self.tokens[start:stop].copy(),
+            self.loss_positions[inside] - start,
+            self.targets[inside],
+            per_token={name: values[inside] for name, values in self.per_token.items()},
+        )
 
     def truncate(self, max_length: int | None, *, keep_end: bool = False) -> Self:
         """Return the first `max_length` tokens as a sample, or with `keep_end` the last."""
