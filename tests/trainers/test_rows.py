@@ -45,7 +45,7 @@ def decode(trainer):
     return texts
 
 
-@pytest.mark.parametrize("kind", ["DPO", "KTO", "Reward"])
+@pytest.mark.parametrize("kind", ["DPO", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("KTO", "Reward"))])
 @pytest.mark.parametrize(
     ("row", "standard"),
     [
@@ -119,6 +119,7 @@ def test_what_cannot_be_written_is_refused_before_the_first_step(kind, row, erro
         make_trainer(kind, [row], "drops calls", **{"num_generations": 1} if kind == "PPO" else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [False, True])
 def test_the_nulls_that_arrow_adds_are_not_trained(streams):
     rows = [{"messages": USER + answer} for answer in (calling(a=1), calling(b="cat"), CAT)]
@@ -180,6 +181,7 @@ def test_the_token_that_ends_a_turn_is_trained_and_saved(kind, quirk, stops, tra
     assert trainer.processing_class.convert_ids_to_tokens(saved) == ["<|end|>", *stops]
 
 
+@pytest.mark.slow
 def test_a_system_column_reaches_the_model_and_the_rewards():
     seen = []
 
