@@ -22,7 +22,7 @@ import pytest
 from tests import processes
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
-_NEW_MOUNTS, _NEW_NAME = 0x20000, 0x4000000
+_CLONE_NEWNS, _CLONE_NEWUTS = 0x20000, 0x4000000
 _SCRIPT = "import pickle, pathlib\npickle.loads(pathlib.Path('work').read_bytes())()\n"
 
 
@@ -33,7 +33,7 @@ def _ip(command):
 def _enter(name, space, folder):
     libc = ctypes.CDLL(None, use_errno=True)
     with Path("/var/run/netns", space).open() as handle:
-        if libc.setns(handle.fileno(), 0) or libc.unshare(_NEW_MOUNTS | _NEW_NAME):
+        if libc.setns(handle.fileno(), 0) or libc.unshare(_CLONE_NEWNS | _CLONE_NEWUTS):
             raise OSError(ctypes.get_errno(), "cannot enter the namespaces")
     socket.sethostname(name)
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
@@ -81,25 +81,25 @@ class Host:
         return self._launcher.exitcode
 
     def terminate(self):
-        """As a scheduler does at the time limit."""
+        """Send SIGTERM to torchrun, as a scheduler does at the time limit."""
         self._launcher.terminate()
 
     def unplug(self):
         _ip(f"-n {self.space} link set dev eth0 down")
 
     def kill(self):
-        """All at one moment, so that none sees another end."""
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in self._processes():
+        """Kill the host's processes. They are all stopped first, so that none sees another exit."""
+        for signal_number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in self._processes():
                 with suppress(ProcessLookupError):
-                    os.kill(process, number)
+                    os.kill(pid, signal_number)
 
     @property
     def output(self):
         return self._folder.with_suffix(".log").read_text()
 
     def _processes(self):
-        return [int(word) for word in _ip(f"netns pids {self.space}").split()]
+        return [int(pid) for pid in _ip(f"netns pids {self.space}").split()]
 
 
 class Cluster:
@@ -129,6 +129,6 @@ class Cluster:
 
     def launch(self, work, counts, **options):
         """`counts` are each host's processes. The first host has rank 0, and its torchrun the store."""
-        for number, (host, count) in enumerate(zip(self.hosts, counts, strict=True)):
-            place = f"--nnodes=2 --node-rank={number} --nproc-per-node={count} --master-addr={ADDRESSES[0]}"
-            host.launch(work, *place.split(), **options)
+        for node_rank, (host, count) in enumerate(zip(self.hosts, counts, strict=True)):
+            flags = f"--nnodes=2 --node-rank={node_rank} --nproc-per-node={count} --master-addr={ADDRESSES[0]}"
+            host.launch(work, *flags.split(), **options)

@@ -1,4 +1,4 @@
-"""What the fork server imports, so that no rank has to."""
+"""The fork server's imports, which spare each rank the slow ones."""
 
 import os
 

@@ -22,7 +22,7 @@ def _start_server():
         multiprocessing.forkserver.ensure_running()
 
 
-def _rank(folder, rank, environment, cwd):
+def _run_rank(folder, rank, environment, cwd):
     os.chdir(cwd)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
@@ -41,26 +41,27 @@ def _rank(folder, rank, environment, cwd):
 
 
 class Job:
-    """`work()` on `count` ranks."""
+    """Starts `work()` on `count` ranks, with `environment` added to their environment variables."""
 
     def __init__(self, count, work, **environment):
         _start_server()
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
         (self._folder / "work").write_bytes(cloudpickle.dumps(work))
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
         shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         environment = {name: str(value) for name, value in {**shared, **environment}.items()}
         self.ranks = [
-            _context.Process(target=_rank, args=(self._folder, rank, environment, Path.cwd())) for rank in range(count)
+            _context.Process(target=_run_rank, args=(self._folder, rank, environment, Path.cwd()))
+            for rank in range(count)
         ]
         for process in self.ranks:
             process.start()
 
     def wait(self, seconds=150):
-        """The exit codes. Fails the test if a rank hangs."""
+        """Return the ranks' exit codes. Fails the test if a rank hangs."""
         deadline = time.monotonic() + seconds
         for process in self.ranks:
             process.join(max(0, deadline - time.monotonic()))
@@ -80,6 +81,7 @@ class Job:
         return "".join(path.read_text() for path in sorted(self._folder.glob("*.log")))
 
     def results(self):
+        """Return what `work()` returned on each rank. Fails the test if a rank fails."""
         assert not any(self.wait()), self.output
         return [cloudpickle.loads((self._folder / f"{rank}.result").read_bytes()) for rank in range(len(self.ranks))]
 
@@ -90,7 +92,7 @@ def on_ranks(count, work, **environment):
 
 
 def refusal_on_ranks(count, work):
-    """The message of the `InputError` that every rank must raise."""
+    """Check that `work()` raises the same `InputError` on every rank, and return its message."""
     from abreast import InputError
 
     def catch():

@@ -12,88 +12,91 @@ from tests import runs, tiny
 from tests.hosts import ADDRESSES, Cluster
 from tests.processes import on_ranks
 
-PROMISE = 30  # seconds from a fault to the end of every process on the hosts that are left
-START = 150
+pytestmark = pytest.mark.slow
+
+EXIT_TIMEOUT = 30  # seconds from a fault to the exit of every process on the surviving hosts
+RUN_TIMEOUT = 150  # seconds for a job to start and run
 
 
 @pytest.fixture
 def cluster(tmp_path):
-    with Cluster(tmp_path) as made:
-        yield made
+    with Cluster(tmp_path) as new_cluster:
+        yield new_cluster
 
 
-def trainer(output_dir, **arguments):
+def create_trainer(output_dir, **arguments):
     saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 3}
     config = {"max_steps": 5, "beta": 0.1, "optim": "adamw_torch", "learning_rate": 0.01, "full_determinism": True}
     arguments = {"eval_dataset": tiny.prompts(3, seed=1), **arguments}
     return runs.grpo(tiny.prompts(12), None, arguments, output_dir=str(output_dir), **saving, **config)
 
 
-def bits(outcome):
+def fingerprint(outcome):
     return runs.digest(outcome.end), outcome.history
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    return on_ranks(1, lambda: bits(runs.outcome(trainer(folder))))[0]
+def expected(tmp_path_factory):
+    """The fingerprint of the run on one process."""
+    folder = tmp_path_factory.mktemp("single-process")
+    return on_ranks(1, lambda: fingerprint(runs.outcome(create_trainer(folder))))[0]
 
 
-def job(shared, *, hold_at=None, **options):
-    """Each rank leaves what came of its run in the shared folder. At step `hold_at`, all wait for the test's word."""
+def job(shared, *, pause_at=None, **options):
+    """Each rank saves its fingerprint in `shared`. At step `pause_at`, all wait until the file `go` appears there."""
 
-    def hold(state, _):
-        if state.global_step == hold_at:
-            (shared / "held").touch()
+    def pause(state, _):
+        if state.global_step == pause_at:
+            (shared / "paused").touch()
             wait_for(shared / "go")
 
     def work():
-        outcome = runs.outcome(trainer(shared / "out", callbacks=[runs.On(step_begin=hold)]), **options)
-        (shared / f"{ranks.rank()}.outcome").write_bytes(pickle.dumps(bits(outcome)))
+        outcome = runs.outcome(create_trainer(shared / "out", callbacks=[runs.On(step_begin=pause)]), **options)
+        (shared / f"{ranks.rank()}.outcome").write_bytes(pickle.dumps(fingerprint(outcome)))
 
     return work
 
 
 def wait_for(path):
-    deadline = time.monotonic() + START
+    deadline = time.monotonic() + RUN_TIMEOUT
     while not path.exists():
-        assert time.monotonic() < deadline, f"{path} never came"
+        assert time.monotonic() < deadline, f"{path} never appeared"
         time.sleep(0.05)
 
 
-def outcomes(shared, hosts):
-    deadline = time.monotonic() + START
+def wait_for_fingerprints(shared, hosts):
+    deadline = time.monotonic() + RUN_TIMEOUT
     for host in hosts:
         assert host.wait(deadline) == 0, host.output
         assert "abreast.guard" not in host.output
     return [pickle.loads(path.read_bytes()) for path in shared.glob("*.outcome")]
 
 
-def break_after_step_3(cluster, counts, *acts):
-    """Returns the time by which the survivors must have ended."""
-    cluster.launch(job(cluster.shared, hold_at=3), counts)
-    wait_for(cluster.shared / "held")
-    for act in acts:
-        act()
+def break_after_step_3(cluster, counts, *faults):
+    """Start a job, and call `faults` between steps 3 and 4. Returns the time by which the survivors must exit."""
+    cluster.launch(job(cluster.shared, pause_at=3), counts)
+    wait_for(cluster.shared / "paused")
+    for fault in faults:
+        fault()
     (cluster.shared / "go").touch()
-    return time.monotonic() + PROMISE
+    return time.monotonic() + EXIT_TIMEOUT
 
 
 def saved_report(cluster):
     return json.loads((cluster.shared / "out/fault-report.json").read_text())
 
 
-def assert_resumes_on(host, cluster, alone):
+def assert_resumes_on(host, cluster, expected):
     host.launch(job(cluster.shared, resume_from_checkpoint=True), "--nproc-per-node=2", "--master-port=29501")
-    assert outcomes(cluster.shared, [host]) == [alone] * 2
+    assert wait_for_fingerprints(cluster.shared, [host]) == [expected] * 2
     assert "after step 2" in host.output
     lines = [json.loads(line) for line in (cluster.shared / "out/metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if "loss" in line] == [1, 2, 3, 4, 5]
 
 
-def test_two_hosts_make_the_run_of_one_process(cluster, alone):
+def test_two_hosts_match_one_process_bit_for_bit(cluster, expected):
     cluster.launch(job(cluster.shared), (1, 2), forked=False)
-    assert outcomes(cluster.shared, cluster.hosts) == [alone] * 3
+    assert wait_for_fingerprints(cluster.shared, cluster.hosts) == [expected] * 3
 
 
 def test_a_cut_link_ends_both_sides_and_the_fuller_report_is_kept(cluster):
@@ -106,23 +109,23 @@ def test_a_cut_link_ends_both_sides_and_the_fuller_report_is_kept(cluster):
     assert (report["kind"], report["culprits"], report["hosts"]) == ("lost", [1, 2, 3], {"first": "0", "second": "1-3"})
 
 
-def test_a_lost_host_ends_the_other_where_the_job_resumes(cluster, alone):
+def test_losing_the_second_host_ends_the_job_and_it_resumes_on_the_first(cluster, expected):
     deadline = break_after_step_3(cluster, (2, 1), cluster.second.kill)
     assert cluster.first.wait(deadline) == 1
     assert (saved_report(cluster)["kind"], saved_report(cluster)["culprits"]) == ("lost", [2])
-    assert_resumes_on(cluster.first, cluster, alone)
+    assert_resumes_on(cluster.first, cluster, expected)
 
 
-def test_so_does_the_loss_of_the_host_that_has_rank_0_and_the_store(cluster, alone):
+def test_losing_the_host_with_rank_0_and_the_store_ends_the_job_and_it_resumes_on_the_second(cluster, expected):
     deadline = break_after_step_3(cluster, (1, 2), cluster.first.kill)
     assert cluster.second.wait(deadline) == 1
     report = saved_report(cluster)
     assert (report["kind"], cluster.second.output.count("Likely cause")) == ("store", 1)
     assert [row["doing"] for row in report["rows"] if 0 in row["ranks"]] == ["not heard from"]
-    assert_resumes_on(cluster.second, cluster, alone)
+    assert_resumes_on(cluster.second, cluster, expected)
 
 
-def test_a_schedulers_sigterm_saves_the_last_step_and_is_no_fault(cluster):
+def test_a_schedulers_sigterm_saves_the_last_step_without_a_fault_report(cluster):
     def signal_both():
         cluster.first.terminate()
         cluster.second.terminate()
@@ -136,9 +139,9 @@ def test_a_schedulers_sigterm_saves_the_last_step_and_is_no_fault(cluster):
 
 def test_a_checkpoint_that_one_host_cannot_see_is_named(cluster):
     def work():
-        trainer(Path("own")).train()
-        trainer(Path("own")).train(resume_from_checkpoint="own/checkpoint-2")
+        create_trainer(Path("local")).train()
+        create_trainer(Path("local")).train(resume_from_checkpoint="local/checkpoint-2")
 
     cluster.launch(work, (1, 1))
-    assert [host.wait(time.monotonic() + START) for host in cluster.hosts] == [1, 1]
-    assert "own/checkpoint-2 cannot be seen from every rank" in cluster.first.output + cluster.second.output
+    assert [host.wait(time.monotonic() + RUN_TIMEOUT) for host in cluster.hosts] == [1, 1]
+    assert "local/checkpoint-2 cannot be seen from every rank" in cluster.first.output + cluster.second.output

@@ -1,5 +1,9 @@
+"""Background threads at interpreter exit."""
+
 import subprocess
 import sys
+
+import pytest
 
 SCRIPT = """
 import threading, torch
@@ -18,6 +22,7 @@ busy.wait()
 """
 
 
+@pytest.mark.slow
 def test_a_busy_thread_does_not_abort_the_exit_and_a_stuck_one_does_not_prevent_it():
-    ended = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120)
-    assert (ended.returncode, ended.stdout) == (0, "done\n"), ended.stderr
+    process = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120)
+    assert (process.returncode, process.stdout) == (0, "done\n"), process.stderr

@@ -26,13 +26,15 @@ def turn(role, content):
 
 
 def answers(count, seed=0):
-    draw = random.Random(seed)
+    """Conversational rows with `prompt` and `completion`, for SFT."""
+    rng = random.Random(seed)
     return [
-        {"prompt": turn("user", sentence(draw)), "completion": turn("assistant", sentence(draw))} for _ in range(count)
+        {"prompt": turn("user", sentence(rng)), "completion": turn("assistant", sentence(rng))} for _ in range(count)
     ]
 
 
 def pairs(count, seed=0):
+    """Conversational rows with `prompt`, `chosen` and `rejected`, for DPO and reward models."""
     others = answers(count, seed + 100)
     return [
         {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
@@ -41,37 +43,39 @@ def pairs(count, seed=0):
 
 
 def judged(count, seed=0):
+    """Conversational rows with `prompt`, `completion` and `label`, for KTO."""
     return [{**row, "label": number % 3 > 0} for number, row in enumerate(answers(count, seed))]
 
 
 def prompts(count, seed=0):
-    draw = random.Random(seed)
-    return [{"prompt": sentence(draw, 4, 24), "number": number} for number in range(count)]
+    """Rows with a plain-text `prompt` and its `number`, for the online methods."""
+    rng = random.Random(seed)
+    return [{"prompt": sentence(rng, 4, 24), "number": number} for number in range(count)]
 
 
 @functools.cache
 def _core():
-    core = tokenizers.Tokenizer(tokenizers.models.BPE())
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=["<|end|>", "<|pad|>", "<|user|>", "<|assistant|>", "<|bos|>"],
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator([" ".join(WORDS)] * 4, trainer)
-    return core
+    backend.train_from_iterator([" ".join(WORDS)] * 4, trainer)
+    return backend
 
 
 def tokenizer(*, adds=None, **options):
-    """`adds` is what the tokenizer puts around a text by itself, as in "<|bos|> $A"."""
-    core = copy.deepcopy(_core())
+    """A byte-level BPE tokenizer. `adds` is a template for the special tokens that it adds, such as "<|bos|> $A"."""
+    backend = copy.deepcopy(_core())
     if adds:
         specials = [("<|bos|>", BOS), ("<|end|>", END)]
-        core.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=specials)
+        backend.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=specials)
     defaults = {"eos_token": "<|end|>", "pad_token": "<|pad|>", "bos_token": "<|bos|>", "chat_template": TEMPLATE}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{**defaults, **options})
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, **options})
 
 
 _LLAMA = {
@@ -83,6 +87,7 @@ _LLAMA = {
 }
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# The configs of language models that take the packed path, of those that take the padded path, and of encoders.
 FLAT = {
     "llama": _LLAMA,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
@@ -110,7 +115,7 @@ ENCODERS = {"distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads"
 
 
 def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **options):
-    """Weights are wide enough that entropies differ, and a wrong mask shows."""
+    """A random model in eval mode. Its weights are large enough that entropies differ and a wrong mask shows."""
     common = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
     settings = {**common, "initializer_range": 0.2, **{**FLAT, **PADDED, **ENCODERS}[kind], **options}
     torch.manual_seed(seed)
@@ -119,16 +124,18 @@ def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **opt
 
 
 def scorer(kind="llama", **options):
+    """A reward model: a sequence classifier with one label."""
     return model(kind, auto=transformers.AutoModelForSequenceClassification, **{"num_labels": 1, **options})
 
 
 def saved(network, folder):
+    """Save the model and a tokenizer, and return the path to load them from."""
     network.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 
 
 def log_probs(network, tokens, temperature=1.0):
-    """The plain way: one sequence, whole logits. Row i is the distribution after token i."""
+    """[tokens, vocabulary], from the model's own forward pass. Row i is the log-distribution after token i."""
     ids = torch.as_tensor(tokens, dtype=torch.long, device=network.device)[None]
     return (network(input_ids=ids, use_cache=False).logits[0] / temperature).log_softmax(-1)

@@ -1,5 +1,6 @@
-"""A choice that one rank makes by itself must not give it another plan than the others have."""
+"""A choice that one rank makes alone must not leave it with a different plan from the others."""
 
+import pytest
 import torch
 
 from abreast.data import plan
@@ -7,21 +8,23 @@ from abreast.ranks import rank
 from tests import runs, tiny
 from tests.processes import Job, refusal_on_ranks
 
-LONG = [{"prompt": "the cat sat on a mat " * (6 + number)} for number in range(6)]
+pytestmark = pytest.mark.slow
+
+LONG_PROMPTS = [{"prompt": "the cat sat on a mat " * (6 + number)} for number in range(6)]
 
 
 def grpo(model):
-    return runs.grpo(LONG, model, global_batch_size=12, per_device_train_batch_size=6, max_steps=2)
+    return runs.grpo(LONG_PROMPTS, model, global_batch_size=12, per_device_train_batch_size=6, max_steps=2)
 
 
-def test_where_one_rank_fails_the_probe_all_take_the_padded_path():
+def test_if_one_rank_fails_the_probe_all_take_the_padded_path():
     def work():
         model = tiny.model()
 
-        def spoil_packed_tokens(_, __, options, output):
-            return (output[0] + 1, *output[1:]) if rank() and "abreast_view" in options else None
+        def corrupt_packed_forward(module, args, kwargs, output):
+            return (output[0] + 1, *output[1:]) if rank() and "abreast_view" in kwargs else None
 
-        with model.model.layers[0].self_attn.register_forward_hook(spoil_packed_tokens, with_kwargs=True):
+        with model.model.layers[0].self_attn.register_forward_hook(corrupt_packed_forward, with_kwargs=True):
             trainer = grpo(model)
         return runs.outcome(trainer)
 
@@ -32,12 +35,12 @@ def test_where_one_rank_fails_the_probe_all_take_the_padded_path():
 
 def test_running_out_of_memory_in_one_ranks_probe_ends_the_job():
     def work():
-        def exhaust(_, __, options):
-            if rank() and "abreast_view" in options:
+        def run_out_of_memory(module, args, kwargs):
+            if rank() and "abreast_view" in kwargs:
                 raise torch.OutOfMemoryError("no room for the probe")
 
         model = tiny.model()
-        model.model.layers[1].register_forward_pre_hook(exhaust, with_kwargs=True)
+        model.model.layers[1].register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
         grpo(model).train()
 
     job = Job(2, work)
@@ -45,7 +48,7 @@ def test_running_out_of_memory_in_one_ranks_probe_ends_the_job():
     assert "Rank 1 raised" in job.output and "no room for the probe" in job.output
 
 
-def test_ranks_that_cut_different_plans_stop_before_the_update():
+def test_ranks_with_different_plans_stop_before_the_update():
     def work():
         trainer = runs.sft(max_steps=2)
         start = runs.weights(trainer.model)

@@ -1,5 +1,6 @@
-"""Callbacks and `trainer.accelerator`, where ranks do different things."""
+"""Callbacks and `trainer.accelerator`, when ranks do different things."""
 
+import functools
 import json
 import multiprocessing
 import signal
@@ -15,18 +16,20 @@ from tests import runs, tiny
 from tests.processes import Job, on_ranks
 
 
-def test_callbacks_see_the_events_of_transformers_in_their_order():
-    class Diary(transformers.TrainerCallback):
-        def __init__(self):
-            self.events = []
-            for event in (name for name in vars(transformers.TrainerCallback) if name.startswith("on_")):
-                if event != "on_prediction_step":  # evaluation takes more rows at a time
-                    setattr(
-                        self,
-                        event,
-                        lambda _, state, *a, event=event, **k: self.events.append((event, state.global_step)),
-                    )
+class EventRecorder(transformers.TrainerCallback):
+    def __init__(self):
+        self.events = []
+        for event in vars(transformers.TrainerCallback):
+            # abreast evaluates more rows at a time, so it has fewer prediction steps.
+            if event.startswith("on_") and event != "on_prediction_step":
+                setattr(self, event, functools.partial(self.record, event))
 
+    def record(self, event, args, state, control, **_):
+        self.events.append((event, state.global_step))
+
+
+@pytest.mark.slow
+def test_callbacks_get_the_same_events_in_the_same_order_as_in_transformers():
     rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 4
     config = {
         "num_train_epochs": 2,
@@ -37,49 +40,51 @@ def test_callbacks_see_the_events_of_transformers_in_their_order():
         "save_steps": 3,
         "eval_on_start": True,
     }
-    ours, theirs = Diary(), Diary()
-    runs.sft(rows, None, {"callbacks": [ours], "eval_dataset": rows}, global_batch_size=None, **config).train()
-    args = transformers.TrainingArguments(**{**runs.CONFIG, **config, "output_dir": "theirs"})
-    transformers.Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[theirs]).train()
-    assert ours.events == theirs.events
+    actual, expected = EventRecorder(), EventRecorder()
+    runs.sft(rows, None, {"callbacks": [actual], "eval_dataset": rows}, global_batch_size=None, **config).train()
+    args = transformers.TrainingArguments(**{**runs.CONFIG, **config, "output_dir": "expected"})
+    transformers.Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[expected]).train()
+    assert actual.events == expected.events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["step_begin", "step_end"])
 def test_a_request_on_one_rank_takes_effect_on_all_at_that_step(event):
-    def ask(state, control):
-        request = ["should_log", "should_evaluate", "should_save", "should_training_stop"][
-            state.global_step - (event == "step_end")
-        ]
-        setattr(control, request, ranks.rank() == 1)
+    def request(state, control):
+        flags = ["should_log", "should_evaluate", "should_save", "should_training_stop"]
+        step_index = state.global_step - 1 if event == "step_end" else state.global_step
+        setattr(control, flags[step_index], ranks.rank() == 1)
 
     def work():
-        arguments = {"callbacks": [runs.On(**{event: ask})], "eval_dataset": tiny.answers(2)}
+        arguments = {"callbacks": [runs.On(**{event: request})], "eval_dataset": tiny.answers(2)}
         trainer = runs.sft(arguments=arguments, logging_strategy="no")
-        got = runs.outcome(trainer)
-        return [(entry["step"], next(key for key in entry if key.endswith("loss"))) for entry in got.history]
+        history = runs.outcome(trainer).history
+        return [(entry["step"], next(key for key in entry if key.endswith("loss"))) for entry in history]
 
     assert on_ranks(3, work) == [[(1, "loss"), (2, "eval_loss"), (4, "train_loss")]] * 3
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 def test_a_request_made_while_logging_on_one_rank_takes_effect_at_that_step():
-    def ask(state, control):
+    def request(state, control):
         control.should_training_stop = control.should_save = ranks.rank() == 0 and state.global_step == 2
 
-    assert on_ranks(2, lambda: runs.sft(arguments={"callbacks": [runs.On(log=ask)]}).train().global_step) == [2, 2]
+    assert on_ranks(2, lambda: runs.sft(arguments={"callbacks": [runs.On(log=request)]}).train().global_step) == [2, 2]
     assert Path("out/checkpoint-2").exists()
 
 
-def test_the_accelerator_takes_what_ranks_hold():
+@pytest.mark.slow
+def test_the_accelerators_collectives_take_tensors_of_unequal_shape():
     def work():
         accelerator, rank = runs.sft().accelerator, ranks.rank()
-        held = [torch.arange(3), torch.tensor(7), torch.tensor([])][rank]
-        nested = accelerator.gather({"a": held, "b": [held]} if rank else {"b": [held], "a": held})
+        tensor = [torch.arange(3), torch.tensor(7), torch.tensor([])][rank]
+        nested = accelerator.gather({"a": tensor, "b": [tensor]} if rank else {"b": [tensor], "a": tensor})
         return (
             (nested["a"].tolist(), nested["b"][0].tolist()),
-            accelerator.gather_for_metrics(held).tolist(),
+            accelerator.gather_for_metrics(tensor).tolist(),
             accelerator.gather_for_metrics(["word"] * rank),
-            accelerator.reduce(held, scale=2).tolist(),
+            accelerator.reduce(tensor, scale=2).tolist(),
             accelerator.pad_across_processes(torch.ones(1, rank + 1), dim=1).shape,
             (accelerator.num_processes, accelerator.is_main_process == (rank == 0), accelerator.device.type),
         )
@@ -88,6 +93,7 @@ def test_the_accelerator_takes_what_ranks_hold():
     assert on_ranks(3, work) == [expected] * 3
 
 
+@pytest.mark.slow
 def test_save_model_works_on_one_rank():
     def work():
         trainer = runs.sft(max_steps=1)
@@ -95,20 +101,19 @@ def test_save_model_works_on_one_rank():
         if ranks.rank() == 0:
             trainer.save_model("model")
         trainer.accelerator.wait_for_everyone()
-        return runs.digest(runs.weights(transformers.AutoModelForCausalLM.from_pretrained("model"))), runs.digest(
-            runs.weights(trainer.model)
-        )
+        saved = transformers.AutoModelForCausalLM.from_pretrained("model")
+        return runs.digest(runs.weights(saved)), runs.digest(runs.weights(trainer.model))
 
-    assert len({digest for rank in on_ranks(2, work) for digest in rank}) == 1
+    assert len({digest for digests in on_ranks(2, work) for digest in digests}) == 1
 
 
-def judge_that_raises(completions, **_):
+def reward_that_raises(completions, **_):
     if ranks.rank() == 1:
-        raise ConnectionError("judge is down")
+        raise ConnectionError("the service is down")
     return runs.varied_reward(completions)
 
 
-def judge_that_sleeps(completions, **_):
+def reward_that_sleeps(completions, **_):
     time.sleep(600)
 
 
@@ -119,42 +124,44 @@ def evaluate_on_one_rank():
     trainer.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("count", "work", "said"),
+    ("count", "work", "phrases"),
     [
         (
             2,
-            lambda: runs.grpo(arguments={"reward_funcs": judge_that_raises}).train(),
-            ["ank 1", "judge is down", "judge_that_raises"],
+            lambda: runs.grpo(arguments={"reward_funcs": reward_that_raises}).train(),
+            ["ank 1", "the service is down", "reward_that_raises"],
         ),
         (
             1,
-            lambda: runs.grpo(arguments={"reward_funcs": judge_that_sleeps}, ddp_timeout=3).train(),
-            ["judge_that_sleeps"],
+            lambda: runs.grpo(arguments={"reward_funcs": reward_that_sleeps}, ddp_timeout=3).train(),
+            ["reward_that_sleeps"],
         ),
         (
             2,
-            lambda: runs.grpo(arguments={"reward_funcs": judge_that_sleeps}, ddp_timeout=3).train(),
-            ["judge_that_sleeps"],
+            lambda: runs.grpo(arguments={"reward_funcs": reward_that_sleeps}, ddp_timeout=3).train(),
+            ["reward_that_sleeps"],
         ),
         (2, evaluate_on_one_rank, ["start evaluation", "start training", "test_callbacks.py"]),
         (3, lambda: runs.sft([{"txt": "a"}]), ["train_dataset, row 0: found the columns 'txt'"]),
     ],
 )
-def test_a_fault_in_a_trainer_ends_every_rank_with_one_report(count, work, said):
+def test_a_fault_in_a_trainer_ends_every_rank_with_one_report(count, work, phrases):
     job = Job(count, work)
     assert all(job.wait(60))
     report = Path("out/fault-report.txt").read_text()
-    assert [words for words in said if words not in report] == []
+    assert [phrase for phrase in phrases if phrase not in report] == []
     assert job.output.count(report.splitlines()[0]) == 1
     assert json.loads(Path("out/fault-report.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_reward_function_can_end_a_process_that_it_forked():
-    def timed(completions, **_):
-        forking = multiprocessing.get_context("fork")
-        started = forking.Event()
-        child = forking.Process(target=lambda: (started.set(), sum(range(10**12))))
+    def forking_reward(completions, **_):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), sum(range(10**12))))
         child.start()
         started.wait()
         child.terminate()
@@ -163,6 +170,6 @@ def test_a_reward_function_can_end_a_process_that_it_forked():
         return [child.exitcode or 0] * len(completions)
 
     def work():
-        return runs.outcome(runs.grpo(arguments={"reward_funcs": timed}, max_steps=1)).steps("reward")
+        return runs.outcome(runs.grpo(arguments={"reward_funcs": forking_reward}, max_steps=1)).steps("reward")
 
     assert on_ranks(1, work) == [[-signal.SIGTERM]]

@@ -1,3 +1,5 @@
+"""Configs: their defaults, and what they and the trainers refuse."""
+
 import dataclasses
 import math
 
@@ -13,7 +15,7 @@ from tests import runs, tiny
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "named"),
+    ("config_class", "options", "message"),
     [
         (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5"),
         (SFTConfig, {"accelerator_config": {"split_batches": True}}, "accelerator_config="),
@@ -42,18 +44,19 @@ from tests import runs, tiny
         (GRPOConfig, {"top_entropy_quantile": 20}, "from 0 to 1"),
     ],
 )
-def test_what_does_not_work_is_refused_by_name(kind, options, named):
-    with pytest.raises(InputError, match=named):
-        kind(**options)
+def test_a_config_refuses_a_bad_value_by_name(config_class, options, message):
+    with pytest.raises(InputError, match=message):
+        config_class(**options)
 
 
+@pytest.mark.slow
 def test_a_bound_may_be_infinite():
     unclipped = runs.outcome(runs.grpo(max_steps=1, num_train_epochs=math.inf, max_grad_norm=math.inf, delta=math.inf))
     runs.assert_same(runs.outcome(runs.grpo(max_steps=1, max_grad_norm=0)), unclipped)
 
 
 @pytest.mark.parametrize(
-    ("native", "options", "said"),
+    ("native", "options", "description"),
     [
         (True, {}, "bf16."),
         (False, {}, "fp16 with loss scaling, since this GPU has no bf16. For float32, set fp16=False."),
@@ -63,12 +66,13 @@ def test_a_bound_may_be_infinite():
         (True, {"fp16": True}, "fp16 with loss scaling. For float32, set fp16=False."),
     ],
 )
-def test_the_default_precision_follows_the_gpu(monkeypatch, native, options, said):
+def test_the_default_precision_follows_the_gpu(monkeypatch, native, options, description):
     monkeypatch.setattr(SFTConfig, "_on_cuda", lambda _: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
-    assert SFTConfig(**options).describe_precision() == f"Precision: {said}"
+    assert SFTConfig(**options).describe_precision() == f"Precision: {description}"
 
 
+@pytest.mark.slow
 def test_a_float32_checkpoint_resumes_on_a_gpu_without_bf16_once_fp16_is_off(monkeypatch):
     options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
     runs.sft(**options).train()
@@ -95,6 +99,7 @@ def test_a_script_may_add_fields_of_its_own():
     assert Config(system_prompt="be brief").system_prompt == "be brief"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["label_smoothing_factor", "temperature", "beta"])
 def test_a_field_that_is_set_too_late_is_refused(name):
     trainer = runs.grpo()
@@ -112,34 +117,24 @@ def test_an_optimizer_that_misses_the_trained_weights_is_refused():
         runs.sft(None, model, arguments).train()
 
 
-def test_the_log_says_what_has_no_effect(caplog):
+def test_the_log_names_fields_that_have_no_effect(caplog):
     runs.sft(dataloader_num_workers=2, padding_free=True)
-    said = [record.message for record in caplog.records if "has no effect" in record.message]
-    assert [message.partition(" ")[0] for message in said] == ["dataloader_num_workers", "padding_free"]
+    messages = [record.message for record in caplog.records if "has no effect" in record.message]
+    assert [message.partition(" ")[0] for message in messages] == ["dataloader_num_workers", "padding_free"]
 
 
-@pytest.mark.parametrize("kind", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")])
-def test_a_config_needs_no_flag_and_survives_copying_and_parsing(kind):
-    config = kind(use_cpu=True)
-    assert (config.bf16, config.activation_checkpointing, config.gradient_checkpointing) == (
-        False,
-        *[kind is not abreast.PPOConfig] * 2,
-    )
+@pytest.mark.parametrize(
+    "config_class", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")]
+)
+def test_a_config_needs_no_flag_and_survives_copying_and_parsing(config_class):
+    config = config_class(use_cpu=True)
+    assert config.bf16 is False
+    assert config.activation_checkpointing == config.gradient_checkpointing == (config_class is not abreast.PPOConfig)
     assert dataclasses.replace(config, seed=1).seed == 1
-    flags = [
-        "--global_batch_size",
-        "6",
-        "--gradient_checkpointing",
-        "false",
-        "--model_init_kwargs",
-        '{"dtype": "auto"}',
-    ]
-    (parsed,) = transformers.HfArgumentParser(kind).parse_args_into_dataclasses(flags)
-    assert (parsed.global_batch_size, parsed.activation_checkpointing, parsed.model_init_kwargs) == (
-        6,
-        False,
-        {"dtype": "auto"},
-    )
+    flags = ["--global_batch_size=6", "--gradient_checkpointing=false", '--model_init_kwargs={"dtype": "auto"}']
+    (parsed,) = transformers.HfArgumentParser(config_class).parse_args_into_dataclasses(flags)
+    assert (parsed.global_batch_size, parsed.activation_checkpointing) == (6, False)
+    assert parsed.model_init_kwargs == {"dtype": "auto"}
 
 
 def test_the_launchers_precision_is_the_default(monkeypatch):
@@ -147,18 +142,14 @@ def test_the_launchers_precision_is_the_default(monkeypatch):
     assert (GRPOConfig().bf16, GRPOConfig(bf16=False).bf16) == (True, False)
 
 
-def test_plain_training_arguments_serve_for_sft():
+def test_sft_accepts_plain_training_arguments():
     args = transformers.TrainingArguments(**runs.CONFIG, max_steps=1)
-    assert (
-        abreast.SFTTrainer(tiny.model(), args, None, tiny.answers(3), processing_class=tiny.tokenizer())
-        .train()
-        .global_step
-        == 1
-    )
+    trainer = abreast.SFTTrainer(tiny.model(), args, None, tiny.answers(3), processing_class=tiny.tokenizer())
+    assert trainer.train().global_step == 1
 
 
 @pytest.mark.parametrize(
-    ("make", "named"),
+    ("create", "message"),
     [
         (lambda: runs.sft(arguments={"compute_metrics": len}), "compute_metrics is refused"),
         (lambda: runs.sft(arguments={"data_collator": len}), "data_collator is refused"),
@@ -189,9 +180,9 @@ def test_plain_training_arguments_serve_for_sft():
         (lambda: runs.grpo([{"prompt": "cat " * 200}], tiny.model("gpt2")), "no room in the model's 128 positions"),
     ],
 )
-def test_a_trainer_refuses_by_name(make, named):
-    with pytest.raises(InputError, match=named):
-        make()
+def test_a_trainer_refuses_bad_input_by_name(create, message):
+    with pytest.raises(InputError, match=message):
+        create()
 
 
 def test_an_override_that_would_never_be_called_is_refused():

@@ -1,3 +1,5 @@
+"""The GRPO trainer: rewards, rollouts, batch sizes and logging. Its losses are in `test_grpo_objective.py`."""
+
 import json
 import sys
 import types
@@ -14,7 +16,9 @@ from abreast.trainers.grpo.uncertain import most_uncertain
 from tests import runs, tiny
 
 
-def recorder(calls):
+def recording_reward(calls):
+    """A reward function that appends its arguments to `calls`."""
+
     def record(**arguments):
         calls.append({**arguments, "step": arguments["trainer_state"].global_step})
         return runs.varied_reward(arguments["completions"])
@@ -22,8 +26,9 @@ def recorder(calls):
     return record
 
 
+@pytest.mark.slow
 def test_the_reward_rises():
-    def spaces(completions, **_):
+    def count_spaces(completions, **_):
         return [text.count(" ") for text in completions]
 
     options = {
@@ -33,17 +38,16 @@ def test_the_reward_rises():
         "global_batch_size": 16,
         "num_generations": 8,
     }
-    rewards = runs.outcome(
-        runs.grpo(arguments={"reward_funcs": spaces}, per_device_train_batch_size=16, **options)
-    ).steps("reward")
+    trainer = runs.grpo(arguments={"reward_funcs": count_spaces}, per_device_train_batch_size=16, **options)
+    rewards = runs.outcome(trainer).steps("reward")
     assert rewards[-1] > rewards[0] + 4
 
 
-@pytest.mark.parametrize("conversational", [False, True])
+@pytest.mark.parametrize("conversational", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_rewards_get_whole_groups_with_their_columns(conversational):
     calls, rows = [], tiny.prompts(5)
     rows = [{**row, "prompt": tiny.turn("user", row["prompt"])} for row in rows] if conversational else rows
-    runs.grpo(rows, arguments={"reward_funcs": recorder(calls)}).train()
+    runs.grpo(rows, arguments={"reward_funcs": recording_reward(calls)}).train()
 
     assert [(call["step"], len(call["prompts"])) for call in calls] == [(0, 8), (1, 8), (2, 4)]
     assert sorted(number for call in calls for number in call["number"][::4]) == list(range(5))
@@ -53,33 +57,36 @@ def test_rewards_get_whole_groups_with_their_columns(conversational):
         assert call["completions"] == [tiny.turn("assistant", text) if conversational else text for text in texts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "gemma2", "bloom"])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_at_the_first_step_the_ratio_is_one_and_the_kl_zero(kind, bf16):
     model = tiny.model(kind, attention_dropout=0.3).train()
     model.generation_config.update(do_sample=True, top_k=1)
     options = {"beta": 0.1, "num_iterations": 2, "epsilon": 1e-6, "temperature": 0.7, "max_steps": 2, "bf16": bf16}
-    got = runs.outcome(runs.grpo(model=model, **options))
-    assert (got.history[0]["kl"], got.history[0]["clip_ratio/region_mean"]) == (0, 0)
-    assert got.history[0]["frac_reward_zero_std"] == 0
-    assert min(got.history[1]["kl"], got.history[1]["clip_ratio/region_mean"]) > 0
+    actual = runs.outcome(runs.grpo(model=model, **options))
+    assert (actual.history[0]["kl"], actual.history[0]["clip_ratio/region_mean"]) == (0, 0)
+    assert actual.history[0]["frac_reward_zero_std"] == 0
+    assert min(actual.history[1]["kl"], actual.history[1]["clip_ratio/region_mean"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained_before", [False, True])
 def test_with_lora_the_reference_is_the_model_as_given_and_shares_its_base(trained_before):
     config = peft.LoraConfig(r=4, init_lora_weights=not trained_before, task_type="CAUSAL_LM")
     model = peft.get_peft_model(tiny.model(), config) if trained_before else tiny.model()
     trainer = runs.grpo(model=model, arguments={} if trained_before else {"peft_config": config}, beta=0.1)
-    got = runs.outcome(trainer)
-    assert got.steps("kl")[0] == pytest.approx(0, abs=1e-9)
-    assert got.steps("kl")[1] > 1e-7
-    assert runs.digest(runs.weights(trainer.ref_model)) == runs.digest(got.start)
+    actual = runs.outcome(trainer)
+    assert actual.steps("kl")[0] == pytest.approx(0, abs=1e-9)
+    assert actual.steps("kl")[1] > 1e-7
+    assert runs.digest(runs.weights(trainer.ref_model)) == runs.digest(actual.start)
     assert trainer.ref_model.get_input_embeddings().weight is trainer.model.get_input_embeddings().weight
 
 
-def test_the_samplers_entropies_choose_the_same_tokens_as_a_survey():
+@pytest.mark.slow
+def test_the_samplers_entropies_select_the_same_tokens_as_a_no_grad_forward():
     calls, options = [], {"top_entropy_quantile": 0.3, "temperature": 0.7, "max_steps": 1}
-    sampled = runs.outcome(runs.grpo(arguments={"reward_funcs": recorder(calls)}, **options))
+    sampled = runs.outcome(runs.grpo(arguments={"reward_funcs": recording_reward(calls)}, **options))
 
     def replay(prompts, trainer):
         prompt_ids = trainer.processing_class(prompts)["input_ids"]
@@ -87,18 +94,19 @@ def test_the_samplers_entropies_choose_the_same_tokens_as_a_survey():
 
     for name in ("mean", "max"):  # without log-probs, the replay has no gap to log
         del sampled.history[0][f"sampling/sampling_logp_difference/{name}"]
-    runs.assert_same(
-        sampled, runs.outcome(runs.grpo(arguments={"rollout_func": replay, "reward_funcs": recorder([])}, **options))
+    replayed = runs.outcome(
+        runs.grpo(arguments={"rollout_func": replay, "reward_funcs": recording_reward([])}, **options)
     )
+    runs.assert_same(sampled, replayed)
 
 
-def test_rounding_cannot_split_tokens_with_the_same_past():
+def test_the_entropy_mask_treats_tokens_with_the_same_prefix_alike_despite_rounding():
     samples = [Sample.of([5, first, 9], [0, 1, 1]) for first in (6, 7, 8)]
     entropies = [np.array([2 + noise, later], np.float32) for noise, later in ((1e-6, 1), (0, 0.5), (-1e-6, 3))]
     assert [mask.tolist() for mask in most_uncertain(samples, entropies, 0.3)] == [[1, 0], [1, 0], [1, 1]]
 
 
-def test_mixtures_weights_and_abstentions(tmp_path, caplog):
+def test_rewards_are_weighted_and_none_is_left_out(caplog):
     def plain(number, **_):
         return [None, 1.0, 2.0, 6.0]
 
@@ -120,13 +128,14 @@ def test_mixtures_weights_and_abstentions(tmp_path, caplog):
     assert "No reward function scored 1 completion, the first of row 0" in caplog.text
 
 
-def test_a_reward_model_by_name(tmp_path):
-    name = tiny.saved(tiny.scorer(seed=1), tmp_path / "judge")
-    got = runs.outcome(runs.grpo(arguments={"reward_funcs": [name, runs.varied_reward]}, max_steps=1)).history[0]
-    assert got["reward"] == pytest.approx(got["rewards/judge/mean"] + got["rewards/varied_reward/mean"])
-    assert got["rewards/judge/std"] > 0
+@pytest.mark.slow
+def test_a_reward_model_is_loaded_by_name(tmp_path):
+    name = tiny.saved(tiny.scorer(seed=1), tmp_path / "scorer")
+    metrics = runs.outcome(runs.grpo(arguments={"reward_funcs": [name, runs.varied_reward]}, max_steps=1)).history[0]
+    assert metrics["reward"] == pytest.approx(metrics["rewards/scorer/mean"] + metrics["rewards/varied_reward/mean"])
+    assert metrics["rewards/scorer/std"] > 0
     with pytest.raises(InputError, match="not a reward model"):
-        runs.grpo(arguments={"reward_funcs": tiny.saved(tiny.model(), tmp_path / "writer")})
+        runs.grpo(arguments={"reward_funcs": tiny.saved(tiny.model(), tmp_path / "language-model")})
 
 
 def test_rollout_func_masks_the_environments_tokens_and_passes_its_fields_on():
@@ -141,12 +150,14 @@ def test_rollout_func_masks_the_environments_tokens_and_passes_its_fields_on():
             runs.grpo(tiny.prompts(1), None, {"rollout_func": rollout, "reward_funcs": lambda score: score})
         )
 
-    runs.assert_same(run(50), run(60))
-    assert (run(50).history[0]["reward"], run(50).history[0]["completions/mean_length"]) == (2, 1)
+    expected = run(50)
+    runs.assert_same(expected, run(60))
+    assert (expected.history[0]["reward"], expected.history[0]["completions/mean_length"]) == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("options", "generations", "steps", "said"),
+    ("options", "generations", "steps", "message"),
     [
         ({"global_batch_size": None, "num_generations": 3}, [(0, 3), (1, 3), (2, 3)], 3, "2 and 2, are rounded up"),
         (
@@ -160,71 +171,79 @@ def test_rollout_func_masks_the_environments_tokens_and_passes_its_fields_on():
         ({"global_batch_size": None, "gradient_accumulation_steps": 6}, [(0, 12)], 1, "set global_batch_size=12"),
     ],
 )
-def test_sizes_and_the_first_log_line(options, generations, steps, said, caplog):
+def test_batch_sizes_set_the_generation_schedule_and_are_logged(options, generations, steps, message, caplog):
     calls = []
-    trainer = runs.grpo(tiny.prompts(3), None, {"reward_funcs": recorder(calls)}, **options)
+    trainer = runs.grpo(tiny.prompts(3), None, {"reward_funcs": recording_reward(calls)}, **options)
     assert trainer.train().global_step == trainer.state.max_steps == steps
     assert [(call["step"], len(call["prompts"])) for call in calls] == generations
-    assert said in next(record.message for record in caplog.records if record.name == "abreast")
+    assert message in next(record.message for record in caplog.records if record.name == "abreast")
 
 
 def test_a_step_with_no_token_changes_nothing_and_logs_no_loss(caplog):
     options = {"generation_kwargs": {"min_new_tokens": 10}, "optim": "adamw_torch", "weight_decay": 0.5, "beta": 0.1}
-    got = runs.outcome(runs.grpo(mask_truncated_completions=True, top_entropy_quantile=0.2, max_steps=2, **options))
-    assert runs.digest(got.end) == runs.digest(got.start)
-    assert got.steps("completions/clipped_ratio") == [1, 1]
-    assert not {"loss", "train_loss", "entropy", "kl", "grad_norm", "completions/mean_terminated_length"} & set().union(
-        *got.history
-    )
+    actual = runs.outcome(runs.grpo(mask_truncated_completions=True, top_entropy_quantile=0.2, max_steps=2, **options))
+    assert runs.digest(actual.end) == runs.digest(actual.start)
+    assert actual.steps("completions/clipped_ratio") == [1, 1]
+    undefined = {"loss", "train_loss", "entropy", "kl", "grad_norm", "completions/mean_terminated_length"}
+    assert undefined.isdisjoint(name for entry in actual.history for name in entry)
     assert "Step 2 has no token to learn" in caplog.text
 
 
+@pytest.mark.slow
 def test_evaluation_scores_every_prompt_once_and_leaves_the_run_alone():
     calls = []
     trainer = runs.grpo(
-        arguments={"reward_funcs": recorder(calls), "eval_dataset": tiny.prompts(7)}, num_generations_eval=2
+        arguments={"reward_funcs": recording_reward(calls), "eval_dataset": tiny.prompts(7)}, num_generations_eval=2
     )
     metrics = trainer.evaluate()
     assert [number for call in calls for number in call["number"]] == [n for n in range(7) for _ in range(2)]
-    assert metrics["eval_reward"] == pytest.approx(
-        np.mean([r for c in calls for r in runs.varied_reward(c["completions"])])
-    )
+    rewards = [reward for call in calls for reward in runs.varied_reward(call["completions"])]
+    assert metrics["eval_reward"] == pytest.approx(np.mean(rewards))
     evaluated = runs.grpo(arguments={"eval_dataset": tiny.prompts(3)}, eval_strategy="steps")
     assert runs.digest(runs.outcome(evaluated).end) == runs.digest(runs.outcome(runs.grpo()).end)
 
 
+@pytest.mark.slow
 def test_the_adaptive_entropy_coefficient_is_logged():
-    got = runs.outcome(runs.grpo(use_adaptive_entropy=True, entropy_target=99.0, entropy_coef_delta=0.25))
-    assert got.steps("entropy_coef") == [0.25, 0.5, 0.75]
-    bonuses = [entry["policy_loss"] - entry["loss"] for entry in got.history[:3]]
-    assert bonuses == pytest.approx(
-        [c * e for c, e in zip((0, 0.25, 0.5), got.steps("entropy"), strict=True)], abs=1e-5
-    )
+    actual = runs.outcome(runs.grpo(use_adaptive_entropy=True, entropy_target=99.0, entropy_coef_delta=0.25))
+    assert actual.steps("entropy_coef") == [0.25, 0.5, 0.75]
+    bonuses = [entry["policy_loss"] - entry["loss"] for entry in actual.history[:3]]
+    expected = [coef * entropy for coef, entropy in zip((0, 0.25, 0.5), actual.steps("entropy"), strict=True)]
+    assert bonuses == pytest.approx(expected, abs=1e-5)
 
 
-def test_logged_completions_stay_text(capsys, monkeypatch):
-    def noted(completions, log_extra, **_):
+@pytest.mark.slow
+def test_logged_completions_are_not_read_as_markup_or_escape_codes(capsys, monkeypatch):
+    def reward_with_note(completions, log_extra, **_):
         log_extra("note", ["[/bold]\x1b[2J"] * len(completions))
         return runs.varied_reward(completions)
 
     tables = []
-    trainer = runs.grpo(arguments={"reward_funcs": noted}, log_completions=True, log_unique_prompts=True, max_steps=1)
+    trainer = runs.grpo(
+        arguments={"reward_funcs": reward_with_note}, log_completions=True, log_unique_prompts=True, max_steps=1
+    )
     trainer.args.report_to = ["trackio"]
     monkeypatch.setitem(sys.modules, "trackio", types.SimpleNamespace(Table=dict, log=tables.append))
     monkeypatch.setenv("COLUMNS", "300")
     trainer.train()
-    shown = capsys.readouterr().out
-    assert (shown.count(r"[/bold]\x1b[2J"), "\x1b" in shown) == (2, False)
+    output = capsys.readouterr().out
+    assert (output.count(r"[/bold]\x1b[2J"), "\x1b" in output) == (2, False)
     assert [len(table["completions"]["data"]) for table in tables] == [2]
 
 
+@pytest.mark.slow
 def test_the_head_can_stay_in_float32_under_bf16():
-    plain, wide = (runs.outcome(runs.grpo(bf16=True, cast_lm_head_to_fp32=cast, max_steps=1)) for cast in (False, True))
-    assert plain.steps("entropy") != wide.steps("entropy") == pytest.approx(plain.steps("entropy"), rel=0.05)
+    def entropy(**options):
+        return runs.outcome(runs.grpo(bf16=True, max_steps=1, **options)).steps("entropy")
+
+    in_bf16, in_float32 = entropy(cast_lm_head_to_fp32=False), entropy(cast_lm_head_to_fp32=True)
+    assert in_float32 != in_bf16
+    assert in_float32 == pytest.approx(in_bf16, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_process_that_sees_two_devices_uses_one(monkeypatch):
-    """An incident: with two GPUs visible to one process, the weights never moved."""
+    """An incident in TRL: with two GPUs visible to one process, the weights never moved."""
     sizes = {"global_batch_size": None, "gradient_accumulation_steps": 4, "bf16": False}
     expected = runs.outcome(runs.grpo(**sizes))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

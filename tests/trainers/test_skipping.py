@@ -1,4 +1,4 @@
-"""Completions without an advantage are left out of the backward pass, and nothing else shows it."""
+"""Zero-advantage completions are left out of the backward pass, without changing the run."""
 
 from unittest import mock
 
@@ -10,22 +10,26 @@ from tests import runs, tiny
 from tests.processes import on_ranks
 
 
-def level_on_even_rows(completions, number, **_):
+def constant_on_even_rows(completions, number, **_):
     return [reward if row % 2 else 0.1 for reward, row in zip(runs.varied_reward(completions), number, strict=True)]
 
 
-def level_after_one_step(completions, trainer_state, **_):
+level_on_even_rows = constant_on_even_rows  # SHIM
+
+
+def constant_after_one_step(completions, trainer_state, **_):
     return [0.1] * len(completions) if trainer_state.global_step else runs.varied_reward(completions)
 
 
-def run(reward=level_on_even_rows, model="llama", **options):
-    """The outcome, and how many tokens went through a pass with gradients."""
+def run(reward=constant_on_even_rows, model="llama", **options):
+    """The outcome, and the number of tokens that went through a forward pass with gradients."""
     options = {"num_generations": 3, "global_batch_size": 6, "max_steps": 3, "beta": 0.0, **options}
-    trainer, learned = runs.grpo(None, tiny.model(model), {"reward_funcs": reward}, **options), []
+    trainer = runs.grpo(None, tiny.model(model), {"reward_funcs": reward}, **options)
+    token_counts = []
     trainer.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: learned.append(ids[0].numel() * torch.is_grad_enabled())
+        lambda _, ids: token_counts.append(ids[0].numel() * torch.is_grad_enabled())
     )
-    return runs.outcome(trainer), sum(learned)
+    return runs.outcome(trainer), sum(token_counts)
 
 
 def run_without_skipping(**options):
@@ -37,18 +41,22 @@ def run_without_skipping(**options):
     "options",
     [
         {},
-        {"loss_type": "vespo", "top_entropy_quantile": 0.5, "temperature": 0.7},
-        {"loss_type": "grpo", "num_iterations": 2, "epsilon": 0.01, "model": "bloom"},
-        {"kind": "RLOO", "num_iterations": 2},
+        pytest.param({"loss_type": "vespo", "top_entropy_quantile": 0.5, "temperature": 0.7}, marks=pytest.mark.slow),
+        pytest.param(
+            {"loss_type": "grpo", "num_iterations": 2, "epsilon": 0.01, "model": "bloom"}, marks=pytest.mark.slow
+        ),
+        pytest.param({"kind": "RLOO", "num_iterations": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
-def test_the_run_is_the_same_with_less_work(options):
-    (expected, all_tokens), (got, tokens) = run_without_skipping(**options), run(**options)
-    runs.assert_same(expected, got)
+def test_skipping_gives_the_same_run_with_fewer_tokens(options):
+    expected, all_tokens = run_without_skipping(**options)
+    actual, tokens = run(**options)
+    runs.assert_same(expected, actual)
     assert tokens < all_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"beta": 0.1}, {"entropy_coef": 0.1}, {"model": "mixtral"}, {"model": "gpt2", "disable_dropout": False}]
 )
@@ -56,30 +64,31 @@ def test_nothing_is_skipped_that_another_term_needs(options):
     assert run(max_steps=1, **options)[1] == run_without_skipping(max_steps=1, **options)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [False, True])
-def test_a_step_with_no_advantage_still_has_momentum_and_decay(exact):
-    options = {"reward": level_after_one_step, "optim": "adamw_torch", "adam_epsilon": 1e-3, "weight_decay": 0.5}
+def test_a_zero_advantage_step_still_applies_momentum_and_weight_decay(exact):
+    options = {"reward": constant_after_one_step, "optim": "adamw_torch", "adam_epsilon": 1e-3, "weight_decay": 0.5}
     options |= {"learning_rate": 0.01, "full_determinism": exact}
     expected = run_without_skipping(**options)[0]
     assert (expected.steps("grad_norm")[1:], expected.steps("loss")[1:]) == ([0, 0], [0, 0])
-    for got, _ in on_ranks(2, lambda: run(**options)):
-        runs.assert_same(expected, got)
+    for actual, _ in on_ranks(2, lambda: run(**options)):
+        runs.assert_same(expected, actual)
 
 
-def test_equal_rewards_give_exactly_no_advantage():
+def test_equal_rewards_give_exactly_zero_advantage():
     rewards, weights = torch.tensor([[0.1] * 3, [0.3, 0.1, 1.1]], dtype=torch.float64)[..., None], torch.ones(1)
-    for got, _ in (
+    for actual, _ in (
         advantages.sum_then_normalize(rewards, weights, "group"),
         advantages.normalize_then_sum(rewards, weights),
         advantages.leave_one_out(rewards[..., 0], normalize=True),
     ):
-        assert (got != 0).tolist() == [[False] * 3, [True] * 3]
+        assert (actual != 0).tolist() == [[False] * 3, [True] * 3]
 
 
-def test_a_step_with_no_advantage_leaves_an_unused_weight_alone():
+def test_a_zero_advantage_step_does_not_decay_an_unused_weight():
     model = tiny.model()
     model.unused = torch.nn.Parameter(torch.ones(3))
-    level = {"reward_funcs": lambda completions: [0] * len(completions)}
-    got = runs.outcome(runs.grpo(None, model, level, max_steps=1, optim="adamw_torch", weight_decay=0.5))
-    assert got.end["unused"].tolist() == [1, 1, 1]
-    assert not torch.equal(got.start["lm_head.weight"], got.end["lm_head.weight"])
+    arguments = {"reward_funcs": lambda completions: [0] * len(completions)}
+    actual = runs.outcome(runs.grpo(None, model, arguments, max_steps=1, optim="adamw_torch", weight_decay=0.5))
+    assert actual.end["unused"].tolist() == [1, 1, 1]
+    assert not torch.equal(actual.start["lm_head.weight"], actual.end["lm_head.weight"])
