@@ -24,65 +24,71 @@ ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**37)}
 
 
 def run_module(module, *arguments, processes=1):
-    """The JSON that a benchmark prints last, from processes of its own."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
-    command = [sys.executable, *launcher, "-m", module, *arguments]
-    done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stderr[-3000:]}\n{' '.join(command)} failed.")
-    return json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith('{"')))
+    """Run a benchmark's module in new processes, and return the last JSON object that it prints."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    command = [sys.executable, *(torchrun if processes > 1 else []), "-m", module, *arguments]
+    process = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"{process.stderr[-3000:]}\n{' '.join(command)} failed.")
+    return json.loads(next(line for line in reversed(process.stdout.splitlines()) if line.startswith('{"')))
 
 
 class Result(NamedTuple):
-    workload: str
-    ours: dict
-    theirs: dict
+    """The metrics that `benchmarks.workloads` printed under each library."""
 
-    def ratio(self, figure):
-        return self.ours[figure] / self.theirs[figure]
+    workload: str
+    abreast: dict
+    trl: dict
+
+    def ratio(self, metric):
+        return self.abreast[metric] / self.trl[metric]
 
 
 def compare(workload, flags):
     def measure(library, settings):
         arguments = [library, workload, f"--steps={flags.steps}", f"--settings={json.dumps(settings)}"]
-        arguments += [f"--data={flags.data}"] * bool(flags.data)
-        figures = {"settings": settings, **run_module("benchmarks.workloads", *arguments, processes=flags.processes)}
-        print(library, workload, json.dumps(figures), file=sys.stderr, flush=True)
-        return figures
+        if flags.data:
+            arguments.append(f"--data={flags.data}")
+        metrics = {"settings": settings, **run_module("benchmarks.workloads", *arguments, processes=flags.processes)}
+        print(library, workload, json.dumps(metrics), file=sys.stderr, flush=True)
+        return metrics
 
     # Each process has a model of its own, so several have less memory for their micro-batches.
     candidates = CANDIDATES[workload] if flags.processes == 1 else [{"micro_batch": 1}]
-    ours = measure("abreast", candidates[0])
-    theirs = max((measure("trl", settings) for settings in candidates), key=lambda one: one["tokens_per_second"])
-    return Result(workload, ours, theirs)
+    abreast = measure("abreast", candidates[0])
+    trl_runs = [measure("trl", settings) for settings in candidates]
+    return Result(workload, abreast, max(trl_runs, key=lambda metrics: metrics["tokens_per_second"]))
 
 
-def table(results, rates):
+def print_table(results, rates):
     print("| Workload | Tokens a second | TRL's | Ratio | Whole run | Memory | Share of the limit | TRL's best |")
     print("|---" * 8 + "|")
     for result in results:
-        share = rates and limit.Work(*result.ours["work"]).seconds(rates) / result.ours["seconds_per_step"]
+        share = rates and limit.Work(*result.abreast["work"]).seconds(rates) / result.abreast["seconds_per_step"]
         cells = [
-            *(f"{side['tokens_per_second']:.0f}" for side in (result.ours, result.theirs)),
-            *(f"{result.ratio(figure):.1f}" for figure in ("tokens_per_second", "whole_tokens_per_second")),
+            f"{result.abreast['tokens_per_second']:.0f}",
+            f"{result.trl['tokens_per_second']:.0f}",
+            f"{result.ratio('tokens_per_second'):.1f}",
+            f"{result.ratio('whole_tokens_per_second'):.1f}",
             f"{result.ratio('peak_mib'):.2f}",
             f"{share:.0%}" if rates else "",
-            json.dumps(result.theirs["settings"]),
+            json.dumps(result.trl["settings"]),
         ]
         print(f"| {result.workload} | {' | '.join(cells)} |")
 
 
-def chart(results, path):
+def save_chart(results, path):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "abreast"})
     figure, axes = pyplot.subplots(figsize=(7, 2.8), layout="constrained")
-    places = range(len(results))
-    ours, theirs = ([side["tokens_per_second"] for side in sides] for sides in list(zip(*results, strict=True))[1:])
-    bars = axes.barh([place - 0.2 for place in places], ours, 0.38, color="#2563a8", label="abreast")
+    positions = range(len(results))
+    abreast_speeds = [result.abreast["tokens_per_second"] for result in results]
+    trl_speeds = [result.trl["tokens_per_second"] for result in results]
+    bars = axes.barh([position - 0.2 for position in positions], abreast_speeds, 0.38, color="#2563a8", label="abreast")
     axes.bar_label(bars, [f" {result.ratio('tokens_per_second'):.1f} times" for result in results])
-    axes.barh([place + 0.2 for place in places], theirs, 0.38, color="#a8adb5", label="TRL")
-    axes.set(yticks=places, yticklabels=[result.workload for result in results], xlabel="tokens a second")
+    axes.barh([position + 0.2 for position in positions], trl_speeds, 0.38, color="#a8adb5", label="TRL")
+    axes.set(yticks=positions, yticklabels=[result.workload for result in results], xlabel="tokens a second")
     axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -103,9 +109,9 @@ def main():
     if rates:
         print(", ".join(f"{rate / 1e9:.0f} GFLOP/s at {rows} rows" for rows, rate in rates.items()), flush=True)
     results = [compare(workload, flags) for workload in flags.workloads]
-    table(results, rates)
+    print_table(results, rates)
     if flags.chart:
-        chart(results, flags.chart)
+        save_chart(results, flags.chart)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One training run under one library, as a user's script. It prints its figures as JSON. See `benchmarks.speed`."""
+"""One training run under one library, as a user's script. It prints its metrics as JSON. See `benchmarks.speed`."""
 
 import argparse
 import importlib
@@ -9,6 +9,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 
 import datasets
 import transformers
@@ -16,10 +17,10 @@ import transformers
 from benchmarks.limit import Work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH = 16
+BATCH_SIZE = 16
 
 
-def problems(path):
+def load_problems(path):
     """GSM8K's training split (Cobbe et al., 2021): from a JSONL file, or from the hub."""
     if path:
         return [json.loads(line) for line in Path(path).read_text().splitlines()]
@@ -35,69 +36,78 @@ def assistant(text):
 
 
 @dataclass
-class Run:
-    """`texts` gets each step's (prompt, answer) tokens, from which the arithmetic limit is counted."""
+class TrainerFactory:
+    """Builds a workload's trainer from `library`, which is the module `abreast` or `trl`.
 
-    library: object
+    `step_tokens` collects each step's (prompt ids, answer ids), from which the arithmetic limit is counted.
+    """
+
+    library: ModuleType
     config: dict
-    rows: list
-    texts: list = field(default_factory=list)
+    problems: list[dict[str, str]]
+    step_tokens: list[list[tuple[list[int], list[int]]]] = field(default_factory=list)
 
     def __post_init__(self):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 
-    def grpo(self, examples, most_tokens):
-        def prompt(number):
-            *solved, asked = self.rows[number * (examples + 1) :][: examples + 1]
-            shots = [turn for row in solved for turn in user(row["question"]) + assistant(row["answer"])]
-            return {"prompt": shots + user(asked["question"])}
+    def grpo(self, shots, max_completion_length):
+        """Each prompt is `shots` worked examples and then a question."""
 
-        def varied(prompts, completion_ids, **_):
+        def few_shot_row(index):
+            *examples, problem = self.problems[index * (shots + 1) :][: shots + 1]
+            turns = [turn for example in examples for turn in user(example["question"]) + assistant(example["answer"])]
+            return {"prompt": turns + user(problem["question"])}
+
+        def checksum_reward(prompts, completion_ids, **_):
             """It differs within every group, so that no group can be skipped."""
-            self.texts.append([(self._ids(p, True), ids) for p, ids in zip(prompts, completion_ids, strict=True)])
+            prompt_ids = [self._tokenize(prompt, add_generation_prompt=True) for prompt in prompts]
+            self.step_tokens.append(list(zip(prompt_ids, completion_ids, strict=True)))
             return [sum(ids) % 101 / 101 for ids in completion_ids]
 
         args = self.library.GRPOConfig(
-            num_generations=8, max_completion_length=most_tokens, shuffle_dataset=False, **self.config
+            num_generations=8, max_completion_length=max_completion_length, shuffle_dataset=False, **self.config
         )
-        return self.library.GRPOTrainer(MODEL, varied, args, datasets.Dataset.from_list([*map(prompt, range(64))]))
+        dataset = datasets.Dataset.from_list([few_shot_row(index) for index in range(64)])
+        return self.library.GRPOTrainer(MODEL, checksum_reward, args, dataset)
 
     def sft(self):
-        data = self._answered(completion=0)
-        return self.library.SFTTrainer(MODEL, args=self.library.SFTConfig(**self.config), train_dataset=data)
+        args = self.library.SFTConfig(train_sampling_strategy="sequential", **self.config)
+        return self.library.SFTTrainer(MODEL, args=args, train_dataset=self._dataset(completion=0))
 
     def dpo(self):
-        data = self._answered(chosen=0, rejected=1)
-        return self.library.DPOTrainer(MODEL, args=self.library.DPOConfig(**self.config), train_dataset=data)
+        args = self.library.DPOConfig(train_sampling_strategy="sequential", **self.config)
+        return self.library.DPOTrainer(MODEL, args=args, train_dataset=self._dataset(chosen=0, rejected=1))
 
-    def _answered(self, **columns):
-        """Each column has the answer of the problem that many rows on."""
-        self.config["train_sampling_strategy"], count = "sequential", BATCH * self.config["max_steps"]
-        data = [
-            {
-                "prompt": user(row["question"]),
-                **{c: assistant(self.rows[n + on]["answer"]) for c, on in columns.items()},
-            }
-            for n, row in enumerate(self.rows[:count])
-        ]
-        for start in range(0, count, BATCH):
-            pairs = [(row["prompt"], row[column]) for row in data[start : start + BATCH] for column in columns]
-            self.texts.append([(ids := self._ids(p, True), self._ids(p + a, False)[len(ids) :]) for p, a in pairs])
-        return datasets.Dataset.from_list(data)
+    def _dataset(self, **offsets):
+        """Rows with a prompt, and for each keyword a column with the answer to the problem that many rows later."""
+        rows = []
+        for index in range(BATCH_SIZE * self.config["max_steps"]):
+            if index % BATCH_SIZE == 0:
+                self.step_tokens.append([])
+            row = {"prompt": user(self.problems[index]["question"])}
+            prompt_ids = self._tokenize(row["prompt"], add_generation_prompt=True)
+            for column, offset in offsets.items():
+                row[column] = assistant(self.problems[index + offset]["answer"])
+                answer_ids = self._tokenize(row["prompt"] + row[column])[len(prompt_ids) :]
+                self.step_tokens[-1].append((prompt_ids, answer_ids))
+            rows.append(row)
+        return datasets.Dataset.from_list(rows)
 
-    def _ids(self, messages, reply):
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=reply, return_dict=False)
+    def _tokenize(self, messages, **options):
+        return self.tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
 
 WORKLOADS = {
-    "grpo-long-prompt": lambda run: run.grpo(examples=2, most_tokens=64),
-    "grpo-long-completion": lambda run: run.grpo(examples=0, most_tokens=256),
-    "dpo": Run.dpo,
-    "sft": Run.sft,
+    "grpo-long-prompt": lambda factory: factory.grpo(shots=2, max_completion_length=64),
+    "grpo-long-completion": lambda factory: factory.grpo(shots=0, max_completion_length=256),
+    "dpo": TrainerFactory.dpo,
+    "sft": TrainerFactory.sft,
 }
 
 
-class Laps(transformers.TrainerCallback):
+class StepTimer(transformers.TrainerCallback):
+    """Records the time at which each step ends."""
+
     def __init__(self):
         self.times = []
 
@@ -105,12 +115,15 @@ class Laps(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
+Laps = StepTimer  # SHIM
+
+
 def config(folder, steps, micro_batch):
     return {
         "output_dir": folder,
         "max_steps": steps,
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": BATCH // micro_batch // int(os.environ.get("WORLD_SIZE", 1)),
+        "gradient_accumulation_steps": BATCH_SIZE // micro_batch // int(os.environ.get("WORLD_SIZE", 1)),
         "use_cpu": True,
         "bf16": False,
         "model_init_kwargs": {"dtype": "float32"},
@@ -136,23 +149,24 @@ def main():
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         settings = config(folder, flags.steps, flags.settings.pop("micro_batch")) | flags.settings
-        run, laps = Run(importlib.import_module(flags.library), settings, problems(flags.data)), Laps()
-        trainer = WORKLOADS[flags.workload](run)
-        trainer.add_callback(laps)
+        factory = TrainerFactory(importlib.import_module(flags.library), settings, load_problems(flags.data))
+        trainer, timer = WORKLOADS[flags.workload](factory), StepTimer()
+        trainer.add_callback(timer)
         started = time.perf_counter()
         trainer.train()
     first, *timed = [entry for entry in trainer.state.log_history if "loss" in entry]
-    seconds, method = laps.times[-1] - laps.times[0], flags.workload.partition("-")[0]
-    figures = {
+    seconds, method = timer.times[-1] - timer.times[0], flags.workload.partition("-")[0]
+    phases = [name for name in timed[-1] if name.startswith("time/")]
+    metrics = {
         "tokens_per_second": (timed[-1]["num_tokens"] - first["num_tokens"]) / seconds,
         "seconds_per_step": seconds / len(timed),
-        "whole_tokens_per_second": timed[-1]["num_tokens"] / (laps.times[-1] - started),
+        "whole_tokens_per_second": timed[-1]["num_tokens"] / (timer.times[-1] - started),
         "peak_mib": peak_mib(),
-        "work": Work.of(trainer.model, method, run.texts[1:]),
-        "phases": {key: sum(e.get(key, 0) for e in timed) / len(timed) for key in timed[-1] if key.startswith("time/")},
+        "work": Work.of(trainer.model, method, factory.step_tokens[1:]),
+        "phases": {name: sum(entry.get(name, 0) for entry in timed) / len(timed) for name in phases},
     }
     if trainer.is_world_process_zero():
-        print(json.dumps(figures))
+        print(json.dumps(metrics))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""PPO from a loop of your own, against a sentiment pipeline."""
+"""PPO from your own loop, against a sentiment classifier."""
 
 import reviews
 import torch
@@ -23,10 +23,9 @@ for _ in range(6):
     for batch in trainer.dataloader:
         responses = trainer.generate(batch["input_ids"], return_prompt=False, **sampling)
         batch["response"] = tokenizer.batch_decode(responses, skip_special_tokens=True)
-        verdicts = reviews.sentiment()(
-            [a + b for a, b in zip(batch["query"], batch["response"], strict=True)], function_to_apply="none"
-        )
-        rewards = [next(label["score"] for label in verdict if label["label"] == "POSITIVE") for verdict in verdicts]
-        trainer.log_stats(trainer.step(batch["input_ids"], responses, rewards), batch, rewards)
+        # The reward is the classifier's logit, which does not saturate as its probability does.
+        rewards = reviews.positive_scores(batch["query"], batch["response"], function_to_apply="none")
+        stats = trainer.step(batch["input_ids"], responses, rewards)
+        trainer.log_stats(stats, batch, rewards)
 reviews.report("after", model)
 trainer.save_pretrained("out/ppo")

@@ -1,6 +1,6 @@
 """The task that the examples share: teach distilgpt2 to write positive reviews.
 
-The data are made here from templates. A sentiment classifier judges the results, on prompts that no example trains on.
+The data are made here from templates. A sentiment classifier scores the results, on prompts that no example trains on.
 """
 
 import functools
@@ -12,7 +12,7 @@ import transformers
 from abreast import ranks
 
 MODEL = "distilbert/distilgpt2"
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 OPENINGS = ["The {} was", "I thought the {}", "Honestly, this {}", "In the end, the {}"]
 TRAINED = "film,book,meal,hotel,concert,game,album,show,play,phone,trip,course,museum,cafe,series,match".split(",")  # noqa: SIM905
@@ -26,29 +26,37 @@ def prompts(subjects=TRAINED):
 
 
 def pairs(subjects=TRAINED, count=256):
-    draw = random.Random(0)
+    rng = random.Random(0)
 
     def review(prompt, words):
-        return f"{'' if prompt.endswith('was') else ' was'} {' and '.join(draw.sample(words, 2))}."
+        verb = "" if prompt.endswith("was") else " was"
+        first, second = rng.sample(words, 2)
+        return f"{verb} {first} and {second}."
 
-    rows = draw.choices(prompts(subjects), k=count)
+    rows = rng.choices(prompts(subjects), k=count)
     return [{**row, "chosen": review(row["prompt"], GOOD), "rejected": review(row["prompt"], BAD)} for row in rows]
 
 
 @functools.cache
 def sentiment():
-    return transformers.pipeline("sentiment-analysis", JUDGE, top_k=None, batch_size=32)
+    return transformers.pipeline("sentiment-analysis", CLASSIFIER, top_k=None, batch_size=32)
+
+
+def positive_scores(prompts, completions, **pipeline_options):
+    """The classifier's score for the label "POSITIVE", for each review."""
+    texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    predictions = sentiment()(texts, **pipeline_options)
+    return [next(label["score"] for label in labels if label["label"] == "POSITIVE") for labels in predictions]
 
 
 def positivity(prompts, completions, **kwargs):
     """A reward function: the classifier's probability that each review is positive."""
-    verdicts = sentiment()([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
-    return [next(label["score"] for label in verdict if label["label"] == "POSITIVE") for verdict in verdicts]
+    return positive_scores(prompts, completions)
 
 
 def report(when, model):
-    """Print the mean positivity of four samples for each held-out prompt."""
-    if ranks.rank():
+    """On rank 0, print the mean positivity of four samples for each held-out prompt."""
+    if ranks.rank() != 0:
         return
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
     texts = [row["prompt"] for row in prompts(HELD_OUT)] * 4
