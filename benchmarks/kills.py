@@ -9,7 +9,7 @@ import random
 import sys
 import tempfile
 
-from tests.loop.test_same_bits import CASES, bits, killed_until_done
+from tests.parallel.test_same_bits import CASES, bits, killed_until_done
 from tests.processes import on_ranks
 
 

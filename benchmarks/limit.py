@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.model.products import prepared
+from abreast.model.kernels.linear import prepack
 
 
 class Work(NamedTuple):
@@ -48,7 +48,7 @@ def distinct(texts):
 def rates():
     """Operations a second at many rows and at few, by the faster kernel, on more weights than the cache holds."""
     layers = [torch.nn.Linear(576, 3072, bias=False) for _ in range(60)]
-    packed = [prepared([layer], torch.float32) for layer in layers]
+    packed = [prepack([layer], torch.float32) for layer in layers]
 
     @torch.no_grad()
     def rate(kernels, rows):

@@ -72,9 +72,9 @@ def measure_plan(pairs, workload, ranks):
     rows, limit = global_batch(pairs, workload, ranks), plan.Limit(workload.micro_batch)
 
     def loads():
-        units = plan.cut(rows, limit)
-        units = plan.spread(units, rows, limit, ranks) if len(units) < ranks else units
-        return [sum(units[index].cost for index in assigned) for assigned in plan.deal(units, ranks)]
+        units = plan.make_units(rows, limit)
+        units = plan.split_units(units, rows, limit, ranks) if len(units) < ranks else units
+        return [sum(units[index].cost for index in assigned) for assigned in plan.assign_to_ranks(units, ranks)]
 
     tokens, milliseconds = timed(loads)
     return np.mean(tokens) / max(tokens), milliseconds

@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 
 import transformers
-from abreast.loader import create_loader, digest_tokens
 
 from abreast.data.chat import ChatRenderer
 from abreast.data.preferences import DPOPreprocessor
 from abreast.data.prompts import PromptPreprocessor
 from abreast.data.sft import SFTPreprocessor
 from abreast.data.tokenizer import Encoder
+from abreast.loader import create_loader, digest_tokens
 
 PARAMETERS = {"type": "object", "properties": {"sum": {"type": "string", "description": "Such as 2+3."}}}
 TOOLS = [

@@ -4,23 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from abreast.configs.grpo import GRPOConfig, RLOOConfig
+    from abreast.configs.offline import DPOConfig, KTOConfig, RewardConfig, SFTConfig
+    from abreast.configs.ppo import PPOConfig
     from abreast.core import set_seed
     from abreast.errors import InputError
     from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
-    from abreast.configs.offline import DPOConfig
-    from abreast.configs.offline import KTOConfig
-    from abreast.configs.offline import RewardConfig
-    from abreast.configs.offline import SFTConfig
-    from abreast.configs.grpo import GRPOConfig
-    from abreast.configs.grpo import RLOOConfig
-    from abreast.configs.ppo import PPOConfig
-    from abreast.trainers.preference import DPOTrainer
-    from abreast.trainers.preference import KTOTrainer
-    from abreast.trainers.preference import RewardTrainer
-    from abreast.trainers.sft import SFTTrainer
-    from abreast.trainers.grpo import GRPOTrainer
-    from abreast.trainers.grpo import RLOOTrainer
+    from abreast.trainers.grpo import GRPOTrainer, RLOOTrainer
     from abreast.trainers.ppo import PPOTrainer
+    from abreast.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
+    from abreast.trainers.sft import SFTTrainer
 
 __all__ = [
     "AutoModelForCausalLMWithValueHead",

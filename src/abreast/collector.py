@@ -7,7 +7,7 @@ import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +18,13 @@ from abreast import timing
 from abreast.algorithms.interface import Rollouts
 from abreast.callbacks.completion_log import CompletionLog
 from abreast.configs.online import OnlineConfig
-from abreast.data.keys import key, seeded
+from abreast.data.keys import fork_rng, key
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.log import count, logger
 from abreast.metrics import Max, Mean, Metrics, Min, Moments, combine
-from abreast.model.policy import Policy
+from abreast.model.network import Policy
 from abreast.objectives.advantages import weighted_sum
 from abreast.objectives.importance import GAP
 from abreast.parallel.engine import Engine
@@ -33,7 +33,9 @@ from abreast.ranks.sync import run_on_all_ranks
 from abreast.rollout.rewards import Columns, RewardBatch, RewardManager, RewardResult
 from abreast.rollout.sources import Completion, RolloutFuncSource, Source
 from abreast.rollout.tool_loop import ToolSource, find_main_thread_tool
-from abreast.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from abreast.weight_sync import WeightSync
 
 LARGE_GAP = 0.1  # nats a token, between the sampler's log-probs and the trainer's. Rounding to bf16 gives about 0.02.
 _REWARD_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_metric", "log_extra")
@@ -70,7 +72,7 @@ class Collector:
     rewards: RewardManager
     tokenizer: PreTrainedTokenizerBase
     completion_log: CompletionLog
-    weight_sync: WeightSync | None  # where a vLLM server generates
+    weight_sync: "WeightSync | None"  # where a vLLM server generates
 
     def __post_init__(self) -> None:
         self._synced_step: int | None = None
@@ -158,7 +160,7 @@ class Collector:
         rows = [prompt.record.number for prompt in prompts for _ in range(group_size)]
         # Without overlap, users' functions draw from the global generators in a fixed order.
         overlap = not self.args.full_determinism
-        with seeded(keys[0], policy.device), RewardBatch(self.rewards, rows, state, overlap=overlap) as scoring:
+        with fork_rng(keys[0], policy.device), RewardBatch(self.rewards, rows, state, overlap=overlap) as scoring:
             self.source(policy, prompts, keys, group_size, on_group)
             return _Chunk(
                 [completion for index in sorted(groups) for completion in groups[index]],

@@ -13,15 +13,14 @@ from abreast.algorithms.interface import Loss, MicroBatch, Result, Role, Rollout
 from abreast.callbacks.dispatcher import Callbacks
 from abreast.collector import Collector
 from abreast.configs.base import Config
-from abreast.data.keys import key, seeded
+from abreast.data.keys import fork_rng, key
 from abreast.data.plan import Limit
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Row, Sample, count_tokens
 from abreast.errors import InputError
 from abreast.metrics import Mean, Metrics, Sum, combine
 from abreast.model import head
-from abreast.model.policy import Outputs, Policy
-from abreast.model.reference import Reference
+from abreast.model.network import Outputs, Policy, Reference
 from abreast.objectives.importance import gap_metrics
 from abreast.parallel.engine import Engine
 from abreast.ranks import world
@@ -64,7 +63,7 @@ class DistributedContext:
         rows, skipped = update.rows, self._rows_to_skip(update)
         skipped_metrics = self._measure_skipped(update, skipped)
         loss = self._with_router_loss(update) if self.router_coef else update.loss
-        # The gap to the sampler is taken under the weights that sampled: from the old log-probs, or else from this pass.
+        # The gap to the sampler is taken under the weights that sampled: the old log-probs, or else this pass's.
         samples = [sample for row in rows for sample in row]
         has_old = bool(samples) and all("old_log_probs" in sample.per_token for sample in samples)
         gap = _sampling_gap(samples, torch.from_numpy(concatenate(samples, "old_log_probs"))) if has_old else {}
@@ -120,7 +119,7 @@ class DistributedContext:
         assert isinstance(policy, Policy)
         with reference.running(learn=False):
             ref_outputs = reference.score(batch.samples)
-            kl = head.divergence(
+            kl = head.kl_divergence(
                 (policy.head, reference.head), (outputs.hidden, ref_outputs.hidden), reference.temperature
             )
         return ref_outputs.log_probs, kl
@@ -135,7 +134,7 @@ class DistributedContext:
         def work() -> list[T]:
             if world.rank():
                 return []
-            with seeded(key(self.args.seed, name, self.step), self.engine.device), guard.watch(name):
+            with fork_rng(key(self.args.seed, name, self.step), self.engine.device), guard.watch(name):
                 return [function()]
 
         return run_on_all_ranks(f"share the result of {name}", work)[0][0]

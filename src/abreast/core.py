@@ -1,7 +1,5 @@
 """Helpers that PPO scripts import from `trl.core`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import transformers
@@ -22,7 +20,7 @@ class LengthSampler:
 
 @torch.no_grad()
 def respond_to_batch(
-    model: Any, queries: torch.Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0
+    model: torch.nn.Module, queries: torch.Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0
 ) -> torch.Tensor:
     """Sample `txt_len` tokens after each row of `queries`, whether or not one ends the text."""
     cuts = transformers.LogitsProcessorList()
@@ -32,6 +30,6 @@ def respond_to_batch(
         cuts.append(transformers.TopPLogitsWarper(top_p))
     tokens = queries.to(next(model.parameters()).device)
     for _ in range(txt_len):
-        probabilities = cuts(tokens, model(tokens)[0][:, -1]).softmax(-1)
+        probabilities = cuts(tokens, model(tokens)[0][:, -1]).softmax(-1)  # type: ignore[arg-type]
         tokens = torch.cat([tokens, probabilities.multinomial(1)], 1)
     return tokens[:, queries.shape[1] :]

@@ -6,7 +6,7 @@ from abreast.configs.online import OnlineConfig
 from abreast.configs.options import option
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Row, Sample
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.trainers.online import OnlineTrainer
 from abreast.trainers.preference import PreferenceTrainer
 

@@ -17,9 +17,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from abreast import guard, threads
-from abreast.data.keys import key
-from abreast.data.order import shuffled
-from abreast.data.source import Record, Stream, Table, canonical, fingerprint, open_source
+from abreast.data.keys import key, permutation
+from abreast.data.source import Record, Stream, Table, fingerprint, open_source, serialize_record
 from abreast.errors import InputError
 from abreast.log import count, logger
 from abreast.ranks import world
@@ -67,7 +66,7 @@ class Order:
         positions = range(total)[index * self.size : (index + 1) * self.size]
         if self.seed is None:
             return list(positions)
-        return shuffled(positions, total, key(self.seed, "order", epoch))
+        return permutation(positions, total, key(self.seed, "order", epoch))
 
     def makes_batch(self, num_items: int) -> bool:
         return num_items >= (self.size if self.drop_last else 1)
@@ -119,7 +118,7 @@ def create_loader(
             return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
 
     sample = source.take(range(0, len(source), math.ceil(len(source) / _SAMPLE_ROWS)))
-    bytes_per_row = sum(len(canonical(record)) for record in sample) / len(sample)
+    bytes_per_row = sum(len(serialize_record(record)) for record in sample) / len(sample)
     if len(source) > MAX_EAGER_ROWS or bytes_per_row * len(source) > MAX_EAGER_BYTES:
         return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
     return _EagerLoader(source, preprocessor, skip_bad_rows)

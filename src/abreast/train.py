@@ -25,7 +25,7 @@ from abreast.errors import InputError
 from abreast.loader import Batch, DataLoader, Order, digest_tokens
 from abreast.log import count, logger
 from abreast.metrics import Mean, Metrics, Sum, combine, report
-from abreast.model.weights import first_not_finite
+from abreast.model.saving import first_not_finite
 from abreast.parallel.optimizer import OptimizerWrapper
 from abreast.parallel.tensors import local_tensor, shard_like
 from abreast.ranks.sync import run_on_all_ranks
@@ -90,10 +90,11 @@ class Learner(Generic[Item]):
             context.collector.check_sampling_gap(result.metrics, number)
         if isinstance(args, ReferenceConfig) and args.sync_ref_model and number % args.ref_model_sync_steps == 0:
             assert context.reference
-            context.reference.approach(args.ref_model_mixup_alpha)
+            context.reference.sync(args.ref_model_mixup_alpha)
         if self.health.lost_steps >= PATIENCE:
             raise InputError(
-                f"The gradient has not been finite for {PATIENCE} steps in a row, up to step {number}. {self.health.cause}"
+                f"The gradient has not been finite for {PATIENCE} steps in a row, up to step {number}. "
+                f"{self.health.cause}"
             )
         self.optimizer.step_scheduler()
         state.global_step = number
@@ -318,7 +319,7 @@ class Loop(Generic[Item]):
             "health": to_plain(learner.health),
             "optimizer": learner.optimizer.state_dict(),
             "loss_scale": to_plain(learner.engine.loss_scale) or {},
-            "reference": reference.state() if reference and synced else {},
+            "reference": reference.state_dict() if reference and synced else {},
             "algorithm": to_plain(learner.algorithm.state),
             "callbacks": self.callbacks.state_dict(),
             "evaluation_due": self.callbacks.control.should_evaluate,
@@ -336,7 +337,9 @@ class Loop(Generic[Item]):
             vars(learner.engine.loss_scale).update(saved["loss_scale"])
         if reference := learner.context.reference:
             parameter = reference.policy.model.get_parameter
-            reference.restore({name: shard_like(parameter(name), value) for name, value in saved["reference"].items()})
+            reference.load_state_dict(
+                {name: shard_like(parameter(name), value) for name, value in saved["reference"].items()}
+            )
         if learner.algorithm.state is not None:
             learner.algorithm.state = from_plain(type(learner.algorithm.state), saved["algorithm"])
         if self.args.restore_callback_states_from_checkpoint:
@@ -369,7 +372,7 @@ class Loop(Generic[Item]):
         return True
 
 
-def evaluate(
+def run_evaluation(
     algorithm: Algorithm[Item], context: DistributedContext, loader: DataLoader[Item], batch_size: int
 ) -> tuple[Metrics, int, int]:
     """Run the algorithm over the data once, without learning. Returns the metrics, and how many rows and batches."""

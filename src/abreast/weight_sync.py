@@ -12,9 +12,8 @@ from abreast.configs.online import OnlineConfig
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import loading
-from abreast.model.network import Network
-from abreast.model.policy import Policy
+from abreast.model.introspection import vocab_size
+from abreast.model.network import Network, Policy
 from abreast.parallel.engine import Engine
 from abreast.ranks.sync import run_on_rank_zero
 from abreast.rollout.sampling import SamplingParams
@@ -27,11 +26,12 @@ class WeightSync:
 
     def __init__(self, args: OnlineConfig, engine: Engine, policy: Policy, tokenizer: PreTrainedTokenizerBase) -> None:
         self._args, self._engine, self._temperature = args, engine, policy.temperature
-        self._vocabulary = range(loading.vocabulary(policy.model))
+        self._vocabulary = range(vocab_size(policy.model))
         self._client = VLLMClient(args.server_url(), args.vllm_server_timeout)
         self._server = run_on_rank_zero("find the vLLM server", self._find_server)
         transport = self._choose_transport()
-        self._updater = WeightUpdater(self._client, transport, self._server, Encoder(tokenizer).text(PROBE_TEXT)[:64])
+        probe = Encoder(tokenizer).encode_text(PROBE_TEXT)[:64].tolist()
+        self._updater = WeightUpdater(self._client, transport, self._server, probe)
         self._weight_version = self._logged_reason = ""
         logger.info(
             f"Generating on the vLLM server at {self._client.url}, in {str(self._server.dtype).removeprefix('torch.')} "

@@ -23,24 +23,24 @@ def tokens(sequences):
 def decode(device, prepare=lambda _: None):
     """The tokens, twice over, and the warnings."""
     logged, model = warnings_from_now(), tiny.model().to(device.name)
-    policy = probe.serve(model)
+    policy = probe.probe_policy(model)
     prepare(model)
     return [tokens(complete(policy, SHORT, max_num_seqs=7)) for _ in range(2)], logged
 
 
 def on_cpu():
-    return [tokens(complete(probe.serve(tiny.model()), SHORT, max_num_seqs=7))] * 2
+    return [tokens(complete(probe.probe_policy(tiny.model()), SHORT, max_num_seqs=7))] * 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 @pytest.mark.slow
 def test_graphs_at_padded_shapes_change_no_token_and_serve_most_steps(kind, gpu):
     def work(device):
-        logged, policy = warnings_from_now(), probe.serve(tiny.model(kind).to(device.name))
+        logged, policy = warnings_from_now(), probe.probe_policy(tiny.model(kind).to(device.name))
         return tokens(complete(policy, LONG, max_num_seqs=7)), logged, device.replays
 
     got, logged, replays = gpu(work)
-    assert (got, logged) == (tokens(complete(probe.serve(tiny.model(kind)), LONG, max_num_seqs=7)), [])
+    assert (got, logged) == (tokens(complete(probe.probe_policy(tiny.model(kind)), LONG, max_num_seqs=7)), [])
     assert replays > 0.8 * sum(map(len, got)) / 7
 
 
@@ -113,7 +113,7 @@ def test_recording_leaves_the_warning_filters_alone(gpu):
 
 
 def test_rows_wait_while_the_cache_would_outgrow_free_memory(monkeypatch):
-    policy, batches = probe.serve(tiny.model()), []
+    policy, batches = probe.probe_policy(tiny.model()), []
     expected = complete(policy, max_num_seqs=100)
     per_token = 2 * 2 * 16 * 4  # layers, keys and values, their width, bytes
     monkeypatch.setattr(scheduler, "_free_bytes", lambda _: 130 * per_token / scheduler._CACHE_MEMORY_FRACTION)
@@ -129,7 +129,7 @@ def test_rows_wait_while_the_cache_would_outgrow_free_memory(monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 def test_real_graphs_pass_their_check_and_change_no_token(kind, device):
     model = tiny.model(kind).to(device)
-    assert tokens(complete(probe.serve(model), LONG)) == tokens(complete_without_cache(model, LONG))
+    assert tokens(complete(probe.probe_policy(model), LONG)) == tokens(complete_without_cache(model, LONG))
     assert graphs._trials[model].passed
 
 
@@ -137,7 +137,7 @@ def test_real_graphs_pass_their_check_and_change_no_token(kind, device):
 def test_a_model_that_waits_for_the_device_decodes_without_graphs(device, caplog):
     model = tiny.model().to(device)
     model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
-    assert tokens(complete(probe.serve(model), LONG)) == tokens(complete_without_cache(model, LONG))
+    assert tokens(complete(probe.probe_policy(model), LONG)) == tokens(complete_without_cache(model, LONG))
     assert "waits for the device" in caplog.text
     assert torch.rand(1, device=device) < 1
 
@@ -145,7 +145,7 @@ def test_a_model_that_waits_for_the_device_decodes_without_graphs(device, caplog
 @pytest.mark.parametrize("kind", ["llama", "phi"])
 @pytest.mark.slow
 def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
-    policy, casts = probe.serve(tiny.model(kind), torch.bfloat16), []
+    policy, casts = probe.probe_policy(tiny.model(kind), torch.bfloat16), []
     for length in (2, 9):
         with torch.profiler.profile(record_shapes=True) as profile:
             complete(policy, dataclasses.replace(PARAMS, max_new_tokens=length))
@@ -162,4 +162,4 @@ def test_packed_weights_change_no_token(kind, monkeypatch):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.2)
-    assert tokens(complete(probe.serve(model))) == tokens(complete_without_cache(model))
+    assert tokens(complete(probe.probe_policy(model))) == tokens(complete_without_cache(model))

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
 from abreast.loop.passes import Passes
 from abreast.objectives.mismatch import Correction
 from abreast.trainers.online.mismatch import correct
+
 from tests.gpu.test_trainers import create_trainer
 from tests.gpu.watching import cuda
 from tests.trainers.test_skipping import level_on_even_rows

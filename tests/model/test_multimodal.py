@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tests.engines.cases import ADAM
 
 import abreast
 from abreast import InputError
-from abreast.rollout.vllm.export import exported
+from abreast.rollout.vllm_weights import export_weights
 from tests import multimodal, runs, tiny
-from tests.engines.cases import ADAM
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def test_an_adapter_acts_on_the_original_checkpoint_and_trains_on_from_its_folde
     assert_same_model(peft.PeftModel.from_pretrained(multimodal.load("base"), "adapter"), trainer.model)
     assert_same_model(runs.sft(None, "adapter").model, trainer.model)
 
-    state_dict = dict(exported(trainer.model, torch.float32))
+    state_dict = dict(export_weights(trainer.model, torch.float32))
     assert state_dict.keys() == load_file("base/model.safetensors").keys()
     served = type(multimodal.load("base")).from_pretrained(None, config=trainer.model.config, state_dict=state_dict)
     assert_same_model(served, trainer.model)

@@ -2,11 +2,11 @@ import statistics
 
 import pytest
 import torch
+from abreast.objectives.entropy import Bonus, Controller
 from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast.objectives import advantages
-from abreast.objectives.entropy import Bonus, Controller
 
 WEIGHTS = [1.0, -0.5]
 opinions = st.lists(st.none() | st.integers(-9, 9), min_size=2, max_size=2)

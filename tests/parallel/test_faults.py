@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from abreast import InputError, SFTConfig
 from abreast.data.sample import Sample
-from abreast.model.policy import Policy
+from abreast.model.network import Policy
 from abreast.parallel import create_engine
 from abreast.parallel.optimizer import create_optimizer, create_scheduler
 from abreast.ranks import Sum, rank

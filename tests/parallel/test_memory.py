@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from abreast.rollout.vllm import transports
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from abreast.model import weights
-from abreast.rollout.vllm import transports
+from abreast.model import saving
 from tests import multimodal, runs, tiny
 from tests.parallel import cases
 from tests.processes import on_ranks
@@ -60,11 +60,11 @@ def peak_matrices(work, processes=RANKS):
 
 def test_no_rank_holds_the_model_to_load_train_save_or_resume(deep_model):
     def work():
-        weights._SHARD_BYTES = 100_000
+        saving.MAX_SHARD_BYTES = 100_000
         for steps in (1, 2):
-            saving = {"save_strategy": "steps", "save_steps": 1, "activation_checkpointing": False}
+            settings = {"save_strategy": "steps", "save_steps": 1, "activation_checkpointing": False}
             trainer = runs.sft(
-                None, deep_model, fsdp=True, bf16=True, max_steps=steps, global_batch_size=3, **saving, **cases.ADAM
+                None, deep_model, fsdp=True, bf16=True, max_steps=steps, global_batch_size=3, **settings, **cases.ADAM
             )
             trainer.save_model("untrained")
             trainer.train(resume_from_checkpoint=steps > 1)

@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abreast.data import stems
-from abreast.model import products
+from abreast.data.plan import build_prefix_tree
+from abreast.data.sample import common_length
+from abreast.model.kernels import linear
 from abreast.model.network import Network
 from abreast.parallel import passes
 from abreast.ranks.collectives import AsyncAllReduce
@@ -55,7 +56,7 @@ def test_groups_share_a_prompt_prefix_in_sampling_and_in_training(monkeypatch):
     monkeypatch.setattr(passes, "PASS_COST", dict.fromkeys(passes.PASS_COST, 1))
     prompts = ["the cat sat on a mat " * 6 + word + " ran far" for word in ("seven", "green")]
     first, second = (tiny.tokenizer()(prompt)["input_ids"] for prompt in prompts)
-    tree = len(first) + len(second) - 2 - stems.common_length(first, second)
+    tree = len(first) + len(second) - 2 - common_length(first, second)
     _, tokens = train_and_count_tokens(runs.grpo([{"prompt": prompt} for prompt in prompts], max_completion_length=1))
     # A prompt's last token is decoded by each of 8 rows, and trained on in each of 4 micro-batches.
     assert tokens == (tree + 8) + (tree + 4)
@@ -84,15 +85,15 @@ def test_a_shared_prefix_starts_every_text_beneath_it(words, least_saved):
                 assert (len(tokens) - len(start)) * (len(beneath) - 1) >= least_saved
                 yield from beneath
 
-    assert sorted(leaves(stems.nest(texts, least_saved), [])) == list(texts)
+    assert sorted(leaves(build_prefix_tree(texts, least_saved), [])) == list(texts)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("least", [1, products.LEAST_ELEMENTS])
+@pytest.mark.parametrize("least", [1, linear.ONEDNN_MIN_ELEMENTS])
 @pytest.mark.slow
 def test_buckets_are_sent_during_the_last_backward_pass_and_are_whole(tied, least):
     def work():
-        products.LEAST_ELEMENTS = least  # from which layers add to their gradients in place
+        linear.ONEDNN_MIN_ELEMENTS = least  # from which layers add to their gradients in place
         start, in_backward = AsyncAllReduce.start, []
 
         def record_and_start(self, tensor):

@@ -48,7 +48,7 @@ def complete_without_cache(model, params=PARAMS):
 def test_completions_match_the_plain_model_and_ignore_its_generation_config(kind, device):
     model = tiny.model(kind).to(device)
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=3.0, min_new_tokens=9)
-    got, expected = complete(probe.serve(model)), complete_without_cache(model)
+    got, expected = complete(probe.probe_policy(model)), complete_without_cache(model)
     assert len({len(sequence.tokens) for sequence in expected}) > 2
     assert [sequence.tokens for sequence in got] == [sequence.tokens for sequence in expected]
     assert [sequence.entropy for sequence in got] == [
@@ -59,12 +59,15 @@ def test_completions_match_the_plain_model_and_ignore_its_generation_config(kind
 @pytest.mark.parametrize("max_num_seqs", [1, 3, 100])
 @pytest.mark.slow
 def test_a_completion_does_not_depend_on_its_batch(max_num_seqs):
-    policy, long = probe.serve(tiny.model()), dataclasses.replace(PARAMS, max_new_tokens=90, stop_tokens={1, 2, 3})
+    policy, long = (
+        probe.probe_policy(tiny.model()),
+        dataclasses.replace(PARAMS, max_new_tokens=90, stop_tokens={1, 2, 3}),
+    )
     assert [s.tokens for s in complete(policy, long, max_num_seqs)] == [s.tokens for s in complete(policy, long)]
 
 
 def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
-    policy, calls = probe.serve(tiny.model()), []
+    policy, calls = probe.probe_policy(tiny.model()), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: calls.append(ids[0].numel()))
     sequences = complete(policy)
     assert sum(calls) == sum(len(r.prompt) - 1 for r in requests()) + sum(
@@ -81,7 +84,7 @@ def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
 @pytest.mark.slow
 def test_a_completion_ends_at_max_model_len():
     params = SamplingParams(max_new_tokens=500, stop_tokens=frozenset(), max_model_len=128)
-    assert {len(s.prompt) + len(s.tokens) for s in complete(probe.serve(tiny.model("gpt2")), params)} == {128}
+    assert {len(s.prompt) + len(s.tokens) for s in complete(probe.probe_policy(tiny.model("gpt2")), params)} == {128}
 
 
 def frequencies(logits, count=20_000, history=(), **options):

@@ -53,7 +53,7 @@ def test_ranks_with_different_plans_stop_before_the_update():
         trainer = runs.sft(max_steps=2)
         start = runs.weights(trainer.model)
         if rank():
-            plan.deal = lambda *given, deal=plan.deal: deal(*given)[::-1]
+            plan.assign_to_ranks = lambda *given, deal=plan.assign_to_ranks: deal(*given)[::-1]
         try:
             trainer.train()
         finally:

@@ -9,10 +9,10 @@ import numpy as np
 import peft
 import pytest
 import torch
+from abreast.trainers.grpo.uncertain import most_uncertain
 
 from abreast import InputError
 from abreast.data.sample import Sample
-from abreast.trainers.grpo.uncertain import most_uncertain
 from tests import runs, tiny
 
 

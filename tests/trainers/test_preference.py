@@ -9,7 +9,7 @@ import transformers
 from torch.nn.functional import sigmoid, softplus
 
 from abreast import InputError
-from abreast.data.preferences import Pairs
+from abreast.data.preferences import DPOPreprocessor
 from abreast.data.tokenizer import Encoder
 from abreast.objectives.preference import PAIRWISE
 from abreast.rollout.reward_model import RewardModel
@@ -273,7 +273,7 @@ HELLO, CAT, MAT = turn("user", "the"), turn("assistant", "cat"), turn("assistant
     ],
 )
 def test_an_implicit_prompt_is_split_off_without_loss(row, trained):
-    samples = Pairs(Encoder(tiny.tokenizer()), tiny.VOCABULARY, None).encode(row)
+    samples = DPOPreprocessor(Encoder(tiny.tokenizer()), tiny.VOCABULARY, None).encode(row)
     assert [tiny.tokenizer().decode(sample.targets) for sample in samples] == trained
 
 

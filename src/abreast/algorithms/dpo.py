@@ -11,7 +11,7 @@ from abreast.algorithms.interface import Algorithm, Context, Loss, MicroBatch, R
 from abreast.configs.offline import DPOConfig
 from abreast.data.sample import Row
 from abreast.metrics import Mean, Metrics
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives import Pairs, dpo_loss
 from abreast.objectives.preference import aot_unpaired_loss, logistic_loss, margin, match_by_rank
 

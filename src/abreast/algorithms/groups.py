@@ -21,7 +21,7 @@ from abreast.configs.online import PolicyGradientConfig
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
 from abreast.metrics import Mean
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives import PolicyTokens
 from abreast.objectives.importance import ImportanceWeights
 

@@ -15,7 +15,7 @@ from abreast.configs.grpo import GRPOConfig
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample, common_length, count_targets
 from abreast.metrics import Max, Mean, Metrics, Min, exact_quantile
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives import PolicyTokens, policy
 from abreast.objectives.advantages import (
     batch_advantages,

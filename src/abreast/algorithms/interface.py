@@ -17,10 +17,11 @@ from torch import Tensor
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Row, Sample
 from abreast.metrics import Metric, Metrics
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.rollout.sources import Completion
 
 Item = TypeVar("Item")
+Item_contra = TypeVar("Item_contra", contravariant=True)
 T = TypeVar("T")
 Role = Literal["policy", "reference"]
 
@@ -170,7 +171,7 @@ class Context(Protocol):
         """Run `function` on one rank, with the global generators seeded by `name` and the step. All get its result."""
 
 
-class Algorithm(ABC, Generic[Item]):
+class Algorithm(ABC, Generic[Item_contra]):
     """A training method: what to do with a batch of items, such as pairs or prompts.
 
     `state` is a dataclass of what one step leaves for the next, or None. Checkpoints store it, and evaluation works
@@ -185,7 +186,7 @@ class Algorithm(ABC, Generic[Item]):
         return 1
 
     @abstractmethod
-    def step(self, batch: list[Item], context: Context) -> Result:
+    def step(self, batch: list[Item_contra], context: Context) -> Result:
         """Make one step of the run, which is usually one call of `context.update`."""
 
 

@@ -10,7 +10,7 @@ from abreast.algorithms.interface import Algorithm, Context, Loss, MicroBatch, R
 from abreast.configs.offline import KTOConfig
 from abreast.data.preferences import LabeledExample
 from abreast.metrics import Mean, Metrics
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives.preference import kto_loss
 
 

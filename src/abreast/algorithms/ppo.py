@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,12 +13,11 @@ from torch import Tensor
 from abreast.algorithms.groups import importance_weights
 from abreast.algorithms.interface import Algorithm, Context, Loss, MicroBatch, Result, Update, as_rows, concatenate
 from abreast.configs.ppo import PPOConfig
-from abreast.data.keys import key
-from abreast.data.order import shuffled
+from abreast.data.keys import key, permutation
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample, count_targets, count_tokens
 from abreast.metrics import Mean, Metrics, Moments, Values, combine
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives import ppo
 
 
@@ -64,7 +64,7 @@ class PPO(Algorithm[Prompt | ScoredSample]):
     def __init__(self, args: PPOConfig) -> None:
         self.args, self.state = args, PPOState(args.init_kl_coef)
 
-    def step(self, batch: list[Prompt | ScoredSample], context: Context) -> Result:
+    def step(self, batch: Sequence[Prompt | ScoredSample], context: Context) -> Result:
         args, state = self.args, self.state
         if not context.training:
             experience = self._collect_experience(batch, context)
@@ -78,7 +78,7 @@ class PPO(Algorithm[Prompt | ScoredSample]):
             seed = key(args.seed, "mini-batch", context.step, epoch)
             for index in range(experience.updates % per_epoch, per_epoch):
                 span = range(num_samples * index // per_epoch, num_samples * (index + 1) // per_epoch)
-                self._train(experience, sorted(shuffled(span, num_samples, seed)), context)
+                self._train(experience, sorted(permutation(span, num_samples, seed)), context)
             policy_kl, experience.epoch_metrics = experience.epoch_metrics.get("ppo/policy/policykl"), {}
             if args.early_stopping and policy_kl and policy_kl.value > 1.5 * args.target_kl:
                 break
@@ -90,7 +90,7 @@ class PPO(Algorithm[Prompt | ScoredSample]):
         metrics = experience.metrics | _explained_variance(experience.metrics)
         return Result(metrics, num_samples, experience.num_tokens, experience.num_tokens)
 
-    def _collect_experience(self, batch: list[Prompt | ScoredSample], context: Context) -> Experience:
+    def _collect_experience(self, batch: Sequence[Prompt | ScoredSample], context: Context) -> Experience:
         args, metrics = self.args, Metrics()
         scored = [item for item in batch if isinstance(item, ScoredSample)]
         num_tokens = count_tokens((item.sample,) for item in scored)

@@ -7,7 +7,7 @@ import torch
 from abreast.algorithms.interface import Algorithm, Context, Loss, MicroBatch, Result, Update
 from abreast.data.preferences import MarginPair
 from abreast.metrics import Max, Mean, Metrics, Min
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives.preference import bradley_terry_loss, margin
 
 

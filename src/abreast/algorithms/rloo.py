@@ -11,7 +11,7 @@ from abreast.algorithms.interface import Context, Loss, MicroBatch, Rollouts, Up
 from abreast.configs.grpo import RLOOConfig
 from abreast.data.sample import Sample, count_targets
 from abreast.metrics import Max, Mean, Metrics, Min
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives.advantages import leave_one_out_advantages, reward_std
 from abreast.objectives.policy import clipped_surrogate
 

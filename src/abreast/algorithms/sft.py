@@ -6,7 +6,7 @@ from abreast.algorithms.hooks import LossFn, call_loss_fn
 from abreast.algorithms.interface import Algorithm, Context, Loss, MicroBatch, Result, Update
 from abreast.data.sample import Row, count_targets
 from abreast.metrics import Mean, Metrics
-from abreast.model.policy import Outputs
+from abreast.model.network import Outputs
 from abreast.objectives import Tokens
 
 

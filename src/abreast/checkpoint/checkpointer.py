@@ -16,8 +16,9 @@ from abreast.configs.base import Config, Sizes
 from abreast.errors import InputError
 from abreast.loader import DataLoader, digest_tokens
 from abreast.log import logger
-from abreast.model import weights
 from abreast.model.network import Network
+from abreast.model.restoring import restore_weights
+from abreast.model.saving import write_model
 from abreast.parallel.engine import Engine
 from abreast.parallel.optimizer import OptimizerWrapper
 from abreast.parallel.tensors import shard_like
@@ -137,7 +138,7 @@ class Checkpointer:
         # A run that had stopped stays stopped after torchrun's restart. One that a user resumes goes on.
         run_state["stop_due"] = self._resumes_own_launch and run_state["stop_due"]
 
-        weights.restore(model, path, manifest.files, shard_like)
+        restore_weights(model, path, manifest.files, shard_like)
         for name in _RESTORED_FIELDS:
             setattr(trainer_state, name, saved[name])
         if best := saved["best_model_checkpoint"]:
@@ -148,7 +149,7 @@ class Checkpointer:
     def load_best(self, path: Path) -> None:
         """Restore only the weights, from a checkpoint of this run."""
         run_on_rank_zero("verify the best checkpoint", lambda: directory.verify_checkpoint(path))
-        weights.restore(self._engine.policy.model, path, directory.read_manifest(path).files, shard_like)
+        restore_weights(self._engine.policy.model, path, directory.read_manifest(path).files, shard_like)
 
     def claim_output_dir(self) -> None:
         """Archive other runs' checkpoints. If this run resumed from one here, those up to that one are its own."""
@@ -180,7 +181,7 @@ class Checkpointer:
 
         def write(policy: Network, fetch: Callable[[str], torch.Tensor]) -> None:
             def fill(folder: Path) -> None:
-                weights.write(policy.model, self._tokenizer, folder, restorable=True)
+                write_model(policy.model, self._tokenizer, folder, restorable=True)
                 (folder / directory.TRAINER_STATE).write_text(_dump_trainer_state(trainer_state))
                 if encoded:
                     (folder / directory.IDENTITY).write_text(json.dumps(self._identity, indent=1))

@@ -22,8 +22,8 @@ from abreast.configs import options
 from abreast.configs.base import Config, Sizes
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import weights
 from abreast.model.network import Network
+from abreast.model.restoring import Fingerprint, fingerprint
 from abreast.parallel.tensors import full_tensor
 from abreast.ranks.sync import require_same
 
@@ -85,8 +85,8 @@ def describe_run(
     """
     model = policy.model
     frozen = ((name, full_tensor(weight)) for name, weight in model.named_parameters() if not weight.requires_grad)
-    run = {**facts, "the frozen weights": weights.fingerprint(model, frozen)}
-    fingerprints = {name: fact for name, fact in run.items() if isinstance(fact, weights.Fingerprint)}
+    run = {**facts, "the frozen weights": fingerprint(model, frozen)}
+    fingerprints = {name: fact for name, fact in run.items() if isinstance(fact, Fingerprint)}
     run |= {name: fingerprint.whole for name, fingerprint in fingerprints.items()}
     if args.full_determinism or policy.dropout:
         limit = args.limit()

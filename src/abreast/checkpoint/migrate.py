@@ -9,7 +9,7 @@ from typing import Any, cast
 from transformers import PreTrainedModel
 
 from abreast.checkpoint.identity import Identity
-from abreast.model import text_only
+from abreast.model.restoring import text_only_renames
 from abreast.parallel.optimizer import OptimizerWrapper
 
 _State = dict[str, Any]  # as read from a file of any format
@@ -100,7 +100,7 @@ def _rename_text_only_weights(state: _State, model: PreTrainedModel, optimizer: 
     """If the run trained the model's text-only class, give its state the weight names of the whole class."""
     saved_optimizer, method = state["optimizer"], state["method"]
     saved_names = [name for group in saved_optimizer["groups"] for name in group["params"]]
-    new_names = text_only.renaming(model, saved_names)
+    new_names = text_only_renames(model, saved_names)
     if not new_names:
         return
     saved_optimizer["weights"] = {new_names[name]: value for name, value in saved_optimizer["weights"].items()}

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from abreast.errors import InputError
 from abreast.metrics import Metric, pack, unpack
-from abreast.model import tensor_files
+from abreast.model.saving import write_safetensors
 
 T = TypeVar("T")
 
@@ -185,7 +185,7 @@ def write(state: EncodedState, path: Path, fetch: Callable[[str], torch.Tensor])
 
     path.write_text(json.dumps(state.values))
     tensors = ((name, fetch_dense(name)) for name in state.tensors)
-    tensor_files.write(path.with_suffix(".safetensors"), state.tensors, tensors)
+    write_safetensors(path.with_suffix(".safetensors"), state.tensors, tensors)
 
 
 def read(path: Path) -> Any:

@@ -14,13 +14,14 @@ from abreast.cli import check_output as output
 from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
 from abreast.cli.train import TrainerInputs, configure_logging, locate_reward_errors, prepare_inputs
+from abreast.configs.online import OnlineConfig
 from abreast.data import answers
 from abreast.data.plan import Unit
 from abreast.data.rows import RowDataset
 from abreast.data.sample import Row, Sample, count_targets, count_tokens
 from abreast.errors import InputError
+from abreast.loader import SKIPPED
 from abreast.log import logger
-from abreast.loop.feed import SKIPPED
 from abreast.rollout.reward_model import RewardModel
 from abreast.trainers.preview import Fitting, Preview, on_processes, without_running
 
@@ -105,7 +106,7 @@ def _give_advice(preview: Preview, first_row: Fitting, samples: list[output.Samp
     advice = []
     fields = first_row.record.fields
     has_messages = any(isinstance(value, list) for value in fields.values())
-    has_plain_prompt = isinstance(fields.get("prompt"), str) or ("chosen" in fields and answers.request(fields))
+    has_plain_prompt = isinstance(fields.get("prompt"), str) or ("chosen" in fields and answers.find_question(fields))
     if has_plain_prompt and not has_messages and preview.tokenizer.chat_template:
         advice.append("The prompts are plain text, and the model has a chat template. To use it, add --as_chat.")
     groups = [sample["completions"] for sample in samples]
@@ -202,8 +203,8 @@ def _describe_plan(preview: Preview, batch: list[Row], rank_units: list[list[Uni
         "steps_per_epoch": steps_per_epoch,
         "ranks": [
             {
-                "rows": sum(len(unit.rows) for unit in units),
-                "micro_batches": sum(len(unit.batches) for unit in units),
+                "rows": sum(len(unit.indices) for unit in units),
+                "micro_batches": sum(len(unit.micro_batches) for unit in units),
                 "tokens": sum(unit.cost for unit in units),
             }
             for units in rank_units
@@ -214,8 +215,7 @@ def _describe_plan(preview: Preview, batch: list[Row], rank_units: list[list[Uni
 
 
 def _sample_completions(preview: Preview, num_prompts: int) -> list[output.SampledGroup]:
-    rollouts, total_rewards = preview.rollouts(num_prompts)  # [prompt, completion]
-    reward_names = list(preview.reward_functions())
+    rollouts = preview.rollouts(num_prompts)
     completions = iter(rollouts.completions)  # of all prompts, in order
 
     def describe_next(rewards: list[float], total: float) -> output.SampledCompletion:
@@ -224,10 +224,10 @@ def _sample_completions(preview: Preview, num_prompts: int) -> list[output.Sampl
             "text": str(preview.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)),
             "truncated": bool(completion.truncated),
             "reward": _finite_or_none(total),
-            "rewards": dict(zip(reward_names, map(_finite_or_none, rewards), strict=True)),
+            "rewards": dict(zip(rollouts.reward_names, map(_finite_or_none, rewards), strict=True)),
         }
 
-    groups = zip(rollouts.prompts, rollouts.rewards.tolist(), total_rewards.tolist(), strict=True)
+    groups = zip(rollouts.prompts, rollouts.rewards.tolist(), rollouts.total_rewards.tolist(), strict=True)
     return [
         {
             "place": prompt.record.where,
@@ -257,7 +257,7 @@ def _estimate_memory(
     num_trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     optimizer_name = str(args.optim).lower()
     optimizer_bytes = next((size for word, size in _OPTIMIZER_BYTES.items() if word in optimizer_name), _ADAM_BYTES)
-    keeps_reference = getattr(args, "needs_reference", False) and not getattr(args, "precompute_ref_log_probs", False)
+    keeps_reference = args.needs_reference and not getattr(args, "precompute_ref_log_probs", False)
     unit_tokens = [_largest_micro_batch(unit, batch) for units in rank_units for unit in units]
     num_tokens = max([longest_row + preview.longest_completion, *unit_tokens])
     parts: dict[output.MemoryPart, int] = {
@@ -282,8 +282,10 @@ def _estimate_memory(
 
 def _largest_micro_batch(unit: Unit, batch: list[Row]) -> int:
     """Return its number of tokens, with the shared prefix counted once."""
-    micro_batches = [[batch[index] for index in indices] for indices in unit.batches]
-    return unit.prefix + max(count_tokens(rows) - unit.prefix * sum(map(len, rows)) for rows in micro_batches)
+    micro_batches = [[batch[index] for index in indices] for indices in unit.micro_batches]
+    return unit.prefix_length + max(
+        count_tokens(rows) - unit.prefix_length * sum(map(len, rows)) for rows in micro_batches
+    )
 
 
 def _frozen_weight_bytes(job: Job, model: PreTrainedModel) -> int:
@@ -320,6 +322,7 @@ def _activation_bytes(preview: Preview, num_tokens: int) -> int:
 def _kv_cache_bytes(preview: Preview, prompt_length: int) -> int:
     """The cache holds each prompt once, and each completion."""
     args, config = preview.args, preview.model.config.get_text_config()
+    assert isinstance(args, OnlineConfig)
     num_heads = getattr(config, "num_attention_heads", 1)
     num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads

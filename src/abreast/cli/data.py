@@ -13,8 +13,7 @@ from abreast.data import turns
 from abreast.data.columns import STANDARD_COLUMNS, ColumnMapper, find_column
 from abreast.data.files import ReadOptions
 from abreast.data.formats import RowFormatter
-from abreast.data.keys import key
-from abreast.data.order import shuffled
+from abreast.data.keys import key, permutation
 from abreast.data.rows import BadRowError, LocatedRow, RowDataset, RowStream, concatenate
 from abreast.errors import InputError, suggest
 from abreast.log import logger
@@ -151,7 +150,7 @@ def _hold_out(rows: RowDataset | RowStream | None, size: float, seed: int) -> Sp
     num_test = max(1, round(size * len(rows))) if 0 < size < 1 else size
     if not 0 < num_test < len(rows) or num_test % 1:
         raise InputError(f"--test_split_size {size:g} cannot split {len(rows):,} rows. Use a share, or fewer rows.")
-    return Splits(*rows.split(shuffled(range(int(num_test)), len(rows), key(seed, "held out"))))
+    return Splits(*rows.split(permutation(range(int(num_test)), len(rows), key(seed, "held out"))))
 
 
 # The values of the data flags

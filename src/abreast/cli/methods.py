@@ -1,14 +1,13 @@
 """The training methods, and their `--help`. Nothing here imports a trainer until it is asked for."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import abreast
 
 if TYPE_CHECKING:
     from abreast.configs.base import Config
-    from abreast.trainers.trainer import Trainer
+    from abreast.trainers.base import Trainer
 
 _PAIR = ("chosen", "rejected")
 _PROMPT_ONLY = (("prompt",),)
@@ -63,7 +62,7 @@ class Method:
         return getattr(abreast, f"{self.class_prefix}Config")
 
     @property
-    def trainer_class(self) -> "Callable[..., Trainer]":
+    def trainer_class(self) -> "type[Trainer[Any]]":
         return getattr(abreast, f"{self.class_prefix}Trainer")
 
     def format_help(self) -> str:

@@ -22,7 +22,9 @@ from string import Template
 from typing import Any, Generic, TypedDict, TypeVar
 
 from abreast.errors import InputError
-from abreast.guard import report, text, wire
+from abreast.guard import report
+from abreast.guard.records import from_json
+from abreast.guard.report import format_report
 from abreast.log import count, logger, shortened
 
 T = TypeVar("T")
@@ -290,7 +292,7 @@ class _RunFolder:
             try:
                 content = json_file.read_bytes()
                 fault["time"] = str(json.loads(content)["time"])
-                fault["text"] = fault.get("text") or text.report(wire.decode(report.Report, content))
+                fault["text"] = fault.get("text") or format_report(from_json(report.Report, content))
             except (ValueError, TypeError, KeyError, AttributeError):
                 self.warnings.append(f"{json_file} is damaged, and was left out.")
         return fault if "text" in fault else None

@@ -25,7 +25,7 @@ from abreast.log import logger
 
 if TYPE_CHECKING:
     from abreast.configs.base import Config
-    from abreast.trainers.trainer import Trainer
+    from abreast.trainers.base import Trainer
 
 # What transformers, peft and torch raise for a bad setting.
 _SETTING_ERRORS = (ValueError, TypeError, OSError, ImportError)

@@ -138,7 +138,7 @@ def refuse_non_finite(config: TrainingArguments) -> None:
             continue
         for number in _numbers(value):
             limit = math.inf if field.name in unbounded else sys.float_info.max
-            if not abs(number) <= limit:
+            if not abs(number) <= limit:  # type: ignore[operator]
                 needed = "a number" if field.name in unbounded else "a finite number"
                 raise InputError(f"{field.name}={value!r:.80} is refused. Use {needed}.")
 

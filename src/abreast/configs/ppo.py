@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from abreast.configs import options
 from abreast.configs.base import Sizes
+from abreast.configs.online import PolicyGradientConfig
 from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.ppo import KL_PENALTIES
 from abreast.ranks import world
-from abreast.configs.online import PolicyGradientConfig
 
 _ONE_BATCH = "a PPO step samples one batch, and ppo_epochs says how often it is trained on"
 _NOTE = "A note for the tracker, and for the script."

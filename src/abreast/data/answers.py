@@ -185,7 +185,3 @@ def _same_message(first: Message, second: Message) -> bool:
         and first.get("tool_calls") == second.get("tool_calls")
         and message_text(first).strip() == message_text(second).strip()
     )
-
-
-from abreast.data.answers import add_system_prompt as opened  # SHIM
-from abreast.data.answers import find_question as request  # SHIM

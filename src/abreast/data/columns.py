@@ -124,9 +124,3 @@ def _count_keywords(standard_name: str, name: str) -> int:
 def _is_text(value: object) -> bool:
     """Whether `value` holds words or messages, and not a number or a date."""
     return isinstance(value, list | dict) or (isinstance(value, str) and any(map(str.isalpha, value)))
-
-
-folded = normalize_name  # SHIM
-words_of = split_words  # SHIM
-find = find_column  # SHIM
-listed = describe_columns  # SHIM

@@ -343,7 +343,3 @@ def _drop_nulls(mapping: Mapping[str, object]) -> dict[str, object]:
 
 def _wrong_type_error(name: str, value: object, expected: str) -> InputError:
     return InputError(f"field {name!r} holds {abbreviate(value)}, where {expected} is needed.")
-
-
-from abreast.data.fields import parse_integers as integers  # SHIM
-from abreast.data.fields import parse_text as text  # SHIM

@@ -13,8 +13,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from abreast.data import answers, conversation, fields
+from abreast.data import answers, fields
 from abreast.data.columns import ColumnMapper, describe_columns, suggest_mapping
+from abreast.data.fields import parse_messages
 from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
 
@@ -108,7 +109,7 @@ class RowFormatter:
         name = "conversations" if row.get("messages") is None else "messages"
         if row.get(name) is None:
             return None
-        messages = answers.opened(row, conversation.messages(name, row[name]))
+        messages = answers.add_system_prompt(row, parse_messages(name, row[name]))
         if name in self._format_columns:
             return row | {name: messages}
         if row.get("prompt") is not None:
@@ -122,17 +123,17 @@ class RowFormatter:
         """Convert a row with an `instruction` and no `prompt`. None for any other row."""
         if row.get("instruction") is None or row.get("prompt") is not None:
             return None
-        request = "\n\n".join(fields.text(name, row[name]) for name in ("instruction", "input") if row.get(name))
+        request = "\n\n".join(fields.parse_text(name, row[name]) for name in ("instruction", "input") if row.get(name))
         converted = dict(row)
         if "text" in self._format_columns:
             converted.pop("text", None)
         if row.get("output") is not None:
             converted["completion"] = row["output"]
         if self.as_chat is False:
-            system = fields.text("system", row.get("system") or "")
+            system = fields.parse_text("system", row.get("system") or "")
             parts = [system, *(message["content"] for message in _history_messages(row)), request]
             return converted | {"prompt": "".join(f"{part}\n\n" for part in parts if part)}
-        prompt = answers.opened(row, _history_messages(row) + _to_messages("user", request))
+        prompt = answers.add_system_prompt(row, _history_messages(row) + _to_messages("user", request))
         return self._to_chat(converted | {"prompt": prompt})
 
     def _to_chat(self, row: Fields) -> Fields:
@@ -140,10 +141,10 @@ class RowFormatter:
         if has_messages and not isinstance(row.get("prompt"), list):
             return row  # the trainer takes a plain prompt beside messages as the user's
         if row.get("prompt") is None and "chosen" in self._format_columns:
-            row = row | {"prompt": answers.request(row) or None}
+            row = row | {"prompt": answers.find_question(row) or None}
         if row.get("prompt") is None:
             raise InputError("--as_chat needs a 'prompt' for the user to say. Map one with --columns.")
-        chat = row | {"prompt": answers.opened(row, _to_messages("user", row["prompt"]))}
+        chat = row | {"prompt": answers.add_system_prompt(row, _to_messages("user", row["prompt"]))}
         for name in _ANSWER_COLUMNS:
             if name in self._format_columns and row.get(name) is not None:
                 chat[name] = _to_messages("assistant", row[name])
@@ -161,7 +162,7 @@ class RowFormatter:
 
 def _to_messages(role: str, value: object) -> fields.Messages:
     if isinstance(value, list | dict):
-        return conversation.messages(role, value if isinstance(value, list) else [value])
+        return parse_messages(role, value if isinstance(value, list) else [value])
     return [{"role": role, "content": value}]
 
 
@@ -171,7 +172,7 @@ def _history_messages(row: Fields) -> fields.Messages:
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise InputError(f"field 'history' holds {pairs!r:.40}, where pairs of a question and an answer are needed.")
     return [
-        {"role": role, "content": fields.text("history", text)}
+        {"role": role, "content": fields.parse_text("history", text)}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]

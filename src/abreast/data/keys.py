@@ -70,6 +70,3 @@ def _splitmix64(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
-
-
-from abreast.data.keys import fork_rng as seeded  # SHIM

@@ -46,10 +46,6 @@ class Unit:
     def indices(self) -> list[int]:
         return [index for micro_batch in self.micro_batches for index in micro_batch]
 
-    batches = property(lambda self: self.micro_batches)  # SHIM
-    prefix = property(lambda self: self.prefix_length)  # SHIM
-    rows = property(lambda self: self.indices)  # SHIM
-
 
 @dataclass(frozen=True)
 class PrefixNode:
@@ -214,8 +210,3 @@ def _merge_groups(groups: list[_Group], limit: Limit) -> list[_Group]:
 
 def _fits(batch: _Group, group: _Group, limit: Limit) -> bool:
     return len(batch.indices) + len(group.indices) <= limit.rows and batch.tokens + group.tokens <= limit.tokens
-
-
-from abreast.data.plan import assign_to_ranks as deal  # SHIM
-from abreast.data.plan import make_units as cut  # SHIM
-from abreast.data.plan import split_units as spread  # SHIM

@@ -234,8 +234,3 @@ def _refuse_unread_prompt(row: dict[str, object], prompt: str) -> None:
                 f"its answers have no prompt before them, and the text in {name!r} would go unread. "
                 "Rename that column to 'prompt', or remove it."
             )
-
-
-from abreast.data.preferences import DPOPreprocessor as Pairs  # SHIM
-from abreast.data.preferences import KTOPreprocessor as Judged  # SHIM
-from abreast.data.preferences import RewardPreprocessor as Ranked  # SHIM

@@ -83,6 +83,3 @@ def _complete_prompt(record: Record) -> Record:
         return record
     prompt = answers.add_system_prompt(row, [prompt] if isinstance(prompt, dict) else prompt)
     return record._replace(fields=row | {"prompt": prompt})
-
-
-from abreast.data.prompts import PromptPreprocessor as Prompts  # SHIM

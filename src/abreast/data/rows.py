@@ -120,7 +120,3 @@ def concatenate(parts: Sequence[RowDataset | RowStream]) -> RowDataset | RowStre
         return LocatedRow(row.place, empty_row | row)
 
     return RowDataset(offsets[-1], tuple(empty_row), read)
-
-
-Rows = RowDataset  # SHIM
-Flow = RowStream  # SHIM

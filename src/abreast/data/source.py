@@ -11,7 +11,7 @@ import torch
 
 from abreast import user_code
 from abreast.data.keys import key, shuffle
-from abreast.data.located import BadRowError, Located
+from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
 from abreast.log import count, logger
 
@@ -213,7 +213,7 @@ def _make_record(name: str, index: int, row: object, defaults: dict[str, None]) 
         fault = f"{name}, row {index} is a {type(row).__name__}. Each row must be a dict of columns."
         return Record(index, {}, fault=fault)
     fields = defaults | {column: _to_list(value) for column, value in row.items()}
-    return Record(index, fields, row.place if isinstance(row, Located) else "")
+    return Record(index, fields, row.place if isinstance(row, LocatedRow) else "")
 
 
 def _to_list(value: object) -> object:
@@ -231,6 +231,3 @@ def _to_canonical(value: object) -> object:
         return [_to_canonical(item) for item in value]
     # An arbitrary object's repr holds its address, which differs from process to process.
     return _to_canonical(value.tolist()) if hasattr(value, "tolist") else type(value).__name__
-
-
-from abreast.data.source import serialize_record as canonical  # SHIM

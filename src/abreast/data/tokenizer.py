@@ -103,10 +103,6 @@ class Encoder:
         assert isinstance(ids, list)
         return ids
 
-    scored = encode_for_reward  # SHIM
-    unchecked = encode_unchecked  # SHIM
-    text = lambda self, text, close=False: self.encode_text(text, add_eos=close).tolist()  # SHIM
-
     def _mask_by_prefixes(self, text: str, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
         """Mark the tokens in the spans. One that straddles a span's start is in it, and one at its end is not."""
 

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from abreast.data import cells, columns
-from abreast.data.columns import folded
+from abreast.data import columns
+from abreast.data.columns import normalize_name
 from abreast.data.fields import Message, canonical_role
-from abreast.data.located import BadRowError, Located
-from abreast.data.rows import Flow, Rows
+from abreast.data.formats import parse_message_fields
+from abreast.data.rows import BadRowError, LocatedRow, RowDataset, RowStream
 from abreast.errors import InputError
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -39,16 +39,18 @@ class Grouping:
     mapping: Mapping[str, str] = field(default_factory=dict)
     speakers: Mapping[str, str] = field(default_factory=dict)
 
-    def __call__(self, lines: Rows | Flow) -> Rows | Flow:
-        if isinstance(lines, Flow):
-            return Flow(lambda: map(self._make_row, self._group_adjacent(lines)))
+    def __call__(self, lines: RowDataset | RowStream) -> RowDataset | RowStream:
+        if isinstance(lines, RowStream):
+            return RowStream(lambda: map(self._make_row, self._group_adjacent(lines)))
         by_id: dict[str, list[int]] = {}
         for index, line in enumerate(lines):
             by_id.setdefault(self._conversation_id(line), []).append(index)
         groups = list(by_id.values())
-        return Rows(len(groups), ("messages",), lambda row: self._make_row([lines[index] for index in groups[row]]))
+        return RowDataset(
+            len(groups), ("messages",), lambda row: self._make_row([lines[index] for index in groups[row]])
+        )
 
-    def _group_adjacent(self, lines: Iterable[Located]) -> Iterator[list[Located]]:
+    def _group_adjacent(self, lines: Iterable[LocatedRow]) -> Iterator[list[LocatedRow]]:
         """A stream cannot wait for a conversation's later lines, so they must be adjacent."""
         seen: set[str] = set()
         for conversation_id, run in itertools.groupby(lines, self._conversation_id):
@@ -61,13 +63,13 @@ class Grouping:
             seen.add(conversation_id)
             yield group
 
-    def _conversation_id(self, line: Located) -> str:
-        value = line[columns.find(self.by, line, f"{line.place}: --group_by")]
+    def _conversation_id(self, line: LocatedRow) -> str:
+        value = line[columns.find_column(self.by, line, f"{line.place}: --group_by")]
         if value is None or not str(value).strip():
             raise InputError(f"{line.place}: {self.by!r} is empty, so the line is in no conversation. Fill it in.")
         return str(value).strip()
 
-    def _make_row(self, lines: list[Located]) -> Located:
+    def _make_row(self, lines: list[LocatedRow]) -> LocatedRow:
         """Any other column is kept if it holds one value, on some or all of the lines. Otherwise it is None."""
         _require_order(lines)
         message_columns = {self._find_column(line, part) for line in lines for part in PARTS}.union(_OPTIONAL_PARTS)
@@ -76,23 +78,25 @@ class Grouping:
             values = [line[name] for line in lines if line.get(name) is not None]
             row[name] = values[0] if values and values.count(values[0]) == len(values) else None
         place = f"{lines[0].place} (conversation {self._conversation_id(lines[0])!r:.40})"
-        return Located(place, row | {"messages": [self._make_message(line) for line in lines]})
+        return LocatedRow(place, row | {"messages": [self._make_message(line) for line in lines]})
 
-    def _find_column(self, line: Located, part: str) -> str:
+    def _find_column(self, line: LocatedRow, part: str) -> str:
         if name := self.mapping.get(part):
-            return columns.find(name, line, f"{line.place}: --columns {part}={name}")
+            return columns.find_column(name, line, f"{line.place}: --columns {part}={name}")
         if name := _find_usual_name(PARTS[part], line):
             return name
         raise InputError(
-            f"{line.place}: it has {columns.listed(line)}, but --group_by needs each turn's {part}. "
+            f"{line.place}: it has {columns.describe_columns(line)}, but --group_by needs each turn's {part}. "
             f"Name its column, as in --columns {part}=COLUMN"
         )
 
-    def _make_message(self, line: Located) -> Message:
+    def _make_message(self, line: LocatedRow) -> Message:
         role_column, content_column = self._find_column(line, "role"), self._find_column(line, "content")
         try:
             message = {"role": self._find_role(role_column, line[role_column]), "content": line[content_column]}
-            message |= cells.of_a_message({name: line[name] for name in _OPTIONAL_PARTS if line.get(name) is not None})
+            message |= parse_message_fields(
+                {name: line[name] for name in _OPTIONAL_PARTS if line.get(name) is not None}
+            )
             if message["content"] is None and not message.get("tool_calls"):
                 raise InputError(f"field {content_column!r} is empty. Fill the line, or remove it.")
         except InputError as error:
@@ -120,7 +124,7 @@ def speaker_name(speaker: str) -> str:
     return speaker.strip().rstrip(".:").casefold()
 
 
-def hint(rows: Iterable[Located], source: str) -> str:
+def hint(rows: Iterable[LocatedRow], source: str) -> str:
     """Return advice on --group_by, if the first `rows` of the file `source` look like turns. Otherwise return ""."""
     iterator = iter(rows)
     first = next(iterator, None)
@@ -141,21 +145,21 @@ def hint(rows: Iterable[Located], source: str) -> str:
 
 
 def _may_identify_conversations(column: str) -> bool:
-    is_id = columns.words_of(column)[-1:] == ["id"] and not _find_usual_name(_ORDER_COLUMNS, [column])
+    is_id = columns.split_words(column)[-1:] == ["id"] and not _find_usual_name(_ORDER_COLUMNS, [column])
     return column.isprintable() and (is_id or _mentions_conversations(column))
 
 
 def _mentions_conversations(column: str) -> bool:
-    return not _CONVERSATION_WORDS.isdisjoint(columns.words_of(column))
+    return not _CONVERSATION_WORDS.isdisjoint(columns.split_words(column))
 
 
 def _find_usual_name(usual: tuple[str, ...], names: Iterable[str]) -> str:
     """Return the one of `names` that comes first among the `usual` ones, however it is spelled. Otherwise return ""."""
-    spellings = {folded(name): name for name in names}
-    return next((spellings[name] for name in map(folded, usual) if name in spellings), "")
+    spellings = {normalize_name(name): name for name in names}
+    return next((spellings[name] for name in map(normalize_name, usual) if name in spellings), "")
 
 
-def _require_order(lines: list[Located]) -> None:
+def _require_order(lines: list[LocatedRow]) -> None:
     """An export from a database may come in any order, and that would train answers before their questions."""
     column = _find_usual_name(_ORDER_COLUMNS, lines[0])
     try:

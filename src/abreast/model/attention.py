@@ -55,8 +55,6 @@ class AttentionParams:
             weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
         return nn.functional.dropout(weights, self.dropout) if self.dropout else weights
 
-    weigh = softmax  # SHIM
-
 
 class AttentionView(Protocol):
     """Which keys each query of a pass sees: those of a prefix tree in training, and of the KV cache in decoding."""
@@ -121,7 +119,3 @@ def use_attention(model: nn.Module, implementation: str) -> Iterator[None]:
     finally:
         for config, original in originals:
             config._attn_implementation_internal = original
-
-
-from abreast.model.attention import AttentionParams as Rule  # SHIM
-from abreast.model.attention import AttentionView as View  # SHIM

@@ -205,6 +205,3 @@ def _locate_targets(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
     offsets = targets[:, None] - tile.start
     columns = offsets.clamp(0, tile.stop - tile.start - 1)
     return columns, columns == offsets
-
-
-from abreast.model.head import kl_divergence as divergence  # SHIM

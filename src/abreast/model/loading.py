@@ -21,7 +21,7 @@ from transformers.utils import cached_file
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model.introspection import has_adapter, vocab_size
-from abreast.model.share import Share
+from abreast.model.streaming import PartialLoader
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -65,6 +65,21 @@ def load_model(
     return _from_pretrained(auto_class(name, options, task), name, options)
 
 
+def load_reward_model(name: str, options: dict[str, Any]) -> PreTrainedModel:
+    """A trained sequence classifier, or an adapter for one. A checkpoint without the classifier's head is refused."""
+    if find_file(name, "adapter_config.json", options):
+        return _load_adapter(
+            name, {**options, "num_labels": 1, "ignore_mismatched_sizes": True}, "SequenceClassification"
+        )
+    auto = auto_class(name, options, "SequenceClassification")
+    model, report = auto.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
+        )
+    return model
+
+
 def auto_class(name: str, options: LoadOptions, task: Task) -> "type[AutoModel]":
     """The `AutoModelFor...` that loads all of a checkpoint.
 
@@ -103,10 +118,10 @@ def load_saved_tokenizer(name: str, options: LoadOptions) -> PreTrainedTokenizer
     return transformers.AutoTokenizer.from_pretrained(name, **_select(options, *_HUB_OPTIONS, "trust_remote_code"))
 
 
-def _from_pretrained(auto: "type[AutoModel]", name: str, options: dict[str, object]) -> PreTrainedModel:
-    """Under FSDP2 the `device_map` is a `Share`."""
-    if isinstance(share := options.get("device_map"), Share):
-        return share.load(functools.partial(auto.from_pretrained, name), options)
+def _from_pretrained(auto: "type[AutoModel]", name: str, options: dict[str, Any]) -> PreTrainedModel:
+    """Under FSDP2 the `device_map` is a `PartialLoader`."""
+    if isinstance(loader := options.get("device_map"), PartialLoader):
+        return loader.load(functools.partial(auto.from_pretrained, name), options)
     return auto.from_pretrained(name, **options)
 
 
@@ -220,15 +235,3 @@ def add_stop_tokens(model: PreTrainedModel, *tokens: int | None) -> list[int]:
     if stop_tokens != existing:
         model.generation_config.eos_token_id = stop_tokens
     return stop_tokens
-
-
-from abreast.model.dtypes import upcast_trained_weights as widen_trained_weights  # SHIM
-from abreast.model.dtypes import upcast_weights as widen  # SHIM
-from abreast.model.introspection import context_limit as context_limit  # SHIM
-from abreast.model.introspection import has_adapter as has_adapter  # SHIM
-from abreast.model.introspection import has_dropout as has_dropout  # SHIM
-from abreast.model.introspection import saves_adapter as saves_adapter  # SHIM
-from abreast.model.introspection import vocab_size as vocabulary  # SHIM
-from abreast.model.loading import add_stop_tokens as stop_tokens  # SHIM
-from abreast.model.loading import move_to_device as place  # SHIM
-from abreast.model.tokenizer import load_tokenizer as load_tokenizer  # SHIM

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from abreast.data.plan import input_length
 from abreast.data.sample import Sample
-from abreast.data.stems import reach
 from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
 from abreast.model.dtypes import expert_forwards
 from abreast.model.head import Head
@@ -72,9 +72,6 @@ class Outputs(NamedTuple):
         """Outputs whose other fields are empty."""
         empty = log_probs.new_empty(0)
         return cls(log_probs, entropy, log_probs.new_empty(0, dtype=torch.bool), empty, empty, empty, empty, None)
-
-
-Outputs.rewards = property(lambda self: self.values)  # type: ignore[attr-defined]  # SHIM
 
 
 class _ModelOutput(Protocol):
@@ -139,8 +136,6 @@ class Network(ABC):
     def scores_prefixes(self) -> bool:
         """Whether a shared prefix may hold loss positions."""
         return False
-
-    lends_outputs = property(lambda self: self.scores_prefixes)  # SHIM
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -210,7 +205,9 @@ class Network(ABC):
     def _pack(self, samples: list[Sample], prefix: Prefix | None) -> _Batch:
         start = prefix.length if prefix else 0
         # No token after the last loss position is computed, unless the routers' loss counts it.
-        tree = pack([sample.tokens[start : len(sample) if self.routed else reach(sample)] for sample in samples], start)
+        tree = pack(
+            [sample.tokens[start : len(sample) if self.routed else input_length(sample)] for sample in samples], start
+        )
         num_tokens = len(tree.tokens)
         prefix_indices = num_tokens + np.arange(start)  # `score` puts the prefix's outputs after the tree's
         loss_indices = _loss_indices(samples, [np.append(prefix_indices, indices) for indices in tree.indices])
@@ -374,11 +371,6 @@ class Reference:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for name, weight in state.items():
             self.policy.model.get_parameter(name).copy_(weight)
-
-    own_weights = unshared_weights  # SHIM
-    approach = sync  # SHIM
-    state = state_dict  # SHIM
-    restore = load_state_dict  # SHIM
 
 
 def _loss_indices(samples: list[Sample], token_indices: list[np.ndarray]) -> np.ndarray:

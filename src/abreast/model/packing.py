@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 from torch import Tensor, nn
 
+from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
-from abreast.data.stems import LEAST_SHARED
 from abreast.model.attention import AttentionParams
 from abreast.model.kernels.attention import (
     KeysAndValues,
@@ -44,7 +44,7 @@ def pack(sequences: list[np.ndarray], start: int = 0) -> PackedTree:
         members, depth, ancestors = nodes.pop()
         branches: dict[bytes, list[int]] = {}
         for member in members:
-            next_tokens = sequences[member][depth : depth + LEAST_SHARED]
+            next_tokens = sequences[member][depth : depth + MIN_SHARED_PREFIX]
             if len(next_tokens):
                 branches.setdefault(next_tokens.tobytes(), []).append(member)
         for branch in branches.values():
@@ -95,9 +95,6 @@ class Prefix:
         """A new prefix with the keys and values of the first `length` tokens."""
         layers = {layer: (key[:, :, :length], value[:, :, :length]) for layer, (key, value) in self.layers.items()}
         return type(self)(length, layers)
-
-    reached = gradients  # SHIM
-    first = truncate  # SHIM
 
 
 class TreeView:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import Sample
-from abreast.data.stems import LEAST_SHARED
 from abreast.log import logger
 from abreast.model.attention import UnsupportedAttentionError, use_attention
 from abreast.model.dtypes import narrowest_dtype
@@ -198,7 +198,7 @@ def _find_mismatch(packed: Network, baseline: _Baseline) -> str | None:
 def _create_samples(vocab_size: int) -> list[Sample]:
     """A small tree. Over a third of its loss positions lie on later branches, so a fault there shows in `_distance`."""
     rng = np.random.default_rng(0)
-    shared = rng.integers(vocab_size, size=LEAST_SHARED + 3)
+    shared = rng.integers(vocab_size, size=MIN_SHARED_PREFIX + 3)
     branches = [(shared, 4), (shared, 12), (shared[:_PREFIX_LENGTH], 12)]
     sequences = [np.concatenate([start, rng.integers(vocab_size, size=length)]) for start, length in branches]
     return [Sample.of(tokens, np.arange(len(tokens)) > _PREFIX_LENGTH) for tokens in sequences]
@@ -265,7 +265,3 @@ def _perturb_outputs(model: nn.Module, epsilon: float) -> Iterator[None]:
             if next(module.children(), None) is None:
                 hooks.enter_context(module.register_forward_hook(perturb))
         yield
-
-
-from abreast.model.probe import probe_policy as serve  # SHIM
-from abreast.model.probe import probe_scorer as serve_scorer  # SHIM

@@ -21,9 +21,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from abreast import folders
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import shell
 from abreast.model.introspection import find_blocks, has_adapter, saves_adapter
-from abreast.model.loading import load_model as load_model  # SHIM
+from abreast.model.streaming import is_streamed, loaded
 from abreast.model.tokenizer import PROCESSOR_FILES, save_tokenizer
 
 VALUE_HEAD_FILE = "v_head.safetensors"
@@ -96,7 +95,7 @@ def write_model(
         model.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
-    elif shell.is_streamed(model) and not saves_adapter(model):
+    elif is_streamed(model) and not saves_adapter(model):
         _write_streamed(model, folder, restorable=restorable)
     else:
         model.save_pretrained(folder, state_dict=state_dict, save_original_format=not restorable)
@@ -198,7 +197,7 @@ def _write_streamed(model: PreTrainedModel, folder: Path, *, restorable: bool) -
 
     def stream(parts: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
         for part in parts:
-            with shell.loaded(part):
+            with loaded(part):
                 _require_finite(part.named_parameters(block_prefixes.get(part, "").rstrip(".")))
                 yield from tensors_of(part).items()
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from abreast.errors import InputError
-from abreast.model import blocks
+from abreast.model.introspection import find_blocks
 
 Fetch = Callable[[str], Tensor]  # returns the full weight or buffer of that name
 
@@ -23,7 +23,7 @@ QUANTIZED_REFUSAL = "fsdp with a quantized model is refused. Use deepspeed, or l
 
 
 def is_streamed(model: nn.Module) -> bool:
-    return any(hasattr(block, BLOCK_LOADER) for block in blocks.of(model))
+    return any(hasattr(block, BLOCK_LOADER) for block in find_blocks(model))
 
 
 def loaded(module: nn.Module) -> AbstractContextManager[None]:
@@ -48,7 +48,7 @@ class PartialLoader:
             raise InputError(QUANTIZED_REFUSAL)
         self._from_pretrained = functools.partial(from_pretrained, **options)
         meta_model = self._from_pretrained(device_map="meta")
-        sizes = {block: sum(weight.numel() for weight in block.parameters()) for block in blocks.of(meta_model)}
+        sizes = {block: sum(weight.numel() for weight in block.parameters()) for block in find_blocks(meta_model)}
         offset, total = 0, sum(sizes.values())
         for name, module in meta_model.named_modules():
             if module in sizes:

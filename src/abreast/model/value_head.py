@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import GenerateOutput
 
-from abreast.data.keys import seeded
+from abreast.data.keys import fork_rng
 from abreast.errors import InputError
 from abreast.model.introspection import find_blocks, has_adapter
 from abreast.model.loading import LoadOptions, add_adapter, find_file, load_model
@@ -57,7 +57,7 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         if hasattr(pretrained_model, "v_head"):
             return
         # Seeded, because scripts load the model before they seed, and the head must not differ from run to run.
-        with seeded(0, torch.device("cpu")):
+        with fork_rng(0, torch.device("cpu")):
             head = ValueHead(pretrained_model.get_output_embeddings().weight.shape[1], summary_dropout_prob)
             if v_head_init_strategy:
                 nn.init.normal_(head.summary.weight, std=v_head_initializer_range)

@@ -46,7 +46,7 @@ def clipped_loss(
     delta: float | None = None,
     level: str = "token",
 ) -> LossAndMetrics:
-    """PPO's clipped surrogate. `epsilon_high` is `epsilon` by default, and `delta` caps the ratio that is not clipped."""
+    """PPO's clipped surrogate. `epsilon_high` is `epsilon` by default, and `delta` caps the unclipped ratio."""
     return clipped_surrogate(tokens.ratio(level), tokens.advantages, epsilon, epsilon_high, delta)
 
 
@@ -85,7 +85,7 @@ def vespo_loss(
     decay: tuple[float, float] = (3.0, 2.0),
     importance_weights: Tensor | None = None,
 ) -> LossAndMetrics:
-    """Weights each sequence by w^k exp(decay (1 - w)), where w is the product of its ratios and `importance_weights`."""
+    """Weights each sequence by w^k exp(decay (1 - w)), for w the product of its ratios and `importance_weights`."""
     log_ratio, floor = tokens.log_ratio.detach().clamp(-20, 20), math.log(1e-8)
     if importance_weights is not None:
         log_ratio = (log_ratio + importance_weights.log().clamp(floor, 20)).where(importance_weights > 0, 0)

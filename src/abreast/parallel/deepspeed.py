@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from abreast import guard
 from abreast.configs import sharding
-from abreast.model.reference import Reference
+from abreast.model.network import Reference
 from abreast.parallel.engine import DEEPSPEED_ENGINE, N, release_deepspeed
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.optimizer import OptimizerState, OptimizerWrapper, require_elementwise

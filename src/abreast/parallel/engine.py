@@ -17,16 +17,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from abreast import guard
 from abreast.configs.base import Config
-from abreast.data.keys import key, seeded
+from abreast.data.keys import fork_rng, key
 from abreast.data.plan import Limit
 from abreast.data.sample import Row
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.metrics import Metric, Metrics, combine
-from abreast.model import loading, weights
-from abreast.model.network import Network
-from abreast.model.policy import Outputs, Policy
-from abreast.model.reference import Reference
+from abreast.model import loading
+from abreast.model.network import Network, Outputs, Policy, Reference
+from abreast.model.saving import save_model
 from abreast.model.streaming import Fetch
 from abreast.parallel.gradients import GradientSum
 from abreast.parallel.optimizer import LossScale, OptimizerWrapper
@@ -116,7 +115,7 @@ class Engine(ABC):
     def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
         """No rank waits for another, so a script may call it on all ranks or on rank 0 alone."""
         if world.rank() == 0:
-            weights.save(model, tokenizer, folder, guard.advance)
+            save_model(model, tokenizer, folder, guard.advance)
 
     # Running a batch
 
@@ -183,7 +182,7 @@ class Engine(ABC):
 
     @contextmanager
     def _training_unit(self, gradients: GradientSum, step: int, unit: int) -> Iterator[None]:
-        with seeded(key(self.args.seed, "dropout", step, unit), self.policy.device):
+        with fork_rng(key(self.args.seed, "dropout", step, unit), self.policy.device):
             yield
         gradients.end_unit()
 
@@ -191,6 +190,7 @@ class Engine(ABC):
         return make_plan(
             rows,
             limit,
+            world.size(),
             skip=skip,
             share_prefixes=self.policy.shares_prefixes,
             fixed_units=self.args.full_determinism or self.policy.dropout,
@@ -200,7 +200,7 @@ class Engine(ABC):
 
 def replicate(model: PreTrainedModel, device: torch.device) -> None:
     """Move the model to `device`, and give it rank 0's weights."""
-    loading.place(model, device)
+    loading.move_to_device(model, device)
     require_same_model(model)
     broadcast([*model.parameters(), *model.buffers()], label="broadcast rank 0's weights")
 

@@ -26,13 +26,11 @@ from abreast.configs import sharding
 from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import blocks
-from abreast.model.embedding import gradient_of
-from abreast.model.loading import saves_adapter
-from abreast.model.network import Network
-from abreast.model.reference import Reference
+from abreast.model.introspection import find_blocks, saves_adapter
+from abreast.model.kernels.linear import ensure_grad
+from abreast.model.network import Network, Reference
+from abreast.model.saving import SpillFile
 from abreast.model.streaming import QUANTIZED_REFUSAL, Fetch, PartialLoader
-from abreast.model.tensor_files import Spill
 from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, require_same_model
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.optimizer import OptimizerWrapper, require_elementwise
@@ -57,7 +55,7 @@ class FSDPEngine(Engine):
         self._training = False
         self._paused = False
         self._paused_everywhere = False
-        self._spill: Spill | None = None  # the blocks' weights on disk, during a pause
+        self._spill: SpillFile | None = None  # the blocks' weights on disk, during a pause
         self._pending_saves: list[tuple[PreTrainedTokenizerBase | None, Path]] = []
 
     def load_options(self, source: object) -> dict[str, object]:
@@ -197,7 +195,7 @@ class FSDPEngine(Engine):
     def _spill_blocks(self, fetch: Fetch) -> Fetch:
         """Write the blocks' weights to a temporary file, and return a function that reads them back."""
         try:
-            self._spill = Spill(Path(str(self.args.output_dir)))
+            self._spill = SpillFile(Path(str(self.args.output_dir)))
             for name in itertools.chain(*self._paused_copy.streamed_weights().values()):
                 self._spill.put(name, fetch(name))
         except OSError as error:
@@ -243,7 +241,7 @@ class FSDPGradientSum(GradientSum):
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        model, model_blocks = self._model, set(blocks.of(self._model))
+        model, model_blocks = self._model, set(find_blocks(self._model))
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if module is model or module in model_blocks:
@@ -260,7 +258,7 @@ class FSDPGradientSum(GradientSum):
             if weight in used:
                 self._used.add(name)
             else:
-                gradient_of(weight)
+                ensure_grad(weight)
         zeros = [0 * logits.sum() for logits in self._logits]
         self._logits.clear()
         super().backward([*tensors, *zeros], grad_tensors, last=last)
@@ -301,7 +299,7 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, r
     if dtype != torch.float32:
         # Autocast alone would keep its copy of every block until the forward pass ends.
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*blocks.of(model), model):
+    for module in (*find_blocks(model), model):
         _materialize(model, named_tensors(module, prefixes[module], remove_duplicate=False), owners, device)
         # What lies outside the blocks stays gathered after a forward pass, because the head runs after it.
         sharded = fully_shard(
@@ -342,7 +340,7 @@ def _broadcast_from(owner: int, tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _require_shardable(model: PreTrainedModel, classes_to_wrap: list[str]) -> None:
-    block_classes = {type(block).__name__ for block in blocks.of(model)}
+    block_classes = {type(block).__name__ for block in find_blocks(model)}
     if not block_classes:
         raise InputError("fsdp is refused: this model names no blocks to shard one by one. Use deepspeed.")
     if classes_to_wrap and set(classes_to_wrap) != block_classes:

@@ -14,13 +14,21 @@ import numpy as np
 from torch import Tensor
 
 from abreast import guard
-from abreast.data import stems
-from abreast.data.plan import Limit, Unit, cut, deal, spread
+from abreast.data.plan import (
+    MIN_SHARED_PREFIX,
+    Limit,
+    PrefixNode,
+    Unit,
+    assign_to_ranks,
+    build_prefix_tree,
+    make_units,
+    shared_prefix,
+    split_units,
+)
 from abreast.data.sample import Row, count_tokens
 from abreast.errors import InputError
-from abreast.model.network import Network
-from abreast.model.policy import Outputs
-from abreast.model.tree import Prefix
+from abreast.model.network import Network, Outputs
+from abreast.model.packing import Prefix
 from abreast.parallel.gradients import GradientSum
 from abreast.ranks import world
 
@@ -41,7 +49,7 @@ class Plan:
 
     def digest(self) -> int:
         """A checksum of the rows' tokens, and of which rank computes which."""
-        digest = zlib.crc32(repr(([unit.batches for unit in self.units], self.assignment)).encode())
+        digest = zlib.crc32(repr(([unit.micro_batches for unit in self.units], self.assignment)).encode())
         for row in self.rows:
             for sample in row:
                 digest = zlib.crc32(sample.tokens.astype(np.int32, copy=False).tobytes(), digest)
@@ -49,20 +57,28 @@ class Plan:
 
 
 def make_plan(
-    rows: list[Row], limit: Limit, *, skip: frozenset[int], share_prefixes: bool, fixed_units: bool, lockstep: bool
+    rows: list[Row],
+    limit: Limit,
+    ranks: int,
+    *,
+    share_prefixes: bool,
+    fixed_units: bool,
+    lockstep: bool = False,
+    skip: frozenset[int] = frozenset(),
 ) -> Plan:
     """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks."""
-    ranks = world.size()
-    units = cut(rows, limit, share=share_prefixes, only=(index for index in range(len(rows)) if index not in skip))
+    units = make_units(
+        rows, limit, share=share_prefixes, only=(index for index in range(len(rows)) if index not in skip)
+    )
     if len(units) < ranks and not fixed_units:
-        units = spread(units, rows, limit, ranks, share=share_prefixes)
+        units = split_units(units, rows, limit, ranks, share=share_prefixes)
     if fixed_units or not lockstep:
-        return Plan(rows, units, deal(units, ranks), fixed_units)
+        return Plan(rows, units, assign_to_ranks(units, ranks), fixed_units)
     # In lockstep the ranks wait for the longest micro-batch, so those of similar length run at the same time.
     units = [
-        dataclasses.replace(unit, batches=(batch,), cost=count_tokens(rows[index] for index in batch))
+        dataclasses.replace(unit, micro_batches=(batch,), cost=count_tokens(rows[index] for index in batch))
         for unit in units
-        for batch in unit.batches
+        for batch in unit.micro_batches
     ]
     units.sort(key=lambda unit: -unit.cost)
     return Plan(rows, units, [list(range(rank, len(units), ranks)) for rank in range(ranks)], fixed_units)
@@ -127,26 +143,26 @@ class Passes(Generic[T]):
         No prefix is shared between micro-batches: its backward pass would be one that other ranks do not make.
         """
         plan = self.plan
-        remaining = max(sum(len(plan.units[unit].batches) for unit in assigned) for assigned in plan.assignment)
+        remaining = max(sum(len(plan.units[unit].micro_batches) for unit in assigned) for assigned in plan.assignment)
         for unit in units:
             with self.unit_context(unit):
-                for batch in plan.units[unit].batches:
+                for batch in plan.units[unit].micro_batches:
                     remaining -= 1
                     self.run_micro_batch(unit, batch, None, last=remaining == 0)
         if remaining:
             # A real row, so that a dummy takes the same path through the code as any other micro-batch.
-            indices = (index for unit in plan.units for index in unit.rows)
+            indices = (index for unit in plan.units for index in unit.indices)
             shortest = min(indices, key=lambda index: count_tokens([plan.rows[index]]))
             for dummy in range(1, remaining + 1):
                 self.run_micro_batch(None, (shortest,), None, last=dummy == remaining)
 
-    def _build_prefix_tree(self, units: list[int]) -> list[stems.Trunk | int]:
+    def _build_prefix_tree(self, units: list[int]) -> list[PrefixNode | int]:
         if self.plan.fixed_units or not self.network.shares_prefixes:
             return list(units)
         pass_cost = PASS_COST.get(self.network.device.type, PASS_COST["other"])
-        return stems.nest({unit: self._common_tokens(self.plan.units[unit]) for unit in units}, pass_cost)
+        return build_prefix_tree({unit: self._common_tokens(self.plan.units[unit]) for unit in units}, pass_cost)
 
-    def _run_tree(self, nodes: list[stems.Trunk | int], parent: Prefix | None, *, last: bool) -> None:
+    def _run_tree(self, nodes: list[PrefixNode | int], parent: Prefix | None, *, last: bool) -> None:
         """A node is a unit, or a prefix that the nodes below it share. It is computed once, and so is its gradient."""
         for position, node in enumerate(nodes, 1):
             is_last = last and position == len(nodes)
@@ -154,12 +170,12 @@ class Passes(Generic[T]):
                 with self.unit_context(node):
                     self._run_unit(node, parent, last=is_last)
             else:
-                prefix = self.network.prefix(node.tokens, parent, scored=self.network.lends_outputs)
+                prefix = self.network.prefix(node.tokens, parent, scored=self.network.scores_prefixes)
                 self._run_tree(node.branches, prefix, last=False)
                 self._backward_prefix(prefix, last=is_last)
 
     def _run_unit(self, unit: int, parent: Prefix | None, *, last: bool) -> None:
-        batches = self.plan.units[unit].batches
+        batches = self.plan.units[unit].micro_batches
         prefix = self._compute_unit_prefix(self.plan.units[unit], parent)
         for position, batch in enumerate(batches, 1):
             self.run_micro_batch(unit, batch, prefix or parent, last=last and not prefix and position == len(batches))
@@ -168,20 +184,20 @@ class Passes(Generic[T]):
 
     def _compute_unit_prefix(self, unit: Unit, parent: Prefix | None) -> Prefix | None:
         """The prefix that the unit's micro-batches share, if it is longer than `parent`."""
-        if not (unit.prefix and self.network.shares_prefixes):
+        if not (unit.prefix_length and self.network.shares_prefixes):
             return None
         tokens = self._common_tokens(unit)
         # A prefix without outputs skips most of the last block, which is worth more than a few tokens.
-        with_outputs = len(tokens) >= unit.prefix + stems.LEAST_SHARED
+        with_outputs = len(tokens) >= unit.prefix_length + MIN_SHARED_PREFIX
         if not with_outputs:
-            tokens = tokens[: unit.prefix]
+            tokens = tokens[: unit.prefix_length]
         if len(tokens) <= (parent.length if parent else 0):
             return None
         return self.network.prefix(tokens, parent, scored=with_outputs)
 
     def _backward_prefix(self, prefix: Prefix, *, last: bool) -> None:
         if self.gradients:
-            self.gradients.backward(*prefix.reached(), last=last)
+            self.gradients.backward(*prefix.gradients(), last=last)
 
     def _common_tokens(self, unit: Unit) -> np.ndarray:
-        return stems.stem((self.plan.rows[index] for index in unit.rows), scored=self.network.lends_outputs)
+        return shared_prefix((self.plan.rows[index] for index in unit.indices), scored=self.network.scores_prefixes)

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel
 
-from abreast.model.embedding import gradient_of
-from abreast.model.network import Network
-from abreast.model.reference import Reference
+from abreast.model.kernels.linear import ensure_grad
+from abreast.model.network import Network, Reference
 from abreast.model.streaming import Fetch
 from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, replicate
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
@@ -85,7 +84,7 @@ class FloatSum(GradientSum):
     def accumulating(self) -> Iterator[None]:
         try:
             with self._interruptible:
-                self._interruptible.enter_context(interrupts.allowed())
+                self._interruptible.enter_context(interrupts.allow())
                 yield
         finally:
             self._send_finished_buckets(pending=())
@@ -110,14 +109,14 @@ class FloatSum(GradientSum):
         self._all_reduce.wait()
         used_here = (weight.grad is not None and weight not in self._unused for weight in self._weights)
         for weight, used in zip(self._weights, self._used_on_any_rank(used_here), strict=True):
-            weight.grad = gradient_of(weight) if used else None
+            weight.grad = ensure_grad(weight) if used else None
         self._unscale([weight.grad for weight in self._weights if weight.grad is not None])
 
     def _send_finished_buckets(self, pending: Container[Tensor]) -> None:
         while self._unsent_buckets and not any(weight in pending for weight in self._unsent_buckets[-1]):
             bucket = self._unsent_buckets.pop()
             self._unused.update(weight for weight in bucket if weight.grad is None)
-            flat, views = flatten([gradient_of(weight) for weight in bucket])
+            flat, views = flatten([ensure_grad(weight) for weight in bucket])
             for weight, view in zip(bucket, views, strict=True):
                 weight.grad = view
             self._all_reduce.start(flat)
@@ -134,7 +133,7 @@ class FixedPointSum(GradientSum):
         self._overflows = torch.zeros((), dtype=torch.int64, device=weights[0].device)
 
     def accumulating(self) -> AbstractContextManager[None]:
-        return interrupts.allowed()
+        return interrupts.allow()
 
     def end_unit(self) -> None:
         for weight in self._weights:

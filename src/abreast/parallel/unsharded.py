@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from abreast.model import blocks
-from abreast.model.loading import saves_adapter
-from abreast.model.policy import Policy
+from abreast.model.introspection import find_blocks, saves_adapter
+from abreast.model.network import Policy
 from abreast.model.streaming import BLOCK_LOADER, Fetch, loaded
 from abreast.parallel.engine import N
 
@@ -66,7 +65,7 @@ class UnshardedCopy:
         names = {weight: name for name, weight in self.model.named_parameters() if name not in adapter}
         return {
             block: [names[weight] for weight in block.parameters() if weight in names]
-            for block in blocks.of(self.model)
+            for block in find_blocks(self.model)
         }
 
     def clear(self) -> None:

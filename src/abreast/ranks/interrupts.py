@@ -72,10 +72,6 @@ def allow() -> Iterator[None]:
         raise Interrupted(_state.signum)
 
 
-listening = defer  # SHIM
-allowed = allow  # SHIM
-
-
 def _raise_interrupted() -> NoReturn:
     _state.raised = True
     raise Interrupted(_state.signum)

@@ -22,7 +22,7 @@ def run_on_all_ranks(label: str, work: Callable[[], T], *, interruptible: bool =
     """
     outcome: T | BaseException
     try:
-        with interrupts.allowed() if interruptible else nullcontext():
+        with interrupts.allow() if interruptible else nullcontext():
             outcome = work()
     except (InputError, interrupts.Interrupted) as error:
         outcome = error

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from abreast.model.attention import Rule
-from abreast.model.products import in_float32
-from abreast.model.tree import KeysAndValues
+from abreast.model.attention import AttentionParams
+from abreast.model.kernels.attention import KeysAndValues
+from abreast.model.kernels.linear import matmul_float32
 
 _MIN_GROWTH = 64  # tokens
 
@@ -99,7 +99,7 @@ class DecodeView:
         self._distances = distances[:, None, None]
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         """Cache the new keys and values, and attend. From [1, head, row, head_dim] to [1, row, head, head_dim]."""
         shape, heads = self._shape, query.shape[1]
         keys, values = self._completions.reserve(layer, (key, value), shape.rows, shape.completion_tokens)
@@ -108,8 +108,8 @@ class DecodeView:
         prompt_keys, prompt_values = self._prompts.reserve(layer, (key, value), shape.groups, shape.prompt_tokens)
 
         query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # [row, key head, its query heads, head_dim]
-        scores = torch.cat([self._by_group(in_float32, query, prompt_keys.mT), in_float32(query, keys.mT)], -1)
-        weights = rule.weigh(scores.view(shape.rows, heads, 1, -1), self._mask(rule.window))
+        scores = torch.cat([self._by_group(matmul_float32, query, prompt_keys.mT), matmul_float32(query, keys.mT)], -1)
+        weights = rule.softmax(scores.view(shape.rows, heads, 1, -1), self._mask(rule.window))
         weights = weights.to(value.dtype).view(scores.shape)
         on_prompt, on_completion = weights.tensor_split([shape.prompt_tokens], -1)
         output = self._by_group(torch.matmul, on_prompt, prompt_values) + on_completion @ values

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from abreast.model.loading import has_adapter
-from abreast.model.policy import Policy
+from abreast.model.introspection import has_adapter
+from abreast.model.network import Policy
 from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
 from abreast.rollout.scheduler import Scheduler
 
@@ -112,7 +112,7 @@ class LocalGenerator:
         model = policy.model.get_base_model() if has_adapter(policy.model) else policy.model
         saved_config, model.generation_config = model.generation_config, config
         try:
-            model.generate(
+            model.generate(  # type: ignore[operator]
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
                 generation_config=config,

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from abreast.model.trial import REFUSALS, Trial, raise_if_fault
+from abreast.model.kernels.check import UNSUPPORTED_ERRORS, KernelCheck, raise_if_fault
 from abreast.rollout.cache import DecodeShape
 
 Forward = Callable[[DecodeShape, Tensor], Tensor]
-_trials: WeakKeyDictionary[nn.Module, Trial] = WeakKeyDictionary()
+_trials: WeakKeyDictionary[nn.Module, KernelCheck] = WeakKeyDictionary()
 
 
 def available(device: torch.device) -> bool:
@@ -51,7 +51,7 @@ class GraphRunner:
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self._trial = _trials.setdefault(model, Trial("Decoding with CUDA graphs"))
+        self._trial = _trials.setdefault(model, KernelCheck("Decoding with CUDA graphs"))
         self._dtype = dtype
         self._key: tuple[DecodeShape, int] | None = None
         self._graph: _Graph | None = None
@@ -79,7 +79,7 @@ class GraphRunner:
     def _try_capture(self, forward: Forward, shape: DecodeShape, inputs: Tensor) -> _Graph | None:
         try:
             return _Graph(inputs, *record(lambda: forward(shape, inputs)))
-        except REFUSALS as error:
+        except UNSUPPORTED_ERRORS as error:
             raise_if_fault(error, unless="captur")  # the driver's word for work that a graph cannot hold
             self._trial.fail(f"recording raises {error!r}")
             return None

@@ -9,9 +9,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from abreast.data import conversation
-from abreast.data.chat.writer import DroppedError
-from abreast.data.fields import Messages
+from abreast.data.chat import DroppedError
+from abreast.data.fields import Messages, parse_messages, parse_text_or_messages
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.log import logger
@@ -65,7 +64,9 @@ class RewardModel:
 
     def _check_prompt(self, encoder: Encoder, prompt: Messages) -> None:
         try:
-            encoder.scored([*prompt, {"role": "assistant", "content": "a"}], len(prompt), self._template_options)
+            encoder.encode_for_reward(
+                [*prompt, {"role": "assistant", "content": "a"}], len(prompt), self._template_options
+            )
         except InputError as error:
             raise InputError(f"the reward model {self.__name__} cannot read it: {error}") from None
 
@@ -74,7 +75,7 @@ class RewardModel:
             assert isinstance(completion, str)
             return self._encode_text(prompt + completion)
         try:
-            messages = conversation.text_or_messages("prompt", prompt)
+            messages = parse_text_or_messages("prompt", prompt)
             assert not isinstance(messages, str) and not isinstance(completion, str)
             return self._encode_chat(messages, completion)
         except InputError as error:
@@ -82,17 +83,17 @@ class RewardModel:
 
     def _encode_text(self, text: str) -> list[int]:
         if self._adds_eos:
-            return self._encoder.text(text, close=True)
+            return self._encoder.encode_text(text, add_eos=True).tolist()
         ids = self._tokenizer(text, truncation=True)["input_ids"]
         return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
 
     def _encode_chat(self, prompt: Messages, completion: Messages) -> list[int]:
         try:
-            messages = prompt + conversation.messages("completion", completion)
-            return self._encoder.scored(messages, len(prompt), self._template_options).tolist()
+            messages = prompt + parse_messages("completion", completion)
+            return self._encoder.encode_for_reward(messages, len(prompt), self._template_options).tolist()
         except InputError as error:
             # Prompts were checked before training, and whatever the policy generates must not end the run.
-            ids = self._encoder.unchecked(prompt + completion, self._template_options)
+            ids = self._encoder.encode_unchecked(prompt + completion, self._template_options)
             if not self._warned:
                 reason = f"{error.loss}." if isinstance(error, DroppedError) else error
                 logger.warning(f"The reward model {self.__name__} may not see all of a completion: {reason}")

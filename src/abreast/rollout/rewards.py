@@ -274,8 +274,3 @@ def _short_repr(value: object) -> str:
     if isinstance(value, int) and not _fits_float(value):  # Python refuses to print thousands of digits
         return f"a number of {value.bit_length():,} bits"
     return " ".join(reprlib.repr(value).split())
-
-
-from abreast.rollout.rewards import RewardBatch as Hearing  # SHIM
-from abreast.rollout.rewards import RewardManager as Judges  # SHIM
-from abreast.rollout.rewards import RewardResult as Verdict  # SHIM

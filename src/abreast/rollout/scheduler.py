@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
-from abreast.data.stems import LEAST_SHARED
-from abreast.model.policy import Policy
-from abreast.model.tree import Prefix
+from abreast.model.network import Policy
+from abreast.model.packing import Prefix
 from abreast.rollout import graphs
 from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
@@ -79,7 +79,7 @@ class Scheduler:
     def prefill(self, group: list[Sequence], past: Prefix | None = None) -> None:
         """Admit sequences that have the same tokens. What `past` or a running prompt holds is not computed again."""
         tokens = group[0].all_tokens[:-1]
-        prefix = past.first(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
+        prefix = past.truncate(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
         if len(tokens) > (prefix.length if prefix else 0):
             prefix = self._policy.prefix(tokens, prefix)
         self._groups.append(_Group(list(group), tokens))
@@ -146,7 +146,7 @@ class Scheduler:
         slots = range(len(self._groups))[-_PREFIX_LOOKBACK:]
         matches = ((common_length(tokens, self._groups[slot].prefilled), slot) for slot in slots)
         length, slot = max(matches, default=(0, 0))
-        return Prefix(length, self._prompt_cache.read(slot, length)) if length >= LEAST_SHARED else None
+        return Prefix(length, self._prompt_cache.read(slot, length)) if length >= MIN_SHARED_PREFIX else None
 
     def _copy_cache(self, sequence: Sequence) -> Prefix:
         """The keys and values of all its tokens but the last, which has just been sampled."""

@@ -16,8 +16,8 @@ from abreast.data.keys import key
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
 from abreast.errors import InputError
-from abreast.model import loading
-from abreast.model.policy import Policy
+from abreast.model.introspection import has_adapter, vocab_size
+from abreast.model.network import Policy
 from abreast.rollout.generator import Generator, generate
 from abreast.rollout.sampling import Request, SamplingParams, Sequence
 from abreast.rollout.user_calls import Watch
@@ -129,7 +129,7 @@ def _lock_model(policy: Policy) -> Iterator[None]:
     model = policy.model
     with ExitStack() as stack:
         stack.callback(released.set)
-        for module in {model, model.get_base_model() if loading.has_adapter(model) else model}:
+        for module in {model, model.get_base_model() if has_adapter(model) else model}:
             stack.enter_context(module.register_forward_pre_hook(wait))
         yield
 
@@ -150,7 +150,7 @@ class RolloutFuncSource:
         with self.watch("rollout_func"):
             output = user_code.call("rollout_func", self.function, copies)
         rows = [record.number for record in records]
-        completions = parse_rollouts(output, rows, self.end_tokens, loading.vocabulary(policy.model))
+        completions = parse_rollouts(output, rows, self.end_tokens, vocab_size(policy.model))
         for index in range(len(prompts)):
             on_group(index, completions[index * num_generations : (index + 1) * num_generations])
 
@@ -179,12 +179,12 @@ def parse_rollouts(output: object, rows: list[int], end_tokens: Collection[int],
 
 
 def _parse_rollout(entry: dict[str, Any], end_tokens: Collection[int], vocab_size: int) -> Completion:
-    prompt, tokens = (fields.integers(name, entry.pop(name)) for name in _ID_KEYS)
+    prompt, tokens = (fields.parse_integers(name, entry.pop(name)) for name in _ID_KEYS)
     if not len(prompt):
         raise InputError("field 'prompt_ids' is empty. A completion needs a token to follow.")
     fields.check_vocabulary("prompt_ids", prompt, vocab_size)
     fields.check_vocabulary("completion_ids", tokens, vocab_size)
-    env_mask = fields.integers("env_mask", entry.pop("env_mask", np.ones_like(tokens)), length=len(tokens))
+    env_mask = fields.parse_integers("env_mask", entry.pop("env_mask", np.ones_like(tokens)), length=len(tokens))
     log_probs = entry.pop("logprobs", None)
     if log_probs is not None:
         log_probs = np.array([np.nan if value is None else float(value) for value in log_probs], np.float32)
@@ -200,7 +200,3 @@ def _parse_rollout(entry: dict[str, Any], end_tokens: Collection[int], vocab_siz
         log_probs=log_probs,
         extra=entry,
     )
-
-
-from abreast.rollout.sources import RolloutFuncSource as Custom  # SHIM
-from abreast.rollout.sources import SingleTurnSource as Sampled  # SHIM

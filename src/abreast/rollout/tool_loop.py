@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from abreast import threads
 from abreast.data import fields
-from abreast.data.conversation import Message
-from abreast.data.keys import key, seeded
+from abreast.data.fields import Message
+from abreast.data.keys import fork_rng, key
 from abreast.data.prompts import Prompt
 from abreast.errors import InputError
-from abreast.model.policy import Policy
+from abreast.model.network import Policy
 from abreast.rollout.generator import Generator, RunTurn
 from abreast.rollout.sampling import SamplingParams, Sequence
 from abreast.rollout.sources import Completion, Dialogue, OnGroup
@@ -84,11 +84,11 @@ class ToolSource:
         environment, observation = None, ""
         if registry.has_environments:
             # How many environments are made depends on the rank, so making one must not move the global generators.
-            with seeded(key(prompt_key, "environment", generation), policy.device), self.watch("environment_factory"):
+            with fork_rng(key(prompt_key, "environment", generation), policy.device), self.watch("environment_factory"):
                 environment = toolset.acquire()
             stack.callback(toolset.release, environment)
             # One key for the group: its completions are compared, so a task drawn at random must be the same for all.
-            with seeded(key(prompt_key, "reset"), policy.device):
+            with fork_rng(key(prompt_key, "reset"), policy.device):
                 observation = self._reset(environment, row)
 
         messages = self.preprocessor.build_prompt(row, observation)

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from abreast.data.conversation import Message
-from abreast.data.fields import Messages
+from abreast.data.fields import Message, Messages
 from abreast.data.sample import common_length
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -123,7 +122,7 @@ class ToolParser:
 
     def _render(self, messages: Messages, options: dict[str, object], *, reply: bool = False) -> list[int]:
         question = {"role": "user", "content": "a"}
-        return self._encoder.unchecked([question, *messages], self._template_options | options, reply=reply)
+        return self._encoder.encode_unchecked([question, *messages], self._template_options | options, reply=reply)
 
     def _find_stop(self, tokens: list[int], start: int) -> int:
         """The index of the first stop token from `start` on, or `len(tokens)`."""

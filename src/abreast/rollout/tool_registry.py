@@ -11,9 +11,8 @@ import numpy as np
 from transformers.utils import chat_template_utils
 
 from abreast import user_code
-from abreast.data import conversation
-from abreast.data.fields import Messages
-from abreast.data.prompts import Prompts
+from abreast.data.fields import Messages, parse_messages
+from abreast.data.prompts import PromptPreprocessor
 from abreast.errors import InputError
 from abreast.rollout.tool_parser import ToolSchema
 from abreast.rollout.user_calls import UserFunction, is_async
@@ -136,7 +135,7 @@ def _as_reward_function(cls: Any) -> UserFunction:
 
 
 @dataclass(frozen=True)
-class ToolPromptPreprocessor(Prompts):
+class ToolPromptPreprocessor(PromptPreprocessor):
     """Encodes each prompt with the schemas of its row's tools."""
 
     registry: ToolRegistry
@@ -154,7 +153,7 @@ class ToolPromptPreprocessor(Prompts):
             prompt = [{"role": "user", "content": ""}]
         if not observation:
             return prompt
-        *earlier, last = conversation.messages("prompt", prompt)
+        *earlier, last = parse_messages("prompt", prompt)
         added = observation if isinstance(last["content"], str) else [{"type": "text", "text": observation}]
         return [*earlier, {**last, "content": last["content"] + added}]
 

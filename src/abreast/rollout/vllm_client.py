@@ -19,7 +19,7 @@ import torch
 from abreast import threads
 from abreast.data.keys import key
 from abreast.errors import InputError
-from abreast.model.policy import Policy
+from abreast.model.network import Policy
 from abreast.rollout.generator import OnTurnEnd, RunTurn
 from abreast.rollout.sampling import SamplingParams, Sequence
 

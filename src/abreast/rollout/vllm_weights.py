@@ -25,9 +25,9 @@ from abreast import threads
 from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import shell
-from abreast.model.loading import has_adapter
-from abreast.model.policy import Policy
+from abreast.model.introspection import has_adapter
+from abreast.model.network import Policy
+from abreast.model.streaming import loaded
 from abreast.rollout.vllm_client import ServerError, ServerInfo, VLLMClient
 
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -137,7 +137,7 @@ def export_weights(model: PreTrainedModel, dtype: torch.dtype, *, tied_head: boo
 def _named_tensors(module: nn.Module, prefix: str, skipped: set[nn.Module | None]) -> NamedTensors:
     if module in skipped:
         return
-    with shell.loaded(module):
+    with loaded(module):
         module = _merge_adapter(module)
         for name, parameter in module.named_parameters(recurse=False):
             yield prefix + name, parameter.detach()

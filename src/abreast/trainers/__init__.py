@@ -1,1 +1,1 @@
-"""TRL's interface. A trainer takes a script's arguments, and builds the model, the loader, the algorithm and the loop."""
+"""TRL's interface. From a script's arguments, a trainer builds the model, the loader, the algorithm and the loop."""

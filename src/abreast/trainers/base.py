@@ -20,7 +20,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import TrainOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from abreast import guard, timing, train
+from abreast import guard, timing
 from abreast.algorithms.interface import Algorithm, Item
 from abreast.callbacks.dispatcher import Callbacks
 from abreast.callbacks.display import Display
@@ -35,15 +35,17 @@ from abreast.errors import InputError
 from abreast.loader import DataLoader, Order, Preprocessor, create_loader
 from abreast.log import logger
 from abreast.metrics import report
-from abreast.model import loading, probe, weights
-from abreast.model.network import Network
-from abreast.model.policy import Policy
-from abreast.model.reference import Reference
+from abreast.model import loading, probe
+from abreast.model.introspection import has_adapter
+from abreast.model.network import Network, Policy, Reference
+from abreast.model.restoring import fingerprint
+from abreast.model.tokenizer import load_tokenizer
 from abreast.parallel import create_engine
 from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, create_scheduler
 from abreast.parallel.tensors import full_tensor
 from abreast.ranks import interrupts
 from abreast.ranks.sync import require_same, run_on_all_ranks
+from abreast.train import Learner, Loop, plan_schedule, run_evaluation
 from abreast.trainers import setup
 from abreast.trainers.accelerator import Accelerator
 from abreast.trainers.setup import ModelOrName
@@ -105,7 +107,7 @@ class Trainer(ABC, Generic[Item]):
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
         self.model = self._load_model(model, self._load_options | quantization | self._engine.load_options(model))
-        self.processing_class = loading.load_tokenizer(processing_class, model, self._trained_model, self._load_options)
+        self.processing_class = load_tokenizer(processing_class, model, self._trained_model, self._load_options)
         self.accelerator = Accelerator(args, self._engine.device)
 
         self._display, self._metrics_log = Display(lambda: self._callbacks.stopwatch.latest), MetricsLog(args)
@@ -120,7 +122,7 @@ class Trainer(ABC, Generic[Item]):
             self._loader("train_dataset", self.train_dataset)
         for name, dataset in _named(eval_dataset).items():
             self._eval_loader(name, dataset)
-        if peft_config is not None or loading.has_adapter(self.model):
+        if peft_config is not None or has_adapter(self.model):
             self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
         self._prepare_policy()
         require_same_model_setup(self._trained_model, self.processing_class)
@@ -241,7 +243,7 @@ class Trainer(ABC, Generic[Item]):
         setup.adapt_tokenizer(self.model, self.processing_class, self.args, adds_adapter=adds_adapter)
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Network:
-        return probe.serve(model, dtype)
+        return probe.probe_policy(model, dtype)
 
     def _create_collector(self) -> Collector | None:
         return None
@@ -262,12 +264,8 @@ class Trainer(ABC, Generic[Item]):
         """What shapes the run besides its config, data and optimizer. Ranks and a resume must agree on it."""
         if self._reference is None or getattr(self.args, "sync_ref_model", False):
             return {}
-        own = ((name, full_tensor(weight)) for name, weight in self._reference.own_weights().items())
-        return {
-            "the reference (the model that the run started from)": weights.fingerprint(
-                self._reference.policy.model, own
-            )
-        }
+        own = ((name, full_tensor(weight)) for name, weight in self._reference.unshared_weights().items())
+        return {"the reference (the model that the run started from)": fingerprint(self._reference.policy.model, own)}
 
     # Building the parts of a run.
 
@@ -314,7 +312,7 @@ class Trainer(ABC, Generic[Item]):
             collector=self._create_collector(),
         )
 
-    def _create_loop(self, resume_from: Checkpoint) -> train.Loop[Item]:
+    def _create_loop(self, resume_from: Checkpoint) -> Loop[Item]:
         args = self.args
         checkpointer = Checkpointer(args, self._engine, self.processing_class, resume_from)
         loader, model = self._loader("train_dataset", self.train_dataset), self._policy.model
@@ -327,15 +325,15 @@ class Trainer(ABC, Generic[Item]):
         self._sizes, self.optimizer = sizes, optimizer
 
         order, context = self._order(loader, sizes), self._create_context(sizes)
-        schedule = train.plan_schedule(args, loader, order, self._algorithm, sizes.step)
+        schedule = plan_schedule(args, loader, order, self._algorithm, sizes.step)
         self._callbacks.reset()
         state, per_epoch = self.state, schedule.steps_per_epoch
         state.max_steps, state.train_batch_size = schedule.steps, args.per_device_train_batch_size
         state.num_train_epochs = math.ceil(schedule.steps / per_epoch) if per_epoch else schedule.epochs
         state.compute_steps(args, schedule.steps)
 
-        learner = train.Learner(self._algorithm, context, self._wrap_optimizer(optimizer, schedule.steps))
-        loop = train.Loop(learner, loader, order, schedule, checkpointer, self.log, self.evaluate)
+        learner = Learner(self._algorithm, context, self._wrap_optimizer(optimizer, schedule.steps))
+        loop = Loop(learner, loader, order, schedule, checkpointer, self.log, self.evaluate)
         if checkpointer.resume_path:
             loop.resume()
             logger.info(f"Resumed from {checkpointer.resume_path}, after step {state.global_step}.")
@@ -343,7 +341,7 @@ class Trainer(ABC, Generic[Item]):
             checkpointer.claim_output_dir()
         return loop
 
-    def _run(self, loop: train.Loop[Item]) -> None:
+    def _run(self, loop: Loop[Item]) -> None:
         """Run the loop. SIGTERM or Ctrl-C saves the last complete step, and exits."""
         with interrupts.defer(), self._engine.training(), setup.deterministic_kernels(self.args.full_determinism):
             try:
@@ -363,7 +361,7 @@ class Trainer(ABC, Generic[Item]):
         started, loader, sizes = time.perf_counter(), self._eval_loader(name, dataset), self._sizes or self.args.sizes()
         context = self._create_context(sizes, evaluation=True)
         with setup.deterministic_kernels(self.args.full_determinism):
-            merged, rows, batches = train.evaluate(self._algorithm, context, loader, self._eval_batch_size(sizes))
+            merged, rows, batches = run_evaluation(self._algorithm, context, loader, self._eval_batch_size(sizes))
         values = {**report(merged), "num_tokens": self.state.num_input_tokens_seen}
         metrics = {f"{prefix}_{key}": value for key, value in values.items()} | _speeds(prefix, started, rows, batches)
         self.log(metrics)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
@@ -20,7 +20,9 @@ from abreast.errors import InputError
 from abreast.loader import DataLoader
 from abreast.log import logger
 from abreast.model import loading, probe
-from abreast.model.policy import Policy
+from abreast.model.introspection import context_limit, vocab_size
+from abreast.model.network import Policy
+from abreast.model.tokenizer import load_tokenizer
 from abreast.parallel.engine import replicate
 from abreast.ranks.sync import require_same
 from abreast.rollout.generator import Generator, LocalGenerator
@@ -31,10 +33,11 @@ from abreast.rollout.sources import RolloutFuncSource, SingleTurnSource, Source
 from abreast.rollout.user_calls import UserFunction
 from abreast.trainers.base import Dataset, EvalDataset, Optimizers, Trainer
 from abreast.trainers.setup import ModelOrName
-from abreast.weight_sync import WeightSync
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+
+    from abreast.weight_sync import WeightSync
 
 T = TypeVar("T")
 RewardFuncs = UserFunction | ModelOrName | Sequence[UserFunction | ModelOrName]
@@ -67,7 +70,8 @@ class OnlineTrainer(Trainer[Prompt]):
         quantization_config: QuantizationConfigMixin | None = None,
         peft_config: "PeftConfig | None" = None,
     ) -> None:
-        self._reward_funcs, self._reward_tokenizers = _as_list(reward_funcs), _as_list(reward_processing_classes)
+        self._reward_funcs: list[UserFunction | ModelOrName] = _as_list(reward_funcs)
+        self._reward_tokenizers: list[PreTrainedTokenizerBase | None] = _as_list(reward_processing_classes)
         self._weight_sync: WeightSync | None = None
         super().__init__(
             model,
@@ -100,7 +104,7 @@ class OnlineTrainer(Trainer[Prompt]):
         self._completion_log = CompletionLog(args.log_completions)
         self.add_callback(self._completion_log)
         turn_ends = Encoder(tokenizer).stop_tokens(args.mapping("chat_template_kwargs"))
-        self._stop_tokens = loading.stop_tokens(self._trained_model, tokenizer.eos_token_id, *turn_ends)
+        self._stop_tokens = loading.add_stop_tokens(self._trained_model, tokenizer.eos_token_id, *turn_ends)
 
     @property
     def _needs_rewards(self) -> bool:
@@ -122,10 +126,10 @@ class OnlineTrainer(Trainer[Prompt]):
         args = self.args
         load_options: dict[str, object] = {"trust_remote_code": args.trust_remote_code}
         if isinstance(source, str | os.PathLike):
-            name, dtype = os.fspath(source), args.mapping("model_init_kwargs").get("dtype", "float32")
-            model = _load_reward_model(name, {**load_options, "dtype": dtype})
-        elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-            name, model = "", source
+            name, dtype = os.fspath(source), args.mapping("model_init_kwargs").get("dtype") or "float32"
+            model = loading.load_reward_model(name, {**load_options, "dtype": dtype})
+        elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):  # also a PeftModel
+            name, model = "", cast(PreTrainedModel, source)
         elif callable(source):
             return source
         else:
@@ -133,13 +137,13 @@ class OnlineTrainer(Trainer[Prompt]):
                 f"reward_funcs holds a {type(source).__name__}. Pass functions, reward models or their names."
             )
         replicate(model, self._engine.device)
-        tokenizer = loading.load_tokenizer(tokenizer, name or model, model, load_options)
+        tokenizer = load_tokenizer(tokenizer, name or model, model, load_options)
         return RewardModel(
             model, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"), name
         )
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
-        policy = probe.serve(model, dtype, head_dtype=torch.float32 if self.args.cast_lm_head_to_fp32 else None)
+        policy = probe.probe_policy(model, dtype, head_dtype=torch.float32 if self.args.cast_lm_head_to_fp32 else None)
         if self.args.cast_lm_head_to_fp32 and policy.head.linear is None:
             raise InputError(
                 "cast_lm_head_to_fp32=True is refused: this model's output layer is not a plain linear one."
@@ -156,9 +160,7 @@ class OnlineTrainer(Trainer[Prompt]):
         encoder, model = None if self.rollout_func else Encoder(self.processing_class), self._trained_model
         template_options = self.args.mapping("chat_template_kwargs")
         checks = tuple(reward.prompt_check() for reward in self._rewards.functions if isinstance(reward, RewardModel))
-        return PromptPreprocessor(
-            encoder, loading.vocabulary(model), loading.context_limit(model), template_options, checks=checks
-        )
+        return PromptPreprocessor(encoder, vocab_size(model), context_limit(model), template_options, checks=checks)
 
     def _shuffles(self, loader: DataLoader[Prompt]) -> bool:
         return bool(self.args.shuffle_dataset) and self.args.train_sampling_strategy != "sequential"
@@ -205,10 +207,12 @@ class OnlineTrainer(Trainer[Prompt]):
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if not (self.args.max_completion_length or positions):
             raise InputError("max_completion_length=None is refused: this model states no length of its own. Set one.")
-        return self.args.sampling(self._stop_tokens, loading.context_limit(model), positions or 1, **overrides)
+        return self.args.sampling(self._stop_tokens, context_limit(model), positions or 1, **overrides)
 
-    def _connect(self) -> WeightSync:
+    def _connect(self) -> "WeightSync":
         """Find the server, when it is first needed. All ranks call it together."""
+        from abreast.weight_sync import WeightSync  # only a run with a server needs the HTTP client
+
         self._weight_sync = self._weight_sync or WeightSync(
             self.args, self._engine, self._policy, self.processing_class
         )
@@ -219,15 +223,3 @@ def _as_list(value: T | Sequence[T] | None) -> list[T]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
-
-
-def _load_reward_model(name: str, load_options: dict[str, object]) -> PreTrainedModel:
-    if loading.find_file(name, "adapter_config.json", load_options):
-        one_output = {"num_labels": 1, "ignore_mismatched_sizes": True}
-        return loading.load_model(name, load_options | one_output, "SequenceClassification")
-    model, report = loading.load_model(name, {**load_options, "output_loading_info": True}, "SequenceClassification")
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{name} is not a reward model: it has no weights for {missing[0]}, so its rewards would be noise."
-        )
-    return model

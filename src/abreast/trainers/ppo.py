@@ -1,7 +1,6 @@
 """`PPOTrainer`, with the step interface of early TRL."""
 
 import itertools
-import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 
-from abreast import train
 from abreast.algorithms.ppo import PPO, ScoredSample
 from abreast.callbacks.display import ENDLESS
 from abreast.checkpoint import lock_output_dir
@@ -25,12 +24,13 @@ from abreast.errors import InputError
 from abreast.loader import DataLoader
 from abreast.metrics import Mean, Moments, report
 from abreast.model import loading
-from abreast.model.policy import Policy
+from abreast.model.network import Policy
 from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
 from abreast.parallel.optimizer import create_optimizer
 from abreast.ranks import world
 from abreast.ranks.collectives import gather_objects
 from abreast.ranks.sync import run_on_all_ranks
+from abreast.train import Learner, Loop
 from abreast.trainers import ppo_inputs, setup
 from abreast.trainers.base import Checkpoint, Dataset, EvalDataset
 from abreast.trainers.online import OnlineTrainer, RewardFuncs, RewardTokenizers
@@ -90,7 +90,7 @@ class PPOTrainer(OnlineTrainer):
         config = _either(config=config, args=args) or PPOConfig()
         self.dataset = _either(dataset=dataset, train_dataset=train_dataset)
         self._peft_config, self._users_reference, self._num_shared_layers = peft_config, ref_model, num_shared_layers
-        self._learner: train.Learner[Prompt | ScoredSample] | None = None
+        self._learner: Learner[Prompt | ScoredSample] | None = None
         self._sampler_log_probs, self._server_is_current = SamplerLogProbs(), False
         super().__init__(
             config.model_name if model is None else model,  # type: ignore[arg-type]
@@ -204,7 +204,9 @@ class PPOTrainer(OnlineTrainer):
         rows = list(itertools.chain(*gather_objects(own, label="log_stats")))
         scores = torch.tensor([row[-1] for row in rows], dtype=torch.float64)
         summary = report({"env/reward_mean": Mean.of(scores).on_host(), "env/reward_std": Moments.of(scores).on_host()})
-        self.log({**summary, **{name: value for name, value in stats.items() if isinstance(value, numbers.Real)}})
+        self.log(
+            {**summary, **{name: value for name, value in stats.items() if isinstance(value, int | float | np.number)}}
+        )
         if columns and not world.rank():
             wandb = sys.modules["wandb"]
             wandb.log({"game_log": wandb.Table(columns=[*columns, "reward"], data=rows)})
@@ -256,12 +258,12 @@ class PPOTrainer(OnlineTrainer):
             raise InputError("train() and evaluate() need reward_funcs. Pass them, or call step() from your own loop.")
         return super()._loader(name, dataset)
 
-    def _create_loop(self, resume_from: Checkpoint) -> train.Loop[Prompt]:
+    def _create_loop(self, resume_from: Checkpoint) -> Loop[Prompt]:
         self._drop_unfinished_step()
         self._server_is_current = False  # train() sends weights only when it needs samples itself
         return super()._create_loop(resume_from)
 
-    def _create_learner(self) -> train.Learner[Prompt | ScoredSample]:
+    def _create_learner(self) -> Learner[Prompt | ScoredSample]:
         """For a script's own loop."""
         args = self.args
         if self.lr_scheduler is None and args.max_steps <= 0 and not args.has_constant_schedule:
@@ -273,7 +275,7 @@ class PPOTrainer(OnlineTrainer):
         # Nothing says when a script's own loop has ended, so it has the lock only while it takes the folder's log.
         with lock_output_dir(Path(args.output_dir)):
             self._callbacks.fire("on_train_begin")
-        return train.Learner(self._algorithm, context, optimizer)
+        return Learner(self._algorithm, context, optimizer)
 
     def _update_server(self) -> None:
         """For a script's own loop, whose `generate` may wait for no other rank."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,18 +16,19 @@ from abreast.algorithms.interface import concatenate
 from abreast.algorithms.ppo import Experience, ScoredSample
 from abreast.configs.ppo import PPOConfig
 from abreast.data import fields
-from abreast.data.keys import key
-from abreast.data.order import shuffled
+from abreast.data.keys import key, permutation
 from abreast.data.sample import Sample
 from abreast.errors import InputError
-from abreast.model import loading
-from abreast.model.policy import Policy
+from abreast.model.introspection import context_limit, vocab_size
+from abreast.model.network import Policy
 from abreast.ranks import world
 from abreast.ranks.sync import require_same
 from abreast.rollout import sampling
 from abreast.rollout.generator import Generator, LocalGenerator, generate
 from abreast.rollout.sampling import Request, SamplingParams
-from abreast.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from abreast.weight_sync import WeightSync
 
 TokenIds = Tensor | np.ndarray | Sequence[int]
 
@@ -59,7 +60,7 @@ class PPODataLoader:
         for batch in range(len(self)):
             span = range(batch * self._size, total if batch == len(self) - 1 else (batch + 1) * self._size)
             own = span[world.share(len(span))]
-            indices = shuffled(own, total, seed) if self._args.shuffle_dataset else own
+            indices = permutation(own, total, seed) if self._args.shuffle_dataset else own
             yield send_to_device(self._collate([self._row(index) for index in indices]), self._device)
 
     def _row(self, index: int) -> object:
@@ -103,7 +104,7 @@ class Responder:
     policy: Policy
     sampling_params: Callable[..., SamplingParams]  # the config's, with its keyword arguments in their place
     max_num_seqs: int
-    server: WeightSync | None = None
+    server: "WeightSync | None" = None
     log_probs: SamplerLogProbs | None = None
 
     def respond(
@@ -146,7 +147,7 @@ class Responder:
 
     def _read_query(self, query: object) -> np.ndarray:
         tokens = _read_tokens("A query", query, self.policy.model)
-        if (positions := loading.context_limit(self.policy.model)) and len(tokens) >= positions:
+        if (positions := context_limit(self.policy.model)) and len(tokens) >= positions:
             raise InputError(f"A query leaves no room in the model's {positions:,} positions. Shorten it.")
         return tokens
 
@@ -170,12 +171,12 @@ def _read_sample(
 ) -> ScoredSample:
     prompt = _read_tokens(f"queries[{index}]", query, model)
     tokens = _read_tokens(f"responses[{index}]", response, model)
-    if (positions := loading.context_limit(model)) and len(prompt) + len(tokens) > positions:
+    if (positions := context_limit(model)) and len(prompt) + len(tokens) > positions:
         raise InputError(f"queries[{index}] and its response pass the model's {positions:,} positions. Shorten them.")
     loss_mask = np.ones(len(tokens), bool)
     if mask is not None:
         mask = mask.long() if isinstance(mask, Tensor) else mask
-        loss_mask = fields.integers(f"response_masks[{index}]", mask, length=len(tokens)) != 0
+        loss_mask = fields.parse_integers(f"response_masks[{index}]", mask, length=len(tokens)) != 0
     if not loss_mask.any():
         raise InputError(f"response_masks[{index}] masks the whole response. Leave the sample out.")
     try:
@@ -190,10 +191,10 @@ def _read_sample(
 
 def _read_tokens(name: str, value: object, model: PreTrainedModel) -> np.ndarray:
     is_scalar = isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0
-    tokens = fields.integers(name, [value.item()] if is_scalar else value)  # type: ignore[attr-defined]
+    tokens = fields.parse_integers(name, [value.item()] if is_scalar else value)  # type: ignore[attr-defined]
     if not len(tokens):
         raise InputError(f"{name} is empty, and needs at least one token.")
-    fields.check_vocabulary(name, tokens, loading.vocabulary(model))
+    fields.check_vocabulary(name, tokens, vocab_size(model))
     return tokens.astype(np.int32)
 
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -25,8 +26,8 @@ from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loader import DataLoader, Preprocessor
 from abreast.model import loading, probe
-from abreast.model.policy import Policy
-from abreast.model.scorer import Scorer
+from abreast.model.introspection import context_limit, vocab_size
+from abreast.model.network import Policy, Scorer
 from abreast.objectives import Pairs
 from abreast.trainers import setup
 from abreast.trainers.base import Dataset, EvalDataset, OptimizerClassAndKwargs, Optimizers, Trainer
@@ -93,12 +94,12 @@ class PreferenceTrainer(Trainer[Item]):
         return self._reference.policy.model if self._reference else None
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
-        policy = probe.serve(model, dtype)
+        policy = probe.probe_policy(model, dtype)
         return replace(policy, head=replace(policy.head, detailed=True))
 
     def _create_preprocessor(self, *, evaluation: bool) -> Preprocessor[Any, Any]:
         keep_end = getattr(self.args, "truncation_mode", None) == "keep_end"
-        return DPOPreprocessor(self._encoder(), loading.vocabulary(self.model), self._max_length(), keep_end)
+        return DPOPreprocessor(self._encoder(), vocab_size(self.model), self._max_length(), keep_end)
 
     def _identity(self) -> dict[str, object]:
         return self._reference_identity
@@ -106,15 +107,15 @@ class PreferenceTrainer(Trainer[Item]):
     def _encoder(self) -> Encoder:
         """An answer is scored with the token that ends it, so the saved model must stop there."""
         encoder = Encoder(self.processing_class)
-        loading.stop_tokens(self.model, *encoder.stop_tokens())
+        loading.add_stop_tokens(self.model, *encoder.stop_tokens())
         return encoder
 
     def _max_length(self) -> int | None:
-        return loading.context_limit(self.model, self.args.max_length)
+        return context_limit(self.model, self.args.max_length)
 
     def _precompute_ref_log_probs(self) -> None:
         """Score all the trainer's data with the reference, and let the reference go."""
-        args, precomputed = self.args, {}
+        args, precomputed = self.args, dict[Sample, np.ndarray]()
         limit = Limit(args.precompute_ref_batch_size) if args.precompute_ref_batch_size else args.limit()
         context = replace(self._create_context(args.sizes()), limit=limit)
         for name, (_, loader) in self._loaders.items():
@@ -203,7 +204,7 @@ class KTOTrainer(PreferenceTrainer[LabeledExample]):
 
     def _create_preprocessor(self, *, evaluation: bool) -> KTOPreprocessor:
         seed = None if evaluation else key(self.args.order_seed, "once")
-        return KTOPreprocessor(self._encoder(), loading.vocabulary(self.model), self._max_length(), seed)
+        return KTOPreprocessor(self._encoder(), vocab_size(self.model), self._max_length(), seed)
 
     def _shuffles(self, loader: DataLoader[LabeledExample]) -> bool:
         # Labels often come in runs, and a data set that is not held whole has not been shuffled beforehand.
@@ -272,16 +273,14 @@ class RewardTrainer(Trainer[MarginPair]):
             self.model.config.scores_closed_text = self.processing_class.init_kwargs["scores_closed_text"] = True
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Scorer:
-        return probe.serve_scorer(model, dtype)
+        return probe.probe_scorer(model, dtype)
 
     def _create_preprocessor(self, *, evaluation: bool) -> RewardPreprocessor:
         tokenizer, max_length = self.processing_class, self.args.max_length
         if not self._is_decoder:  # its table of positions may have rows that no token uses, which its tokenizer knows
             max_length = min(max_length or 2**31, tokenizer.model_max_length)
-        max_length = loading.context_limit(self.model, max_length)
-        return RewardPreprocessor(
-            Encoder(tokenizer), loading.vocabulary(self.model), max_length, tokenizer.pad_token_id
-        )
+        max_length = context_limit(self.model, max_length)
+        return RewardPreprocessor(Encoder(tokenizer), vocab_size(self.model), max_length, tokenizer.pad_token_id)
 
     @property
     def _is_decoder(self) -> bool:

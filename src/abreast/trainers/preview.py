@@ -9,19 +9,21 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from abreast import loader, train
+from abreast import loader
 from abreast.algorithms.interface import Rollouts
 from abreast.callbacks.display import ENDLESS
 from abreast.configs.base import Config
 from abreast.configs.online import OnlineConfig
-from abreast.data import plan
-from abreast.data.preferences import LabeledExample, MarginPair
+from abreast.data.plan import Unit
+from abreast.data.preferences import LabeledExample, LabeledRow, MarginPair
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Row, Sample
 from abreast.data.source import Record, Stream, open_source
 from abreast.log import logger
 from abreast.model import loading
+from abreast.parallel.passes import make_plan
 from abreast.rollout.user_calls import UserFunction
+from abreast.train import plan_schedule
 from abreast.trainers.base import Trainer
 from abreast.trainers.online import OnlineTrainer
 from abreast.trainers.preference import RewardTrainer
@@ -52,7 +54,7 @@ def without_running(trainer_class: type[T], *, hollow: bool) -> type[T]:
     """A trainer that never runs its model. A `hollow` one has it on the meta device, with shapes and no weights."""
 
     def load_model(trainer: T, model: ModelOrName, options: dict[str, object]) -> PreTrainedModel:
-        if not hollow or loading.find_file(model, "adapter_config.json", options):
+        if not hollow or loading.find_file(str(model), "adapter_config.json", options):
             return trainer_class._load_model(trainer, model, options)
         return _meta_model(str(model), options, classifier=isinstance(trainer, RewardTrainer))
 
@@ -95,7 +97,7 @@ class Preview:
 
     def steps(self) -> tuple[int | None, int | None]:
         """In all, and in an epoch. A stream may have no known end."""
-        schedule = train.plan_schedule(self.args, self._loader, self._order, self._trainer._algorithm, self.sizes.step)
+        schedule = plan_schedule(self.args, self._loader, self._order, self._trainer._algorithm, self.sizes.step)
         return None if schedule.steps == ENDLESS else schedule.steps, schedule.steps_per_epoch
 
     def fittings(self, most: int) -> list[Fitting]:
@@ -111,16 +113,19 @@ class Preview:
         finally:
             logger.disabled = disabled
 
-    def first_update(self) -> tuple[list[Row], list[list[plan.Unit]]]:
+    def first_update(self) -> tuple[list[Row], list[list[Unit]]]:
         """Its rows, and each rank's units. Completions count as if they were as long as they may be."""
         rows = [row for item in self._first_batch for row in self._training_rows(item)][: self.sizes.step]
         rows = rows[: math.ceil(len(rows) / getattr(self.args, "updates_per_epoch", 1))]
-        limit, policy = self.args.limit(), self._online._policy if self._online else None
-        share = policy.shares_prefixes if policy else True
-        units = plan.cut(rows, limit, share=share)
-        if len(units) < self.processes and not (self.args.full_determinism or (policy and policy.dropout)):
-            units = plan.spread(units, rows, limit, self.processes, share=share)
-        return rows, [[units[index] for index in assigned] for assigned in plan.deal(units, self.processes)]
+        policy = self._online._policy if self._online else None
+        plan = make_plan(
+            rows,
+            self.args.limit(),
+            self.processes,
+            share_prefixes=policy.shares_prefixes if policy else True,
+            fixed_units=self.args.full_determinism or bool(policy and policy.dropout),
+        )
+        return rows, [[plan.units[index] for index in indices] for indices in plan.assignment]
 
     def rollouts(self, prompts: int) -> Rollouts:
         """What the first step would sample for its first prompts."""
@@ -155,9 +160,7 @@ def _own_samples(item: object) -> Row:
             return (Sample.of(tokens, np.zeros(len(tokens), bool)),)
         case LabeledExample():
             return item.samples[:1]  # the second has another row's answer
-        case MarginPair():
+        case MarginPair() | LabeledRow():
             return item.samples
-        case (tuple() as samples, _):  # KTO's samples, with their labels
-            return samples
     assert isinstance(item, tuple)
     return item

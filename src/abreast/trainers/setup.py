@@ -16,7 +16,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from abreast.configs.base import Config, ReferenceConfig
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import blocks, loading
+from abreast.model import loading
+from abreast.model.dtypes import upcast_trained_weights, upcast_weights
+from abreast.model.introspection import find_blocks, has_adapter, has_dropout, vocab_size
 from abreast.model.network import Network
 from abreast.ranks import world
 
@@ -31,7 +33,7 @@ _TRL_HOOKS = ("_compute_loss", "_generate_and_score_completions", "_calculate_re
 def resolve_config(config_class: type[C], args: object, model: ModelOrName) -> C:
     """The trainer's own kind of config, from none, from plain `TrainingArguments`, or checked as it is."""
     if args is None:
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.config.name_or_path
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else str(model.config.name_or_path)
         return config_class(f"{name.rstrip('/').split('/')[-1]}-{config_class.__name__.removesuffix('Config')}")
     if type(args) is transformers.TrainingArguments:
         return config_class(
@@ -70,13 +72,13 @@ def adapt_tokenizer(
             raise InputError(f"chat_template_path: there is no file {path}.")
         tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
     elif path:
-        _borrow_template(model, tokenizer, path, with_adapter=adds_adapter or loading.has_adapter(model))
+        _borrow_template(model, tokenizer, path, with_adapter=adds_adapter or has_adapter(model))
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name, None)) is not None:
             if token not in tokenizer.get_vocab():
                 raise InputError(f"{name}={token!r} is not in the tokenizer's vocabulary. Choose a token that is.")
             setattr(tokenizer, name, token)
-    loading.stop_tokens(model, tokenizer.eos_token_id)
+    loading.add_stop_tokens(model, tokenizer.eos_token_id)
 
 
 def _borrow_template(
@@ -91,14 +93,14 @@ def _borrow_template(
         )
     tokenizer.add_tokens(missing)
     tokenizer.chat_template, tokenizer.eos_token = source.get_chat_template(), source.eos_token
-    if len(tokenizer) > loading.vocabulary(model):
+    if len(tokenizer) > vocab_size(model):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
 
 
 def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrainedModel], N]) -> N:
     """Make the model ready to train. `probe` places it, and finds the fastest way to run it."""
-    loading.widen_trained_weights(model)
-    dropout = loading.has_dropout(model)
+    upcast_trained_weights(model)
+    dropout = has_dropout(model)
     if dropout and getattr(args, "disable_dropout", False):
         logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
         dropout = False
@@ -107,7 +109,7 @@ def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrai
     for module in model.modules():
         if getattr(module, "gradient_checkpointing", False):
             recompute, vars(module)["gradient_checkpointing"] = True, False  # ours takes the place of the model's
-    if (recompute or args.torch_compile) and not blocks.of(model):
+    if (recompute or args.torch_compile) and not find_blocks(model):
         raise InputError("This model names no blocks to wrap. Set activation_checkpointing and torch_compile to False.")
     compiler = functools.partial(
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
@@ -135,12 +137,12 @@ def match_reference(reference: PreTrainedModel, model: PreTrainedModel, args: Co
     """Check a user's `ref_model` against the model, and give it the model's dtypes."""
     if reference is model:
         raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
-    if loading.vocabulary(reference) != loading.vocabulary(model):
+    if vocab_size(reference) != vocab_size(model):
         raise InputError("ref_model has another vocabulary than the model. Pass one with the same tokenizer.")
     weights = dict(reference.named_parameters())
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     # Or the two would round differently, and the first KL would not be 0.
-    loading.widen(reference, [weight for name, weight in weights.items() if name in trained])
+    upcast_weights(reference, [weight for name, weight in weights.items() if name in trained])
     if isinstance(args, ReferenceConfig) and args.sync_ref_model and not trained <= weights.keys():
         raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
 

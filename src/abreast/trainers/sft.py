@@ -10,12 +10,13 @@ from abreast import user_code
 from abreast.algorithms.hooks import LossFn
 from abreast.algorithms.sft import SFT
 from abreast.configs.offline import SFTConfig
-from abreast.data.examples import SFTPreprocessor
 from abreast.data.sample import Row
+from abreast.data.sft import SFTPreprocessor
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loader import DataLoader
 from abreast.model import loading
+from abreast.model.introspection import context_limit, vocab_size
 from abreast.objectives.likelihood import SFT_LOSSES, Tokens
 from abreast.trainers import setup
 from abreast.trainers.base import Dataset, EvalDataset, OptimizerClassAndKwargs, Optimizers, Trainer
@@ -86,12 +87,12 @@ class SFTTrainer(Trainer[Row]):
 
     def _create_preprocessor(self, *, evaluation: bool) -> SFTPreprocessor:
         args, encoder = self.args, Encoder(self.processing_class)
-        loading.stop_tokens(self.model, *encoder.stop_tokens())
+        loading.add_stop_tokens(self.model, *encoder.stop_tokens())
         packs = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
         return SFTPreprocessor(
             encoder,
-            loading.vocabulary(self.model),
-            max_length=loading.context_limit(self.model, None if args.skips_preparation else args.max_length),
+            vocab_size(self.model),
+            max_length=context_limit(self.model, None if args.skips_preparation else args.max_length),
             text_field=args.dataset_text_field,
             completion_only=args.completion_only_loss,
             assistant_only=args.assistant_only_loss,

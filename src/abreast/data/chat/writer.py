@@ -1,1 +1,0 @@
-from abreast.data.chat import DroppedError as DroppedError  # SHIM

@@ -1,1 +1,0 @@
-from abreast.data.keys import permutation as shuffled  # SHIM

@@ -1,1 +1,0 @@
-from abreast.guard.report import format_report as report  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from abreast.guard.records import from_json as decode  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from abreast.model.introspection import find_blocks as of  # SHIM

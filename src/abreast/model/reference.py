@@ -1,1 +1,0 @@
-from abreast.model.network import Reference as Reference  # SHIM

@@ -1,1 +1,0 @@
-from abreast.model.streaming import PartialLoader as Share  # noqa: F401  # SHIM

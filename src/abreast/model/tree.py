@@ -1,2 +1,0 @@
-from abreast.model.kernels.attention import KeysAndValues as KeysAndValues  # SHIM
-from abreast.model.packing import Prefix as Prefix  # SHIM

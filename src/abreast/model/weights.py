@@ -1,9 +1,0 @@
-from abreast.model.restoring import Fingerprint as Fingerprint  # SHIM
-from abreast.model.restoring import fingerprint as fingerprint  # SHIM
-from abreast.model.restoring import restore_weights as restore  # SHIM
-from abreast.model.saving import MAX_SHARD_BYTES as _SHARD_BYTES  # SHIM
-from abreast.model.saving import TRAINED_FILE as TRAINED  # SHIM
-from abreast.model.saving import VALUE_HEAD_FILE as VALUE_HEAD  # SHIM
-from abreast.model.saving import first_not_finite as first_not_finite  # SHIM
-from abreast.model.saving import save_model as save  # SHIM
-from abreast.model.saving import write_model as write  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.sources import Completion as Completion  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.rewards import Columns as Columns  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.generator import LocalGenerator as Sampler  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.tool_loop import ToolSource as Agent  # SHIM

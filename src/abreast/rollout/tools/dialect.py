@@ -1,1 +1,0 @@
-from abreast.rollout.tool_parser import ToolParser as Dialect  # SHIM

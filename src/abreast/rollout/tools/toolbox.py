@@ -1,1 +1,0 @@
-from abreast.rollout.tool_registry import ToolRegistry as Toolbox  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.vllm_client import VLLMClient as Client  # SHIM

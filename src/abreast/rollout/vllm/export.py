@@ -1,1 +1,0 @@
-from abreast.rollout.vllm_weights import export_weights as exported  # SHIM

@@ -1,1 +1,0 @@
-from abreast.rollout.vllm_client import ServerInfo as Setup  # SHIM
