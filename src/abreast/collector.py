@@ -213,10 +213,8 @@ class Collector:
         )
 
     def _to_sample(self, completion: Completion) -> Sample:
-        loss_mask = completion.generated & (not (self.args.mask_truncated_completions and completion.truncated))
-        arrays = {"sampler_log_probs": completion.log_probs, "entropy": completion.entropy}
-        known = {name: values[loss_mask] for name, values in arrays.items() if values is not None}
-        return completion.to_sample(loss_mask).with_values(**known)
+        masked = self.args.mask_truncated_completions and completion.truncated
+        return completion.to_sample(completion.generated & (not masked))
 
     def _warn_of_failures(self, rollouts: Rollouts) -> None:
         if len(unscored := rollouts.total_rewards.isnan().nonzero()):

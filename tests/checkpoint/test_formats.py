@@ -35,13 +35,25 @@ def make_trainer(**config):
     return runs.grpo(tiny.prompts(6), model, **options, **config)
 
 
-@pytest.mark.parametrize("version", range(1, directory.FORMAT + 1))
-def test_a_stored_checkpoint_continues_its_run(version):
-    expected = json.loads((FORMATS / f"{version}/history.json").read_text())
-    got = runs.outcome(make_trainer(), resume_from_checkpoint=FORMATS / f"{version}/checkpoint-3")
+def assert_continues(trainer, checkpoint):
+    expected = json.loads(checkpoint.with_name("history.json").read_text())
+    got = runs.outcome(trainer, resume_from_checkpoint=checkpoint)
     # Later releases log more.
     history = [{name: entry[name] for name in old} for entry, old in zip(got.history, expected, strict=True)]
     assert history == [pytest.approx(entry, rel=1e-3, abs=1e-6) for entry in expected]
+
+
+@pytest.mark.parametrize("version", range(1, directory.FORMAT + 1))
+def test_a_stored_checkpoint_continues_its_run(version):
+    assert_continues(make_trainer(), FORMATS / f"{version}/checkpoint-3")
+
+
+def test_a_ppo_step_that_release_0_2_stopped_between_two_updates_continues():
+    model = tiny.model(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, tie_word_embeddings=True
+    )
+    trainer = runs.ppo(None, model, max_steps=3, mini_batch_size=4, use_score_scaling=True, horizon=16)
+    assert_continues(trainer, FORMATS / "1-ppo/checkpoint-1")
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.Adamax])

@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 
-from abreast.model import probe, products
+from abreast.model import probe
+from abreast.model.kernels import linear
 from abreast.rollout import graphs, scheduler
 from tests import tiny
 from tests.gpu.watching import cuda, warnings_from_now
@@ -157,7 +158,7 @@ def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
 @pytest.mark.parametrize("kind", ["qwen2", "phi"])
 @pytest.mark.slow
 def test_packed_weights_change_no_token(kind, monkeypatch):
-    monkeypatch.setattr(products, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(linear, "ONEDNN_MIN_ELEMENTS", 1)
     model = tiny.model(kind)
     for name, weight in model.named_parameters():
         if name.endswith("bias"):

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from abreast.loop.passes import Passes
-from abreast.objectives.mismatch import Correction
-from abreast.trainers.online.mismatch import correct
 
+from abreast.objectives.importance import ImportanceCorrection
+from abreast.parallel.passes import Passes
 from tests.gpu.test_trainers import create_trainer
 from tests.gpu.watching import cuda
 from tests.trainers.test_skipping import level_on_even_rows
@@ -50,7 +49,7 @@ def test_a_servers_importance_weights_bring_no_wait(gpu):
     def work(device):
         log_probs, sequence_index = torch.zeros(4, device=device.name), torch.arange(4, device=device.name) // 2
         for mode in ("token_mask", "sequence_truncate"):
-            correct(log_probs, log_probs - 1, sequence_index, 2, Correction(mode, 0.5, 2.0))
+            ImportanceCorrection(mode, 0.5, 2.0).weights(log_probs, log_probs - 1, sequence_index, 2)
         return device.stalls
 
     assert not gpu(work)

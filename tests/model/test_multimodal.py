@@ -1,7 +1,6 @@
 """A checkpoint with a vision tower trains on text, and keeps all of its weights."""
 
 import json
-import zlib
 from pathlib import Path
 
 import peft
@@ -9,12 +8,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tests.engines.cases import ADAM
 
 import abreast
 from abreast import InputError
 from abreast.rollout.vllm_weights import export_weights
 from tests import multimodal, runs, tiny
+from tests.checkpoint.test_formats import rewrite_as_release_0_2
+from tests.parallel.cases import ADAM
 
 pytestmark = pytest.mark.slow
 
@@ -120,18 +120,6 @@ def test_a_template_that_only_the_processor_has_is_used_and_a_replaced_one_is_no
     assert not Path("replaced/chat_template.json").exists()
 
 
-def as_release_020_wrote_it(checkpoint):
-    """Without what later releases record of a run."""
-    later = {"identity.json": ("parts", "versions", "tokens", "text_only"), "run.json": ("health", "tokens")}
-    manifest = json.loads((checkpoint / "manifest.json").read_text())
-    for name, keys in later.items():
-        content = json.dumps({k: v for k, v in json.loads((checkpoint / name).read_text()).items() if k not in keys})
-        (checkpoint / name).write_text(content)
-        manifest["files"][name] = {"bytes": len(content), "crc32": zlib.crc32(content.encode())}
-    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
-    return checkpoint
-
-
 @pytest.mark.parametrize(("family", "kind"), [("qwen3_5", "full"), ("llama4", "synced"), ("qwen3_5", "lora")])
 def test_a_checkpoint_of_the_text_only_class_resumes_under_the_whole_one(family, kind):
     def make(model, out):
@@ -141,7 +129,7 @@ def test_a_checkpoint_of_the_text_only_class_resumes_under_the_whole_one(family,
 
     base = multimodal.saved(family, "base")
     earlier = make(transformers.AutoModelForCausalLM.from_pretrained(base), "earlier")
-    expected, checkpoint = runs.outcome(earlier), as_release_020_wrote_it(Path("earlier/checkpoint-2"))
+    expected, checkpoint = runs.outcome(earlier), rewrite_as_release_0_2(Path("earlier/checkpoint-2"))
     trainer = make(base, "later")
     actual = runs.outcome(trainer, resume_from_checkpoint=checkpoint)
     assert actual.steps("grad_norm") == pytest.approx(expected.steps("grad_norm"), rel=1e-4)

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from abreast.rollout.vllm import transports
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.model import saving
+from abreast.rollout import vllm_weights
 from tests import multimodal, runs, tiny
 from tests.parallel import cases
 from tests.processes import on_ranks
@@ -84,7 +84,7 @@ def test_a_server_gets_the_weights_a_block_at_a_time(deep_model):
         arguments = cases.lora(target_modules="all-linear")
 
         def work():
-            transports._FILE_BYTES = 20_000
+            vllm_weights._FILE_BYTES = 20_000
             trainer = runs.grpo(
                 None,
                 deep_model,

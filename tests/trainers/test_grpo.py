@@ -9,9 +9,9 @@ import numpy as np
 import peft
 import pytest
 import torch
-from abreast.trainers.grpo.uncertain import most_uncertain
 
 from abreast import InputError
+from abreast.algorithms.grpo import top_entropy_masks
 from abreast.data.sample import Sample
 from tests import runs, tiny
 
@@ -103,7 +103,7 @@ def test_the_samplers_entropies_select_the_same_tokens_as_a_no_grad_forward():
 def test_the_entropy_mask_treats_tokens_with_the_same_prefix_alike_despite_rounding():
     samples = [Sample.of([5, first, 9], [0, 1, 1]) for first in (6, 7, 8)]
     entropies = [np.array([2 + noise, later], np.float32) for noise, later in ((1e-6, 1), (0, 0.5), (-1e-6, 3))]
-    assert [mask.tolist() for mask in most_uncertain(samples, entropies, 0.3)] == [[1, 0], [1, 0], [1, 1]]
+    assert [mask.tolist() for mask in top_entropy_masks(samples, entropies, 0.3)] == [[1, 0], [1, 0], [1, 1]]
 
 
 def test_rewards_are_weighted_and_none_is_left_out(caplog):
@@ -251,3 +251,12 @@ def test_a_process_that_sees_two_devices_uses_one(monkeypatch):
     trainer = runs.grpo(**sizes, use_cpu=False)
     assert (trainer.args.n_gpu, trainer.args.train_batch_size) == (1, 2)
     runs.assert_same(expected, runs.outcome(trainer))
+
+
+def test_the_adaptive_entropy_coef_rises_below_the_target_and_is_off_above_it():
+    settings = {"entropy_coef": 0.25, "entropy_target": 1.0, "entropy_coef_delta": 0.25, "entropy_coef_max": 0.5}
+    algorithm, seen = runs.grpo(use_adaptive_entropy=True, **settings).create_algorithm(), []
+    for entropy in (0.5, 0.5, 2.0, 2.0, 2.0, 1.0):
+        algorithm._adapt_entropy_coef(entropy)
+        seen.append((algorithm.state.entropy_coef, algorithm._entropy_coef_in_effect()))
+    assert seen == [(0.5, 0.5), (0.5, 0.5), (0.25, 0), (0, 0), (0, 0), (0.25, 0.25)]

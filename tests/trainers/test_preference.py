@@ -11,7 +11,7 @@ from torch.nn.functional import sigmoid, softplus
 from abreast import InputError
 from abreast.data.preferences import DPOPreprocessor
 from abreast.data.tokenizer import Encoder
-from abreast.objectives.preference import PAIRWISE
+from abreast.objectives.preference import DPO_LOSSES
 from abreast.rollout.reward_model import RewardModel
 from tests import runs, tiny
 from tests.tiny import turn
@@ -129,7 +129,7 @@ def plain_dpo_loss(model, rows, options):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"loss_type": [kind]} for kind in sorted(PAIRWISE.keys() - {"robust", "exo_pair"})),
+        *({"loss_type": [kind]} for kind in sorted(DPO_LOSSES.keys() - {"robust", "exo_pair"})),
         *(
             {"loss_type": [kind], "label_smoothing": 0.2}
             for kind in ("robust", "exo_pair", "udpo", "aot", "aot_unpaired")

@@ -1,8 +1,10 @@
 """The gap between the sampler's log-probs and the trainer's: logged, warned of, and never trained on."""
 
+import numpy as np
 import pytest
 import torch
 
+from abreast.rollout.sources import Completion
 from tests import agents, runs, tiny
 from tests.processes import on_ranks
 from tests.trainers import test_ppo
@@ -113,7 +115,10 @@ def test_the_gap_is_the_same_on_any_number_of_processes():
 def test_the_built_in_samplers_log_probs_do_not_affect_the_weights(kind, monkeypatch):
     options = {"off_policy_mask_threshold": 0.1} if kind == "GRPO" else {}
     expected = runs.outcome(create_trainer(kind, **options))
-    monkeypatch.setattr("abreast.rollout.completion.Completion.sampled_at", lambda _, trained: trained[trained] * 0.0)
+    to_sample = Completion.to_sample
+    monkeypatch.setattr(
+        Completion, "to_sample", lambda *args: to_sample(*args).with_values(sampler_log_probs=np.zeros(args[1].sum()))
+    )
     actual = runs.outcome(create_trainer(kind, **options))
     assert min(actual.steps(MEAN_GAP)) > 1
     assert runs.digest(actual.end) == runs.digest(expected.end)

@@ -33,7 +33,7 @@ def run(reward=constant_on_even_rows, model="llama", **options):
 
 
 def run_without_skipping(**options):
-    with mock.patch("abreast.trainers.online.method.settle", lambda step, *_: step):
+    with mock.patch("abreast.context.DistributedContext._rows_to_skip", lambda *_: []):
         return run(**options)
 
 
@@ -76,11 +76,11 @@ def test_a_zero_advantage_step_still_applies_momentum_and_weight_decay(exact):
 
 
 def test_equal_rewards_give_exactly_zero_advantage():
-    rewards, weights = torch.tensor([[0.1] * 3, [0.3, 0.1, 1.1]], dtype=torch.float64)[..., None], torch.ones(1)
-    for actual, _ in (
-        advantages.sum_then_normalize(rewards, weights, "group"),
-        advantages.normalize_then_sum(rewards, weights),
-        advantages.leave_one_out(rewards[..., 0], normalize=True),
+    rewards = torch.tensor([[0.1] * 3, [0.3, 0.1, 1.1]], dtype=torch.float64)
+    for actual in (
+        advantages.group_advantages(rewards),
+        advantages.batch_advantages(advantages.standardize_in_groups(rewards)),
+        advantages.leave_one_out_advantages(rewards, normalize=True),
     ):
         assert (actual != 0).tolist() == [[False] * 3, [True] * 3]
 

@@ -221,7 +221,7 @@ from concurrent.futures import ThreadPoolExecutor
 from abreast.ranks import interrupts
 
 atexit.register(print, "cleaned up")
-with interrupts.listening():
+with interrupts.defer():
     ThreadPoolExecutor().submit(time.sleep, 600)
     os.kill(os.getpid(), signal.SIGTERM)
 threading.Timer(interrupts.GRACE + 0.5, print, ["uploaded"]).start()

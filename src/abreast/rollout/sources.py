@@ -71,10 +71,9 @@ class Completion:
     def to_sample(self, loss_mask: np.ndarray) -> Sample:
         """A training sample whose targets are those of `tokens` where `loss_mask` is true."""
         mask = np.concatenate([np.zeros(len(self.prompt), bool), loss_mask])
-        return Sample.of(np.concatenate([self.prompt, self.tokens]), mask)
-
-    def log_probs_at(self, loss_mask: np.ndarray) -> np.ndarray | None:
-        return None if self.log_probs is None else self.log_probs[loss_mask]
+        arrays = {"sampler_log_probs": self.log_probs, "entropy": self.entropy}
+        known = {name: values[loss_mask] for name, values in arrays.items() if values is not None}
+        return Sample.of(np.concatenate([self.prompt, self.tokens]), mask).with_values(**known)
 
 
 def _scatter(values: list[float], mask: np.ndarray) -> np.ndarray | None:

@@ -1,14 +1,14 @@
 """`PPOTrainer`, with the step interface of early TRL."""
 
 import itertools
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -205,7 +205,10 @@ class PPOTrainer(OnlineTrainer):
         scores = torch.tensor([row[-1] for row in rows], dtype=torch.float64)
         summary = report({"env/reward_mean": Mean.of(scores).on_host(), "env/reward_std": Moments.of(scores).on_host()})
         self.log(
-            {**summary, **{name: value for name, value in stats.items() if isinstance(value, int | float | np.number)}}
+            {
+                **summary,
+                **{name: cast(float, value) for name, value in stats.items() if isinstance(value, numbers.Real)},
+            }
         )
         if columns and not world.rank():
             wandb = sys.modules["wandb"]
