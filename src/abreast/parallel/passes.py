@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from abreast import guard
-from abreast.data import stems
-from abreast.data.plan import Limit, Unit, cut, deal, spread
+from abreast.data import plan, stems
+from abreast.data.plan import Limit, Unit
 from abreast.data.sample import Row, count_tokens
 from abreast.errors import InputError
 from abreast.model.network import Network
@@ -53,11 +53,12 @@ def make_plan(
 ) -> Plan:
     """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks."""
     ranks = world.size()
-    units = cut(rows, limit, share=share_prefixes, only=(index for index in range(len(rows)) if index not in skip))
+    indices = (index for index in range(len(rows)) if index not in skip)
+    units = plan.cut(rows, limit, share=share_prefixes, only=indices)
     if len(units) < ranks and not fixed_units:
-        units = spread(units, rows, limit, ranks, share=share_prefixes)
+        units = plan.spread(units, rows, limit, ranks, share=share_prefixes)
     if fixed_units or not lockstep:
-        return Plan(rows, units, deal(units, ranks), fixed_units)
+        return Plan(rows, units, plan.deal(units, ranks), fixed_units)
     # In lockstep the ranks wait for the longest micro-batch, so those of similar length run at the same time.
     units = [
         dataclasses.replace(unit, batches=(batch,), cost=count_tokens(rows[index] for index in batch))
@@ -126,17 +127,17 @@ class Passes(Generic[T]):
 
         No prefix is shared between micro-batches: its backward pass would be one that other ranks do not make.
         """
-        plan = self.plan
-        remaining = max(sum(len(plan.units[unit].batches) for unit in assigned) for assigned in plan.assignment)
+        rows, all_units = self.plan.rows, self.plan.units
+        remaining = max(sum(len(all_units[unit].batches) for unit in assigned) for assigned in self.plan.assignment)
         for unit in units:
             with self.unit_context(unit):
-                for batch in plan.units[unit].batches:
+                for batch in all_units[unit].batches:
                     remaining -= 1
                     self.run_micro_batch(unit, batch, None, last=remaining == 0)
         if remaining:
             # A real row, so that a dummy takes the same path through the code as any other micro-batch.
-            indices = (index for unit in plan.units for index in unit.rows)
-            shortest = min(indices, key=lambda index: count_tokens([plan.rows[index]]))
+            indices = (index for unit in all_units for index in unit.rows)
+            shortest = min(indices, key=lambda index: count_tokens([rows[index]]))
             for dummy in range(1, remaining + 1):
                 self.run_micro_batch(None, (shortest,), None, last=dummy == remaining)
 
