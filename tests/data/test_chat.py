@@ -146,3 +146,18 @@ def test_every_piece_is_in_its_place_or_the_row_is_refused(quirk):
         if len(messages) - 1 in trained_turns and quirk != "marks results as generated":
             assert trained.rstrip().endswith(tuple(stops)), (method, text, trained)
     assert written > 25
+
+
+def test_a_broken_character_outside_the_content_is_refused():
+    tokenizer = templates.tokenizer("plain")
+    with pytest.raises(InputError, match=r"broken character, in '<\|bob\\ud83d'"):
+        SFTPreprocessor(Encoder(tokenizer), len(tokenizer)).encode({"messages": turn("bob\ud83d", "a")})
+
+
+def test_a_result_whose_id_is_not_text_is_written():
+    tokenizer = templates.tokenizer("plain")
+    caller = {"role": "assistant", "tool_calls": [{"name": "find"}, {"name": "add"}]}
+    result = {"role": "tool", "tool_call_id": ["a"], "content": "seven"}
+    row = {"messages": [*turn("user", "a"), caller, result]}
+    (sample,) = SFTPreprocessor(Encoder(tokenizer), len(tokenizer)).encode(row)
+    assert tokenizer.decode(sample.tokens).endswith("<|tool|>seven<|end|>")

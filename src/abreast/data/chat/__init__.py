@@ -89,6 +89,11 @@ class ChatRenderer:
         template = self.get_template(options)
         messages = template.adapt(messages)
         text = template.render(messages, options, add_generation_prompt)
+        try:
+            text.encode()  # content is checked when it is parsed, but a template also writes roles, names and tools
+        except UnicodeEncodeError as error:
+            context = text[max(0, error.start - 20) : error.end]
+            raise InputError(f"its conversation has a broken character, in {context!a}. Mend or remove it.") from None
         return self._check(text, template, messages, trained, options, add_generation_prompt)
 
     def get_template(self, options: TemplateOptions) -> Template:

@@ -357,7 +357,7 @@ def _link_results(messages: Messages, *, add_names: bool) -> Messages:
         elif message_role(message) == "tool" and unanswered:
             same_name = [call_id for call_id, name in unanswered.items() if name == message.get("name")]
             call_id = message.setdefault("tool_call_id", [*same_name, *unanswered][0])
-            name = unanswered.pop(call_id, None)
+            name = unanswered.pop(call_id, None) if isinstance(call_id, str) else None
             if name and add_names:
                 message.setdefault("name", name)
         linked.append(message)
