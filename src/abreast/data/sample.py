@@ -97,7 +97,7 @@ class Sample:
         return replace(self, per_token={**self.per_token, **per_token})
 
     def crop(self, start: int, stop: int) -> Self:
-        """Return `tokens[start:stop]` as a sample, with the targets that lie among them and their `per_token` values."""
+        """Return `tokens[start:stop]` as a sample, with the targets among them and their `per_token` values."""
         inside = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
         return type(self)(
             self.tokens[start:stop].copy(),
