@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from abreast.data import plan
+from abreast.parallel import passes
 from abreast.ranks import rank
 from tests import runs, tiny
 from tests.processes import Job, refusal_on_ranks
@@ -53,7 +53,7 @@ def test_ranks_with_different_plans_stop_before_the_update():
         trainer = runs.sft(max_steps=2)
         start = runs.weights(trainer.model)
         if rank():
-            plan.assign_to_ranks = lambda *given, deal=plan.assign_to_ranks: deal(*given)[::-1]
+            passes.assign_to_ranks = lambda *args, assign=passes.assign_to_ranks: assign(*args)[::-1]
         try:
             trainer.train()
         finally:
