@@ -103,7 +103,7 @@ def load_saved_tokenizer(name: str, options: LoadOptions) -> PreTrainedTokenizer
     return transformers.AutoTokenizer.from_pretrained(name, **_select(options, *_HUB_OPTIONS, "trust_remote_code"))
 
 
-def _from_pretrained(auto: "type[AutoModel]", name: str, options: dict[str, object]) -> PreTrainedModel:
+def _from_pretrained(auto: "type[AutoModel]", name: str, options: dict[str, Any]) -> PreTrainedModel:
     """Under FSDP2 the `device_map` is a `Share`."""
     if isinstance(share := options.get("device_map"), Share):
         return share.load(functools.partial(auto.from_pretrained, name), options)
