@@ -39,18 +39,7 @@ if TYPE_CHECKING:
 
 LARGE_GAP = 0.1  # nats a token, between the sampler's log-probs and the trainer's. Rounding to bf16 gives about 0.02.
 _REWARD_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_metric", "log_extra")
-_TRAINERS_METRICS = (
-    "reward",
-    "reward_std",
-    "loss",
-    "entropy",
-    "kl",
-    "grad_norm",
-    "learning_rate",
-    "num_tokens",
-    "epoch",
-    "step",
-)
+_TRAINERS_METRICS = ("loss", "entropy", "kl", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
 
 
 class _Chunk(NamedTuple):
@@ -88,13 +77,11 @@ class Collector:
         group_size = (evaluation and args.num_generations_eval) or args.num_generations
         columns, spans = self._reward_columns(prompts), self._own_spans(len(prompts), group_size)
         with timing.phase("generate"), self._generating(state.global_step) as policy:
-            by_rank = run_on_all_ranks(
-                "share rollouts and rewards",
-                lambda: [
-                    self._sample_and_score(policy, prompts[span], keys[span], group_size, columns, state)
-                    for span in spans
-                ],
-            )
+
+            def run(span: slice) -> _Chunk:
+                return self._sample_and_score(policy, prompts[span], keys[span], group_size, columns, state)
+
+            by_rank = run_on_all_ranks("share rollouts and rewards", lambda: [*map(run, spans)])
         rollouts = self._assemble(prompts, [chunk for chunks in by_rank for chunk in chunks])
         self._warn_of_failures(rollouts)
         self.completion_log.record(rollouts, evaluation=evaluation)
@@ -192,10 +179,8 @@ class Collector:
         scores, names = [chunk.scores for chunk in chunks], self.rewards.names
         rewards = torch.from_numpy(np.concatenate([part.rewards for part in scores])).unflatten(0, (len(prompts), -1))
         # Functions beyond the config's weights, such as an environment's own, have a weight of 1.
-        weights = torch.ones(len(names), dtype=torch.float64)
-        weights[: len(self.args.reward_weights or ())] = torch.tensor(
-            self.args.reward_weights or (), dtype=torch.float64
-        )
+        given = list(self.args.reward_weights or ())
+        weights = torch.tensor(given + [1.0] * (len(names) - len(given)), dtype=torch.float64)
         total_rewards = weighted_sum(rewards, weights)
         metrics = combine([_reward_metrics(total_rewards, rewards, names), _completion_metrics(completions)])
         firsts = completions[:: rewards.shape[1]]

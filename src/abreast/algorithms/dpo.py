@@ -30,26 +30,6 @@ class DPO(Algorithm[Row]):
         matches = _aot_matches(rows, context) if rows and {"aot", "aot_unpaired"} & set(args.loss_type) else {}
         chosen_tokens = sum(len(chosen.targets) for chosen, _ in rows)
 
-        def builtin_loss(kind: str, pairs: Pairs, batch: MicroBatch, outputs: Outputs) -> Tensor:
-            if kind == "sft":  # a mean over the chosen tokens, not over the pairs
-                return -batch.sequence_sum(outputs.log_probs)[::2] * len(rows) / chosen_tokens
-            if kind == "aot":
-                logits = args.beta * (margin(pairs.log_ratios) - batch.per_row(matches[kind]))
-                return logistic_loss(logits, args.label_smoothing)
-            if kind == "aot_unpaired":
-                return aot_unpaired_loss(
-                    pairs.log_ratios, batch.per_row(matches[kind]), args.beta, args.label_smoothing
-                )
-            return dpo_loss(
-                pairs,
-                loss_type=kind,
-                beta=args.beta,
-                label_smoothing=args.label_smoothing,
-                f_divergence_type=args.f_divergence_type,
-                f_alpha_divergence_coef=args.f_alpha_divergence_coef,
-                discopop_tau=args.discopop_tau,
-            )
-
         def loss(batch: MicroBatch, outputs: Outputs) -> Loss:
             pairs = _pairs(batch, outputs)
             metrics = _metrics(batch, outputs, pairs, args.beta)
@@ -57,15 +37,34 @@ class DPO(Algorithm[Row]):
                 losses, extras = call_loss_fn(self.loss_fn, pairs, pairs.chosen_log_probs, "pair", metrics)
                 metrics |= extras
             else:
-                weighted = zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True)
-                losses = torch.stack(
-                    [weight * builtin_loss(kind, pairs, batch, outputs) for kind, weight in weighted]
-                ).sum(0)
+                losses = torch.zeros_like(pairs.chosen_log_probs)
+                for kind, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
+                    if kind == "sft":  # a mean over the chosen tokens, not over the pairs
+                        term = -batch.sequence_sum(outputs.log_probs)[::2] * len(rows) / chosen_tokens
+                    else:
+                        term = self._pair_loss(kind, pairs, batch, matches)
+                    losses = losses + weight * term
             if args.use_weighting:
                 losses = losses * _wpo_weights(batch, outputs)
             return Loss(losses.sum() / len(rows), metrics)
 
         return context.update(Update(rows, loss))
+
+    def _pair_loss(self, kind: str, pairs: Pairs, batch: MicroBatch, matches: dict[str, Tensor]) -> Tensor:
+        args, log_ratios = self.args, pairs.log_ratios
+        if kind == "aot":
+            return logistic_loss(args.beta * (margin(log_ratios) - batch.per_row(matches[kind])), args.label_smoothing)
+        if kind == "aot_unpaired":
+            return aot_unpaired_loss(log_ratios, batch.per_row(matches[kind]), args.beta, args.label_smoothing)
+        return dpo_loss(
+            pairs,
+            loss_type=kind,
+            beta=args.beta,
+            label_smoothing=args.label_smoothing,
+            f_divergence_type=args.f_divergence_type,
+            f_alpha_divergence_coef=args.f_alpha_divergence_coef,
+            discopop_tau=args.discopop_tau,
+        )
 
 
 def _token_weights(row: Row, ld_alpha: float | None) -> list[np.ndarray]:

@@ -7,16 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from abreast.algorithms.interface import (
-    Algorithm,
-    Context,
-    MicroBatch,
-    Result,
-    Role,
-    Rollouts,
-    Update,
-    as_rows,
-)
+from abreast.algorithms.interface import Algorithm, Context, MicroBatch, Result, Role, Rollouts, Update, as_rows
 from abreast.configs.online import PolicyGradientConfig
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample

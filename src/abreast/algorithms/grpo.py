@@ -16,14 +16,8 @@ from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample, common_length, count_targets
 from abreast.metrics import Max, Mean, Metrics, Min, exact_quantile
 from abreast.model.network import Outputs
-from abreast.objectives import PolicyTokens, policy
-from abreast.objectives.advantages import (
-    batch_advantages,
-    group_advantages,
-    reward_std,
-    standardize_in_groups,
-    weighted_sum,
-)
+from abreast.objectives import PolicyTokens, group_advantages, policy
+from abreast.objectives.advantages import batch_advantages, reward_std, standardize_in_groups, weighted_sum
 
 
 @dataclass
@@ -36,9 +30,7 @@ class GRPOState(GroupState):
 class GRPO(GroupAlgorithm):
     args: GRPOConfig
     max_completion_length: int
-    external_sampler: (
-        bool  # a server or a `rollout_func`, whose log-probs differ from the policy's by more than rounding
-    )
+    external_sampler: bool  # a server or a `rollout_func`, whose log-probs may be far from the policy's
     loss_fn: LossFn[PolicyTokens] | None = None
     advantage_fn: AdvantageFn | None = None
     state: GRPOState = field(default_factory=GRPOState)
@@ -46,17 +38,16 @@ class GRPO(GroupAlgorithm):
     def advantages(self, rollouts: Rollouts, samples: list[Sample], context: Context) -> tuple[Tensor, Tensor]:
         args, rewards = self.args, rollouts.total_rewards
         if advantage_fn := self.advantage_fn:
-            return context.run_once("advantage_fn", lambda: call_advantage_fn(advantage_fn, rewards)), reward_std(
-                rewards
-            )
+            advantages = context.run_once("advantage_fn", lambda: call_advantage_fn(advantage_fn, rewards))
+            return advantages, reward_std(rewards)
         if args.multi_objective_aggregation == "normalize_then_sum":
             rewards = weighted_sum(standardize_in_groups(rollouts.rewards), rollouts.reward_weights)
             return batch_advantages(rewards), reward_std(rewards, "batch")
         return group_advantages(rewards, scale=args.scale_rewards), reward_std(rewards, args.scale_rewards)
 
     def update(self, samples: list[Sample], advantages: Tensor, context: Context) -> Update:
-        # Everything that depends on the whole step is counted first.
         args = self.args
+        # Everything that depends on the whole step is counted first.
         masks = _policy_masks(samples, args.top_entropy_quantile, context)
         rows = with_values(as_rows(samples), "policy_mask", masks)
         num_unmasked = sum(int(mask.sum()) for mask in masks)
@@ -135,9 +126,8 @@ class GRPO(GroupAlgorithm):
         """Where a sequence has one ratio, each sequence counts once."""
         per_sequence = {name: tokens.sequence_mean(values.float()) for name, values in per_token.items()}
         one_ratio = self.args.importance_sampling_level == "sequence" or self.args.loss_type == "vespo"
-        metrics: Metrics = {
-            name: Mean.of(values) for name, values in (per_sequence if one_ratio else per_token).items()
-        }
+        counted = per_sequence if one_ratio else per_token
+        metrics: Metrics = {name: Mean.of(values) for name, values in counted.items()}
         if "clip_ratio/low_mean" in per_sequence:
             metrics["clip_ratio/low_min"] = Min.of(per_sequence["clip_ratio/low_mean"])
             metrics["clip_ratio/high_max"] = Max.of(per_sequence["clip_ratio/high_mean"])

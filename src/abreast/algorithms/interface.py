@@ -91,7 +91,8 @@ class Update:
     metrics: Mapping[str, Metric] = field(default_factory=dict)  # of the whole update, logged with it
     # What `loss` divides by, and so this update's weight in the mean loss of an evaluation. By default, the rows.
     denominator: float | None = None
-    # Indices of rows whose loss is known to be 0 and to have no gradient. The backward pass may leave them out.
+    # Indices of rows whose loss is known to be 0 and to have no gradient. The backward pass may leave them out. If
+    # they have the sampler's "entropy", no pass is made: `loss` gives their metrics from that, and a ratio of 1.
     zero_gradient: Collection[int] = ()
     # Given the merged metrics, a reason not to apply the gradient, or None.
     veto: Callable[[Metrics], str | None] | None = None

@@ -121,12 +121,11 @@ class PPO(Algorithm[Prompt | ScoredSample]):
         """Attach the policy's log-probs and values, the reference's log-probs, and the KL penalty."""
         rows, penalty = as_rows(samples), self.args.kl_penalty
         if penalty == "full":
-            arrays = context.forward(
-                rows,
-                lambda batch, outputs: torch.stack(
-                    [outputs.log_probs, outputs.values, *context.reference_kl(batch, outputs)]
-                ),
-            )
+
+            def read(batch: MicroBatch, outputs: Outputs) -> Tensor:
+                return torch.stack([outputs.log_probs, outputs.values, *context.reference_kl(batch, outputs)])
+
+            arrays = context.forward(rows, read)
         else:
             policy = context.forward(rows, lambda _, outputs: torch.stack([outputs.log_probs, outputs.values]))
             arrays = [
@@ -180,9 +179,8 @@ class PPO(Algorithm[Prompt | ScoredSample]):
             log_ratio = outputs.log_probs - old_log_probs
             ratio = log_ratio.exp()
             importance = importance_weights(batch, old_log_probs, args)
-            policy = ppo.policy_loss(
-                ratio, advantages * importance.per_token if importance else advantages, args.cliprange
-            )
+            weighted = advantages * importance.per_token if importance else advantages
+            policy = ppo.policy_loss(ratio, weighted, args.cliprange)
             value = ppo.value_loss(outputs.values, batch.per_token("values"), returns, args.cliprange_value)
             total = (policy.loss.sum() + args.vf_coef * value.loss.sum()) / num_targets
 

@@ -103,10 +103,9 @@ class GRPOTrainer(OnlineTrainer):
                 "which gets the weighted sum of the rewards."
             )
         self._tools = tools = ToolRegistry(self._tool_functions, self._environment_factory) if has_tools else None
+        self._tool_names = tools.tool_names if tools else []
         super()._configure(adds_adapter=adds_adapter)
-        require_same(
-            "compare the tools", {"tools": tools.tool_names if tools else []}, "Give every rank the same ones."
-        )
+        require_same("compare the tools", {"tools": self._tool_names}, "Give every rank the same ones.")
 
         if self._loss_fn:
             self._log_no_effect("loss_fn takes the place of the built-in policy loss", *_BUILTIN_LOSS_FIELDS)
@@ -135,9 +134,10 @@ class GRPOTrainer(OnlineTrainer):
         return ToolPromptPreprocessor(**vars(plain), registry=self._tools) if self._tools else plain
 
     def _create_source(self, params: SamplingParams) -> Source:
-        args, preprocessor = self.args, self._create_preprocessor(evaluation=False) if self._tools else None
-        if not isinstance(preprocessor, ToolPromptPreprocessor):
+        if not self._tools:
             return super()._create_source(params)
+        args, preprocessor = self.args, self._create_preprocessor(evaluation=False)
+        assert isinstance(preprocessor, ToolPromptPreprocessor)
         rounds = math.inf if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations
         # One at a time, tools draw from the global generators in a fixed order.
         concurrent_calls = 1 if args.full_determinism else args.max_concurrent_tools
@@ -148,7 +148,7 @@ class GRPOTrainer(OnlineTrainer):
     def _identity(self) -> dict[str, object]:
         return {
             **super()._identity(),
-            "tools": self._tools.tool_names if self._tools else [],
+            "tools": self._tool_names,
             "loss_fn": self._loss_fn and user_code.name_of(self._loss_fn),
             "advantage_fn": self._advantage_fn and user_code.name_of(self._advantage_fn),
         }

@@ -97,10 +97,9 @@ class OnlineTrainer(Trainer[Prompt]):
         self._rewards = RewardManager(self._load_reward_functions(), guard.watch)
         if not self._rewards.functions and self._needs_rewards:
             raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
-        self.reward_func_names, self.num_generations = self._rewards.names, args.num_generations
-        require_same(
-            "compare the reward functions", {"reward_funcs": self.reward_func_names}, "Give every rank the same ones."
-        )
+        names = self.reward_func_names = self._rewards.names
+        require_same("compare the reward functions", {"reward_funcs": names}, "Give every rank the same ones.")
+        self.num_generations = args.num_generations
         self._completion_log = CompletionLog(args.log_completions)
         self.add_callback(self._completion_log)
         turn_ends = Encoder(tokenizer).stop_tokens(args.mapping("chat_template_kwargs"))
@@ -173,21 +172,12 @@ class OnlineTrainer(Trainer[Prompt]):
         return {**super()._identity(), "reward_funcs": self.reward_func_names, **in_flight}
 
     def _create_collector(self) -> Collector:
-        policy = self._policy
+        args, policy, tokenizer = self.args, self._policy, self.processing_class
         # The policy's temperature, in case the config has been changed since that was set.
         params = self._sampling_params(temperature=policy.temperature)
-        weight_sync = self._connect() if self.args.on_server else None
+        server = self._connect() if args.on_server else None
         source = self._create_source(params)
-        return Collector(
-            self.args,
-            self._engine,
-            policy,
-            source,
-            self._rewards,
-            self.processing_class,
-            self._completion_log,
-            weight_sync,
-        )
+        return Collector(args, self._engine, policy, source, self._rewards, tokenizer, self._completion_log, server)
 
     def _create_source(self, params: SamplingParams) -> Source:
         if not (rollout_func := self.rollout_func):
@@ -213,9 +203,8 @@ class OnlineTrainer(Trainer[Prompt]):
         """Find the server, when it is first needed. All ranks call it together."""
         from abreast.weight_sync import WeightSync  # only a run with a server needs the HTTP client
 
-        self._weight_sync = self._weight_sync or WeightSync(
-            self.args, self._engine, self._policy, self.processing_class
-        )
+        if self._weight_sync is None:
+            self._weight_sync = WeightSync(self.args, self._engine, self._policy, self.processing_class)
         return self._weight_sync
 
 

@@ -130,23 +130,20 @@ class PPOTrainer(OnlineTrainer):
         **generation_kwargs: Any,
     ) -> Responses | tuple[Responses, ...]:
         """Continue one query, giving a tensor of one row; or a list of queries, giving a list. No rank waits."""
-        single = getattr(query_tensor, "ndim", None) == 1 or (
-            len(query_tensor) > 0 and isinstance(query_tensor[0], int)
-        )
+        is_list_of_ids = len(query_tensor) > 0 and isinstance(query_tensor[0], int)
+        single = is_list_of_ids or getattr(query_tensor, "ndim", None) == 1
         queries: Sequence[object] = [query_tensor] if single else list(query_tensor)
         lengths = [length_sampler() if length_sampler else None for _ in queries]
         max_num_seqs = batch_size or self.args.max_rows_in_flight
         server = self._weight_sync if self._server_is_current else None
         # A response of the built-in sampler must not get a server's importance weights.
         log_probs = self._sampler_log_probs if server or not self.args.on_server else None
-        responders = [
-            Responder(self._engine.local_copy(self._policy), self._sampling_params, max_num_seqs, server, log_probs)
-        ]
+        policy = self._engine.local_copy(self._policy)
+        responders = [Responder(policy, self._sampling_params, max_num_seqs, server, log_probs)]
         if generate_ref_response:
             assert self._reference
-            responders.append(
-                Responder(self._engine.local_copy(self._reference.policy), self._sampling_params, max_num_seqs)
-            )
+            reference = self._engine.local_copy(self._reference.policy)
+            responders.append(Responder(reference, self._sampling_params, max_num_seqs))
 
         results: list[Responses] = []
         for responder in responders:
@@ -186,10 +183,9 @@ class PPOTrainer(OnlineTrainer):
         stats["time/ppo/total"] = stats.pop("step_time")
         stats.pop("loss", None)
         # Times are the only statistics that differ between ranks.
-        times = gather_objects(
-            {name: value for name, value in stats.items() if "time/" in name}, label="share the times"
-        )
-        return {**stats, **times[0], **ppo_inputs.array_stats(self._algorithm.last_experience)}
+        times = {name: value for name, value in stats.items() if "time/" in name}
+        stats |= gather_objects(times, label="share the times")[0]
+        return {**stats, **ppo_inputs.array_stats(self._algorithm.last_experience)}
 
     def log_stats(
         self,
@@ -204,12 +200,8 @@ class PPOTrainer(OnlineTrainer):
         rows = list(itertools.chain(*gather_objects(own, label="log_stats")))
         scores = torch.tensor([row[-1] for row in rows], dtype=torch.float64)
         summary = report({"env/reward_mean": Mean.of(scores).on_host(), "env/reward_std": Moments.of(scores).on_host()})
-        self.log(
-            {
-                **summary,
-                **{name: cast(float, value) for name, value in stats.items() if isinstance(value, numbers.Real)},
-            }
-        )
+        scalars = {name: cast(float, value) for name, value in stats.items() if isinstance(value, numbers.Real)}
+        self.log(summary | scalars)
         if columns and not world.rank():
             wandb = sys.modules["wandb"]
             wandb.log({"game_log": wandb.Table(columns=[*columns, "reward"], data=rows)})
@@ -237,9 +229,9 @@ class PPOTrainer(OnlineTrainer):
         reference, self._users_reference = self._users_reference, None
         if self._num_shared_layers is not None:
             reference = create_reference_model(self.model, self._num_shared_layers)
-        self._ref_model = (
-            reference.pretrained_model if isinstance(reference, AutoModelForCausalLMWithValueHead) else reference
-        )
+        if isinstance(reference, AutoModelForCausalLMWithValueHead):
+            reference = reference.pretrained_model
+        self._ref_model = reference
         super()._configure(adds_adapter=adds_adapter)
 
     @property
