@@ -26,6 +26,14 @@ benchmark: $(VENV)/installed
 	$(BIN)/pip install --quiet "$(TORCH)" trl==1.20.0 matplotlib
 	$(BIN)/python -m benchmarks.speed --chart docs/speed.svg $(FLAGS)
 
+# PPO is compared with TRL 0.11, which needs an older transformers and so an environment of its own.
+parity: $(VENV)/installed
+	$(BIN)/pip install --quiet "$(TORCH)" trl==1.20.0
+	$(PYTHON) -m venv $(VENV)/trl-0.11
+	$(VENV)/trl-0.11/bin/pip install --quiet "$(TORCH)"
+	$(VENV)/trl-0.11/bin/pip install --quiet trl==0.11.4 transformers==4.45.2 "accelerate<1.2" rich
+	$(BIN)/python -m benchmarks.parity --ppo $(VENV)/trl-0.11/bin/python
+
 # Installs nothing, so that it runs offline: it takes the Python that has your GPU's torch.
 gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu

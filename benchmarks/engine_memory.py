@@ -18,12 +18,16 @@ ENGINES = {
 
 def measure(engine):
     """SFT with AdamW: three steps of four rows of 64 tokens, so that the weights' state outweighs the activations."""
-    rows, laps = [{"input_ids": list(range(100 + row, 164 + row))} for row in range(12)], workloads.Laps()
+    rows, timer = [{"input_ids": list(range(100 + row, 164 + row))} for row in range(12)], workloads.StepTimer()
     with tempfile.TemporaryDirectory() as folder:
         config = workloads.config(folder, 3, 1) | {"gradient_accumulation_steps": 2} | ENGINES[engine]
-        trainer = abreast.SFTTrainer(workloads.MODEL, abreast.SFTConfig(**config), None, rows, callbacks=[laps])
+        trainer = abreast.SFTTrainer(workloads.MODEL, abreast.SFTConfig(**config), None, rows, callbacks=[timer])
         loss = trainer.train().training_loss
-    return {"peaks": gather_objects(workloads.peak_mib()), "seconds": (laps.times[2] - laps.times[0]) / 2, "loss": loss}
+    return {
+        "peaks": gather_objects(workloads.peak_mib()),
+        "seconds": (timer.times[2] - timer.times[0]) / 2,
+        "loss": loss,
+    }
 
 
 def main():

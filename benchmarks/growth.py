@@ -15,7 +15,7 @@ COMPLETION = 16
 
 def measure(prompt, group, prompts):
     """Prompts of random digits, which are a token each and share no start. No completion ends early."""
-    rng, texts, laps = random.Random(0), [], workloads.Laps()
+    rng, texts, timer = random.Random(0), [], workloads.StepTimer()
     rows = [{"prompt": "".join(rng.choices("0123456789", k=prompt))} for _ in range(2 * prompts)]
 
     def random_reward(prompts, completion_ids, **_):
@@ -26,10 +26,10 @@ def measure(prompt, group, prompts):
         config = workloads.config(folder, 2, 2) | {"gradient_accumulation_steps": prompts * group // 2}
         lengths = {"max_completion_length": COMPLETION, "generation_kwargs": {"min_new_tokens": COMPLETION}}
         args = abreast.GRPOConfig(num_generations=group, **lengths, **config)
-        trainer = abreast.GRPOTrainer(workloads.MODEL, random_reward, args, rows, callbacks=[laps])
+        trainer = abreast.GRPOTrainer(workloads.MODEL, random_reward, args, rows, callbacks=[timer])
         trainer.train()
     work = sum(Work.of(trainer.model, "grpo", texts[1:]))
-    return {"work": work, "seconds": laps.times[1] - laps.times[0], "peak_mib": workloads.peak_mib()}
+    return {"work": work, "seconds": timer.times[1] - timer.times[0], "peak_mib": workloads.peak_mib()}
 
 
 def main():

@@ -115,9 +115,6 @@ class StepTimer(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-Laps = StepTimer  # SHIM
-
-
 def config(folder, steps, micro_batch):
     return {
         "output_dir": folder,

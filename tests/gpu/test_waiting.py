@@ -7,7 +7,7 @@ from abreast.objectives.importance import ImportanceCorrection
 from abreast.parallel.passes import Passes
 from tests.gpu.test_trainers import create_trainer
 from tests.gpu.watching import cuda
-from tests.trainers.test_skipping import level_on_even_rows
+from tests.trainers.test_skipping import constant_on_even_rows
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ CASES = {
     "kto": ("KTO", {}),
     "reward": ("Reward", {}),
     "grpo": ("GRPO", {"top_entropy_quantile": 0.5, "off_policy_mask_threshold": 1.0, "entropy_coef": 0.1}),
-    "grpo-reused": ("GRPO", {"beta": 0.0, "num_iterations": 2, "max_steps": 2, "reward": level_on_even_rows}),
+    "grpo-reused": ("GRPO", {"beta": 0.0, "num_iterations": 2, "max_steps": 2, "reward": constant_on_even_rows}),
     "rloo": ("RLOO", {"beta": 0.0}),
     "ppo": ("PPO", {"kl_penalty": "full"}),
 }
@@ -66,7 +66,7 @@ def test_a_wait_in_the_forward_pass_would_be_seen(gpu):
 @pytest.mark.parametrize("device", [cuda])
 @pytest.mark.parametrize("case", [case for case in CASES if case != "experts"])
 def test_a_real_gpu_reports_no_wait_in_a_micro_batch(case, device, monkeypatch):
-    batch, calls = Passes.batch, []
+    batch, calls = Passes.run_micro_batch, []
 
     def checked_batch(*args, **kwargs):
         calls.append(1)
@@ -76,7 +76,7 @@ def test_a_real_gpu_reports_no_wait_in_a_micro_batch(case, device, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Passes, "batch", checked_batch)
+    monkeypatch.setattr(Passes, "run_micro_batch", checked_batch)
     method, config = CASES[case]
     create_trainer(method, **{"max_steps": 1, "use_cpu": False, **config}).train()
     assert calls

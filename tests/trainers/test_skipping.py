@@ -14,9 +14,6 @@ def constant_on_even_rows(completions, number, **_):
     return [reward if row % 2 else 0.1 for reward, row in zip(runs.varied_reward(completions), number, strict=True)]
 
 
-level_on_even_rows = constant_on_even_rows  # SHIM
-
-
 def constant_after_one_step(completions, trainer_state, **_):
     return [0.1] * len(completions) if trainer_state.global_step else runs.varied_reward(completions)
 
