@@ -28,10 +28,9 @@ def split_prompt(row: Mapping[str, object], columns: tuple[str, ...]) -> PlainTe
     """
     first = fields.parse_text_or_messages(columns[0], row[columns[0]])
     if isinstance(first, str):
-        texts = [first, *(fields.parse_text(name, row[name]) for name in columns[1:])]
-        parts = _split_texts(row, texts)
+        parts = _split_texts(row, [first, *(fields.parse_text(name, row[name]) for name in columns[1:])])
     else:
-        conversations = [first, *(_parse_conversation(name, row[name]) for name in columns[1:])]
+        conversations = [first, *(fields.parse_conversation(name, row[name]) for name in columns[1:])]
         parts = _split_conversations(row, columns[0], conversations)
     if not parts.prompt and "prompt" not in row:
         return parts
@@ -72,10 +71,6 @@ def find_question(row: Mapping[str, object]) -> str:
     values = (row.get(name) for name in _QUESTION_COLUMNS)
     texts = [value for value in values if isinstance(value, str) and value.strip()]
     return "\n\n".join(dict.fromkeys(texts))
-
-
-def _parse_conversation(name: str, value: object) -> Messages:
-    return fields.parse_messages(name, [value] if isinstance(value, Mapping) else value)
 
 
 def _split_texts(row: Mapping[str, object], answers: list[str]) -> PlainText | Conversation:

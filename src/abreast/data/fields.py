@@ -117,11 +117,13 @@ def parse_messages(name: str, value: object) -> Messages:
     return [message for index, raw in enumerate(value) for message in _parse_message(f"{name}[{index}]", raw)]
 
 
+def parse_conversation(name: str, value: object) -> Messages:
+    """Parse a list of messages, or one message."""
+    return parse_messages(name, [value] if isinstance(value, Mapping) else value)
+
+
 def parse_text_or_messages(name: str, value: object) -> str | Messages:
-    """Parse a prompt or an answer: text, a list of messages, or one message."""
-    if isinstance(value, Mapping):
-        return parse_messages(name, [value])
-    return parse_messages(name, value) if isinstance(value, list | tuple) else parse_text(name, value)
+    return parse_conversation(name, value) if isinstance(value, list | tuple | Mapping) else parse_text(name, value)
 
 
 def canonical_role(name: str) -> str:
@@ -139,6 +141,10 @@ def message_text(message: Message, separator: str = "") -> str:
     if isinstance(content, str):
         return content
     return separator.join(part["text"] for part in content) if is_text_parts(content) else to_json(content)
+
+
+def text_parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
 def is_text_parts(content: object) -> bool:
@@ -255,10 +261,8 @@ def _normalize_content(name: str, message: Message) -> Messages:
         else:
             texts.append(_parse_text_part(part_name, part))
 
-    if len(texts) > 1:
-        message["content"] = [{"type": "text", "text": text} for text in texts]
-    elif texts:
-        message["content"] = texts[0]
+    if texts:
+        message["content"] = text_parts(*texts) if len(texts) > 1 else texts[0]
     else:
         message["content"] = None if tool_results else ""
     return tool_results

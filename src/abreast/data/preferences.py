@@ -212,10 +212,10 @@ class RewardPreprocessor:
         """transformers reads a decoder's score at its last token that is not the pad token, so train it there."""
         if not len(ids):
             raise InputError("one of its texts has no tokens. Fill it, or remove the row.")
-        text = Sample.of_long_text(ids, np.zeros(len(ids), bool), self.max_length)
-        not_padding = np.flatnonzero(text.tokens != self.pad_token_id)
+        sample = Sample.of_long_text(ids, np.zeros(len(ids), bool), self.max_length)
+        not_padding = np.flatnonzero(sample.tokens != self.pad_token_id)
         position = not_padding[-1] if len(not_padding) else 0
-        return Sample(text.tokens, np.array([position], np.int32), np.zeros(1, np.int32), text.clipped)
+        return Sample(sample.tokens, np.array([position], np.int32), np.zeros(1, np.int32), sample.clipped)
 
 
 def _usable_targets(row: Row) -> int:

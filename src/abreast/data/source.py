@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -57,9 +57,8 @@ class Table:
         if not len(dataset):
             raise InputError(f"{name} has no rows.")
         # In a list, as in a table, a row that lacks a column holds None there.
-        self._defaults: dict[str, None] = {}
-        if isinstance(dataset, list | tuple):
-            self._defaults = dict.fromkeys(column for row in dataset if isinstance(row, Mapping) for column in row)
+        rows = dataset if isinstance(dataset, list | tuple) else ()
+        self._defaults = dict.fromkeys(column for row in rows if isinstance(row, Mapping) for column in row)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -116,7 +115,8 @@ def open_source(name: str, dataset: object) -> Table | Stream:
         raise InputError(f"{name} is a mapping with the keys {list(dataset)}. Pass one split, or a list of dicts.")
     # Text and pandas' frames have a length and can be iterated, but not by rows.
     if not isinstance(dataset, str | bytes) and not hasattr(dataset, "iloc"):
-        if _is_indexable(dataset):
+        is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+        if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream:
             return Table(name, dataset)
         if isinstance(dataset, Iterable):
             return Stream(name, dataset)
@@ -160,11 +160,6 @@ def report_lost_targets(name: str, records: list[Record], targets: list[tuple[in
         )
     if name and shortened:
         logger.info(f"{name}: {cause} shortens {count(shortened, 'row')}.")
-
-
-def _is_indexable(dataset: object) -> TypeGuard[Indexable]:
-    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
 
 
 def _rows_or_errors(name: str, rows: Iterator[object]) -> Iterator[object]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from abreast.data import columns
-from abreast.data.columns import normalize_name
 from abreast.data.fields import Message, canonical_role
 from abreast.data.formats import parse_message_fields
 from abreast.data.rows import BadRowError, LocatedRow, RowDataset, RowStream
@@ -46,9 +45,7 @@ class Grouping:
         for index, line in enumerate(lines):
             by_id.setdefault(self._conversation_id(line), []).append(index)
         groups = list(by_id.values())
-        return RowDataset(
-            len(groups), ("messages",), lambda row: self._make_row([lines[index] for index in groups[row]])
-        )
+        return RowDataset(len(groups), ("messages",), lambda row: self._make_row([lines[i] for i in groups[row]]))
 
     def _group_adjacent(self, lines: Iterable[LocatedRow]) -> Iterator[list[LocatedRow]]:
         """A stream cannot wait for a conversation's later lines, so they must be adjacent."""
@@ -92,11 +89,10 @@ class Grouping:
 
     def _make_message(self, line: LocatedRow) -> Message:
         role_column, content_column = self._find_column(line, "role"), self._find_column(line, "content")
+        optional = {name: line[name] for name in _OPTIONAL_PARTS if line.get(name) is not None}
         try:
             message = {"role": self._find_role(role_column, line[role_column]), "content": line[content_column]}
-            message |= parse_message_fields(
-                {name: line[name] for name in _OPTIONAL_PARTS if line.get(name) is not None}
-            )
+            message |= parse_message_fields(optional)
             if message["content"] is None and not message.get("tool_calls"):
                 raise InputError(f"field {content_column!r} is empty. Fill the line, or remove it.")
         except InputError as error:
@@ -107,12 +103,8 @@ class Grouping:
         if speaker is None:
             raise InputError(f"field {column!r} is empty. Say who speaks.")
         name = speaker_name(str(speaker))
-        for role in (
-            self.speakers.get(name),
-            _DEFAULT_SPEAKERS.get(name),
-            canonical_role(name),
-            self.speakers.get("*"),
-        ):
+        choices = self.speakers.get(name), _DEFAULT_SPEAKERS.get(name), canonical_role(name), self.speakers.get("*")
+        for role in choices:
             if role in ROLES:
                 return role
         example = shlex.quote(f"{str(speaker).strip():.40}=ROLE")
@@ -155,8 +147,8 @@ def _mentions_conversations(column: str) -> bool:
 
 def _find_usual_name(usual: tuple[str, ...], names: Iterable[str]) -> str:
     """Return the one of `names` that comes first among the `usual` ones, however it is spelled. Otherwise return ""."""
-    spellings = {normalize_name(name): name for name in names}
-    return next((spellings[name] for name in map(normalize_name, usual) if name in spellings), "")
+    spellings = {columns.normalize_name(name): name for name in names}
+    return next((spellings[name] for name in map(columns.normalize_name, usual) if name in spellings), "")
 
 
 def _require_order(lines: list[LocatedRow]) -> None:

@@ -28,7 +28,7 @@ _USE_ANOTHER_TEMPLATE = "Use a chat template that writes it (chat_template_path,
 class DroppedError(InputError):
     """The template has no way to write a piece. `loss` is the part of the message that says which."""
 
-    def __init__(self, loss: str, remedy: str = "") -> None:
+    def __init__(self, loss: str, remedy: str = "") -> None:  # unpickling passes only the whole message
         super().__init__(f"{loss}. {remedy}." if remedy else loss)
         self.loss = loss
 
@@ -131,8 +131,7 @@ class ChatRenderer:
         """Find each piece in `text`. If one is missing, try again with the trained turns hidden from the template."""
         outline = Outline(messages, trained)
         has_tools = bool(options.get("tools"))
-        # A layout is the same for any tools.
-        shape_options = options | {"tools": [PROBE_TOOL]} if has_tools else options
+        shape_options = options | {"tools": [PROBE_TOOL]} if has_tools else options  # one layout serves any tools
         shape_key = repr((outline.messages, sorted(trained), add_generation_prompt, options | {"tools": has_tools}))
         for hidden in (frozenset(), trained) if trained else (frozenset(),):
             key = template, shape_key, bool(hidden)

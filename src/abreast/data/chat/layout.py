@@ -99,9 +99,7 @@ class Layout:
         self._shape = shape
         self._unrepaired = shape.render(shape.messages, add_generation_prompt)
         self._repairs = _find_repairs(shape, self._unrepaired)
-        self.skeleton = self._unrepaired
-        if self._repairs:
-            self.skeleton = Skeleton(_apply_edits(self._unrepaired.text, self._repairs))
+        self.skeleton = Skeleton(_apply_edits(self._unrepaired.text, self._repairs))
         self.dropped_piece = min(shape.missing_pieces(self.skeleton), default=None)
         self._prompt_ends: dict[int, tuple[int, str]] = {}
 
@@ -135,7 +133,6 @@ class Layout:
 
     @cached_property
     def trained_spans(self) -> list[Span]:
-        """The trained turns of the assistant."""
         return [span for index in sorted(self._shape.trained) for span in self._turn_spans(index)]
 
     @cached_property
@@ -194,14 +191,6 @@ class Layout:
         return _Turn(self._shape, self.skeleton, self._slots, index).find_spans()
 
 
-class _Run(NamedTuple):
-    """Consecutive slots of one message, the slot before them, and where the slot after them starts."""
-
-    slots: list[Slot]
-    previous: Slot | None
-    next_start: int
-
-
 class _Turn:
     """Finds where the assistant's turn `index` lies in a skeleton: after its header, and up to its stop token."""
 
@@ -217,11 +206,13 @@ class _Turn:
     def find_spans(self) -> list[Span]:
         """Return one span, or several if the template writes tools' results inside the turn."""
         runs = self._find_runs()
-        if len(runs) == 1 and (span := self._span_from_prefixes(runs[0].slots)):
+        if len(runs) == 1 and (span := self._span_from_prefixes(self._slots[runs[0]])):
             return [span]
         spans: list[Span] = []
-        for slots, previous, next_start in runs:
-            if slots:
+        for run in runs:
+            previous = self._slots[run.start - 1] if run.start else None
+            next_start = self._slots[run.stop].start if run.stop < len(self._slots) else len(self._text)
+            if slots := self._slots[run]:
                 start = slots[0].start if spans else self._header_end(previous, slots[0].start)
                 content_end = slots[-1].stop
                 closing = _text_after(self._as_last_turn, slots[-1]) or ""
@@ -233,25 +224,20 @@ class _Turn:
             spans.append((start, self._turn_end(content_end, next_start, closing)))
         return spans
 
-    def _find_runs(self) -> list[_Run]:
-        """A turn that has no piece gets one empty run, after the slots of all earlier messages."""
+    def _find_runs(self) -> list[slice]:
+        """Return the turn's runs of consecutive slots. Without a piece it has an empty one, after earlier messages."""
         owners = [self._shape.owners[slot.piece] for slot in self._slots]
         runs = []
         start = 0
         for owner, group in itertools.groupby(owners):
             stop = start + len(list(group))
             if owner == self._index:
-                runs.append(self._make_run(start, stop))
+                runs.append(slice(start, stop))
             start = stop
         if runs:
             return runs
         start = max((position + 1 for position, owner in enumerate(owners) if owner < self._index), default=0)
-        return [self._make_run(start, start)]
-
-    def _make_run(self, start: int, stop: int) -> _Run:
-        previous = self._slots[start - 1] if start else None
-        next_start = self._slots[stop].start if stop < len(self._slots) else len(self._text)
-        return _Run(self._slots[start:stop], previous, next_start)
+        return [slice(start, start)]
 
     def _span_from_prefixes(self, slots: list[Slot]) -> Span | None:
         """The usual case: the text starts with the turn's prompt, and with the conversation that the turn ends."""

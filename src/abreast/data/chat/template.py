@@ -25,10 +25,8 @@ _HIDDEN = "\ue000"  # a private-use character, which no template adds or trims
 
 PROBE_TOOL_NAME = "zq_tool"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}, "required": ["a"]}
-PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": PROBE_TOOL_NAME, "description": "A tool.", "parameters": _PARAMETERS},
-}
+_PROBE_FUNCTION = {"name": PROBE_TOOL_NAME, "description": "A tool.", "parameters": _PARAMETERS}
+PROBE_TOOL = {"type": "function", "function": _PROBE_FUNCTION}
 _CALL: Message = {"type": "function", "function": {"name": "a", "arguments": {"a": 1}}}
 _USER: Message = {"role": "user", "content": "a"}
 _ANSWER: Message = {"role": "assistant", "content": "a"}
@@ -130,6 +128,7 @@ class Template:
         last_tokens, middle_tokens = self.added_tokens_in(last_gap), self.added_tokens_in(middle_gap)
         leading = [token for token in middle_tokens[:1] if middle_gap.lstrip().startswith(token) and token not in inner]
 
+        answer = None
         if not last_gap.strip():  # the turn is not closed, so the next one's first token ends it
             answer = leading[0] if leading else self._tokenizer.eos_token
         elif last_tokens:
@@ -138,8 +137,6 @@ class Template:
                 shared = last_tokens[: fields.shared_length(last_tokens, middle_tokens)]
                 candidates = shared[::-1] + last_tokens
             answer = next((token for token in candidates if token not in inner), last_tokens[0])
-        else:
-            answer = None
         if not answer:
             return StopTokens()
 
@@ -175,7 +172,7 @@ class Template:
         for original in messages:
             message = dict(original)
             if self._needs_parts:
-                message["content"] = _as_parts(original["content"])
+                message["content"] = fields.text_parts(original["content"])
             if "reasoning_content" in message:
                 message |= dict.fromkeys(fields.REASONING_KEYS, message["reasoning_content"])
             if "tool_calls" in message:
@@ -240,11 +237,8 @@ class Template:
 
     def _inner_tokens(self) -> set[str]:
         """Return the added tokens that stand between the pieces of one turn."""
-        turns = [
-            _ANSWER | {"reasoning_content": "a"},
-            _CALLER | {"content": "a"},
-            _CALLER | {"tool_calls": [_CALL, _CALL]},
-        ]
+        two_calls = _CALLER | {"tool_calls": [_CALL, _CALL]}
+        turns = [_ANSWER | {"reasoning_content": "a"}, _CALLER | {"content": "a"}, two_calls]
         gaps = [gap for turn in turns for gap in self._probe_skeleton([_USER, turn]).gaps[2:-1]]
         return {token for gap in gaps for token in self.added_tokens_in(gap)}
 
@@ -252,8 +246,7 @@ class Template:
         """Take the last token after a call that ends the conversation, or else the first before its result."""
         for messages, which in (([_USER, _CALLER], -1), ([_USER, _CALLER, _RESULT], 0)):
             gap = self._probe_gap_after(messages, piece=3) or ""  # after the call's arguments
-            tokens = [token for token in self.added_tokens_in(gap) if token not in inner]
-            if tokens:
+            if tokens := [token for token in self.added_tokens_in(gap) if token not in inner]:
                 return answer_token if answer_token in tokens else tokens[which]
         return answer_token
 
@@ -270,14 +263,14 @@ class Template:
         messages = Outline([_USER, _ANSWER]).messages
         contents = [message["content"] for message in messages]
         if as_parts:
-            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
+            messages = [message | {"content": fields.text_parts(message["content"])} for message in messages]
         text = self._probe(messages)
         return all(content in text for content in contents)
 
     def _part_separator(self, role: str) -> str:
         """Return what the template puts between two text parts. It is empty if the template does not take parts."""
         if role not in self._separators:
-            message = {"role": role, "content": _as_parts(placeholder(0), placeholder(1))}
+            message = {"role": role, "content": fields.text_parts(placeholder(0), placeholder(1))}
             (user,) = self._format([_USER])
             messages = {"system": [message, user], "user": [message]}.get(role, [user, message])
             match = re.search(rf"{placeholder(0)}(.*?){placeholder(1)}", self._probe(messages), re.DOTALL)
@@ -320,17 +313,13 @@ class Template:
 
     @cached_property
     def _takes_flat_tools(self) -> bool:
-        flat = self._probe(self._format([_USER]), tools=[PROBE_TOOL["function"]])
+        flat = self._probe(self._format([_USER]), tools=[_PROBE_FUNCTION])
         wrapped = self._probe(self._format([_USER]), tools=[PROBE_TOOL])
         return PROBE_TOOL_NAME in flat or PROBE_TOOL_NAME not in wrapped
 
     @cached_property
     def _prompt_opens_reasoning(self) -> bool:
         return self._probe(self._format([_USER]), add_generation_prompt=True).rstrip().endswith(THINK)
-
-
-def _as_parts(*texts: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
 
 
 def _format_call(call: Message, call_format: CallFormat) -> Message:
