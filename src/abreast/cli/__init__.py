@@ -8,18 +8,17 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
-from abreast.cli import guard
 from abreast.cli.arguments import CheckArguments, format_full_help
 from abreast.cli.errors import exit_with_error
 from abreast.cli.methods import METHODS, Method
 from abreast.errors import InputError, suggest
-
-_Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+from abreast.guard import config as guard_config
 
 _HELP_FLAGS = {"--help", "-h"}
 _FULL_HELP_FLAGS = {"--help-all", "--help_all"}
@@ -37,17 +36,8 @@ example: abreast check sft --model_name_or_path gpt2 --dataset_name train.csv"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser: argparse.ArgumentParser = _Parser(
-        prog="abreast", description="Post-train language models.", epilog="Each command has its own --help."
-    )
-    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for method in METHODS.values():
-        _add_unparsed(subcommands, method.name, method.summary, functools.partial(_train, method))
-    _add_unparsed(subcommands, "check", "show what a run would do, and train nothing", _check)
-    _add_report(subcommands)
-    guard.add_to(subcommands)
     try:
-        args = parser.parse_args(arguments)
+        args = _create_parser().parse_args(arguments)
         args.run(args)
     except InputError as error:
         exit_with_error(error)
@@ -55,11 +45,41 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(130) from None
 
 
-def _add_unparsed(subcommands: _Subcommands, name: str, help: str, run: Callable[[list[str]], None]) -> None:
-    """Add a subcommand whose `run` gets the rest of the command line as it is."""
-    parser = subcommands.add_parser(name, help=help, add_help=False, prefix_chars="\0")
-    parser.add_argument("argv", nargs=argparse.REMAINDER)
-    parser.set_defaults(run=lambda args: run(args.argv))
+def _create_parser() -> argparse.ArgumentParser:
+    parser = _Parser("abreast", description="Post-train language models.", epilog="Each command has its own --help.")
+    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add_unparsed(name: str, help: str, run: Callable[[list[str]], None]) -> None:
+        subcommand = subcommands.add_parser(name, help=help, add_help=False, prefix_chars="\0")
+        subcommand.add_argument("argv", nargs=argparse.REMAINDER)
+        subcommand.set_defaults(run=lambda args: run(args.argv))
+
+    for method in METHODS.values():
+        add_unparsed(method.name, method.summary, functools.partial(_train, method))
+    add_unparsed("check", "show what a run would do, and train nothing", _check)
+
+    report = subcommands.add_parser(
+        "report",
+        help="write a page of curves, times, completions and faults",
+        description="Write one self-contained HTML page on runs, finished or not. Several runs are overlaid.",
+        epilog="example: abreast report runs/baseline runs/longer -o compared.html",
+    )
+    report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run's output folder, or a checkpoint")
+    report.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: report.html, in DIR if there is only one"
+    )
+    report.set_defaults(run=_report)
+
+    guard = subcommands.add_parser(
+        "guard",
+        help="run a torch.distributed job so that a hang ends in a report",
+        description="Run a command with the guard in every Python process of it that imports torch.",
+        epilog="example: abreast guard --timeout 120 torchrun --nproc-per-node 8 train.py",
+    )
+    guard_config.add_flags(guard)
+    guard.add_argument("command", nargs=argparse.PARSER, metavar="COMMAND", help="the command and its arguments")
+    guard.set_defaults(run=_guard)
+    return parser
 
 
 def _train(method: Method, argv: list[str]) -> None:
@@ -102,20 +122,6 @@ def _check(argv: list[str]) -> None:
         print_result(result)
 
 
-def _add_report(subcommands: _Subcommands) -> None:
-    parser = subcommands.add_parser(
-        "report",
-        help="write a page of curves, times, completions and faults",
-        description="Write one self-contained HTML page on runs, finished or not. Several runs are overlaid.",
-        epilog="example: abreast report runs/baseline runs/longer -o compared.html",
-    )
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run's output folder, or a checkpoint")
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: report.html, in DIR if there is only one"
-    )
-    parser.set_defaults(run=_report)
-
-
 def _report(args: argparse.Namespace) -> None:
     from abreast.cli.report import write_report
 
@@ -123,6 +129,18 @@ def _report(args: argparse.Namespace) -> None:
         print(write_report(args.folders, args.output))
     except OSError as error:
         raise InputError(f"The report could not be made: {error}") from error
+
+
+def _guard(args: argparse.Namespace) -> None:
+    command = args.command[1:] if args.command[0] == "--" else args.command
+    guard_config.export_flags(args)
+    boot_dir = Path(guard_config.__file__).with_name("boot")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(boot_dir), os.environ.get("PYTHONPATH")]))
+    try:
+        os.execvp(command[0], command)  # so that signals and the exit status are the command's own
+    except OSError as error:
+        print(f"abreast guard: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from abreast.cli import check_output as output
 from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
+from abreast.cli.report import finite_or_none
 from abreast.cli.train import TrainerInputs, configure_logging, locate_reward_errors, prepare_inputs
 from abreast.configs.online import OnlineConfig
 from abreast.data import answers
@@ -223,8 +224,8 @@ def _sample_completions(preview: Preview, num_prompts: int) -> list[output.Sampl
         return {
             "text": str(preview.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)),
             "truncated": bool(completion.truncated),
-            "reward": _finite_or_none(total),
-            "rewards": dict(zip(rollouts.reward_names, map(_finite_or_none, rewards), strict=True)),
+            "reward": finite_or_none(total),
+            "rewards": dict(zip(rollouts.reward_names, map(finite_or_none, rewards), strict=True)),
         }
 
     groups = zip(rollouts.prompts, rollouts.rewards.tolist(), rollouts.total_rewards.tolist(), strict=True)
@@ -242,10 +243,6 @@ def _last_message_text(prompt: str | list[dict[str, object]]) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1].get("content", prompt[-1]))
 
 
-def _finite_or_none(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
 # Memory
 
 
@@ -260,12 +257,14 @@ def _estimate_memory(
     keeps_reference = args.needs_reference and not getattr(args, "precompute_ref_log_probs", False)
     unit_tokens = [_largest_micro_batch(unit, batch) for units in rank_units for unit in units]
     num_tokens = max([longest_row + preview.longest_completion, *unit_tokens])
+    reward_funcs = preview.reward_functions().values() if preview.generates else []
+    reward_models = [function.model for function in reward_funcs if isinstance(function, RewardModel)]
     parts: dict[output.MemoryPart, int] = {
         "weights": 4 * num_trained + _frozen_weight_bytes(job, preview.model),
         "gradients": (12 if args.full_determinism else 4) * num_trained,
         "optimizer": optimizer_bytes * num_trained,
         "reference": 4 * num_trained if keeps_reference else 0,
-        "reward_models": _reward_model_bytes(preview) if preview.generates else 0,
+        "reward_models": sum(model.get_memory_footprint() for model in reward_models),
         "activations": _activation_bytes(preview, num_tokens),
         "sampler": _kv_cache_bytes(preview, longest_row) if preview.generates else 0,
     }
@@ -283,9 +282,8 @@ def _estimate_memory(
 def _largest_micro_batch(unit: Unit, batch: list[Row]) -> int:
     """Return its number of tokens, with the shared prefix counted once."""
     micro_batches = [[batch[index] for index in indices] for indices in unit.micro_batches]
-    return unit.prefix_length + max(
-        count_tokens(rows) - unit.prefix_length * sum(map(len, rows)) for rows in micro_batches
-    )
+    suffix_tokens = [count_tokens(rows) - unit.prefix_length * sum(map(len, rows)) for rows in micro_batches]
+    return unit.prefix_length + max(suffix_tokens)
 
 
 def _frozen_weight_bytes(job: Job, model: PreTrainedModel) -> int:
@@ -300,11 +298,6 @@ def _frozen_weight_bytes(job: Job, model: PreTrainedModel) -> int:
             is_quantized = to_quantize and id(parameter) not in embedding_ids
             total += parameter.numel() * (quantized_bits if is_quantized else 8 * parameter.element_size()) // 8
     return total
-
-
-def _reward_model_bytes(preview: Preview) -> int:
-    functions = preview.reward_functions().values()
-    return sum(function.model.get_memory_footprint() for function in functions if isinstance(function, RewardModel))
 
 
 def _activation_bytes(preview: Preview, num_tokens: int) -> int:

@@ -70,7 +70,7 @@ class Truncation(TypedDict):
     lost_trained_tokens: int
 
 
-class RankShare(TypedDict):
+class RankAssignment(TypedDict):
     rows: int
     micro_batches: int
     tokens: int
@@ -84,7 +84,7 @@ class Plan(TypedDict):
     pinned: bool  # whether the batch is the same on any number of processes
     steps: int | None  # None for a stream without a known end
     steps_per_epoch: int | None
-    ranks: list[RankShare]
+    ranks: list[RankAssignment]
     tokens: int
     trained_tokens: int
 
@@ -167,14 +167,11 @@ def _format_rows(result: CheckResult) -> Iterator[str | Text]:
         yield f"{summary}. Trained tokens are in «these marks»."
 
     for row in rows:
-        loss = ""
-        if row["left_out"]:
-            loss = ", left out"
-        elif row["lost_tokens"]:
-            loss = f", {row['lost_tokens']:,} cut from the row"
+        cut = f", {row['lost_tokens']:,} cut from the row" if row["lost_tokens"] else ""
+        note = ", left out" if row["left_out"] else cut
         for sequence in row["sequences"]:
             label = f"{row['place']}, {sequence['name']}" if sequence["name"] else row["place"]
-            yield Text(inert(f"{label}: {count(sequence['tokens'], 'token')}{loss}"), "dim")
+            yield Text(inert(f"{label}: {count(sequence['tokens'], 'token')}{note}"), "dim")
             yield Text("  ") + Text().join(map(_format_span, sequence["spans"]))
 
 
@@ -226,9 +223,9 @@ def _format_plan(plan: Plan, *, generates: bool) -> Iterator[str]:
         yield f"The batch grows with the processes. To pin it, add --global_batch_size {plan['global_batch_size']}."
     bound = "at most " if generates else ""
     yield f"The first update has {bound}{count(plan['tokens'], 'token')}, {plan['trained_tokens']:,} trained:"
-    for rank, share in enumerate(plan["ranks"][:_MAX_SHOWN_RANKS]):
-        batches = count(share["micro_batches"], "micro-batch", "micro-batches")
-        yield f"  rank {rank}: {count(share['rows'], 'row')} in {batches}, at most {count(share['tokens'], 'token')}"
+    for rank, sizes in enumerate(plan["ranks"][:_MAX_SHOWN_RANKS]):
+        batches = count(sizes["micro_batches"], "micro-batch", "micro-batches")
+        yield f"  rank {rank}: {count(sizes['rows'], 'row')} in {batches}, at most {count(sizes['tokens'], 'token')}"
     if len(plan["ranks"]) > _MAX_SHOWN_RANKS:
         yield f"  and {count(len(plan['ranks']) - _MAX_SHOWN_RANKS, 'more rank')}"
 

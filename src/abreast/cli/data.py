@@ -29,24 +29,26 @@ def load_splits(job: Job, reward_columns: Iterable[str] = ()) -> Splits:
 
     This reads the first row of each split, so that most mistakes show before a model is loaded.
     """
-    mixture = [_parse_source(index, entry) for index, entry in enumerate(job.data.datasets or ())]
-    group_columns = {name for name in (job.data.group_by, *(source.group_by for source in mixture)) if name}
-    if job.data.speakers and not group_columns:
+    args = job.data
+    mixture = [_parse_source(index, entry) for index, entry in enumerate(args.datasets or ())]
+    group_columns = {name for name in (args.group_by, *(source.group_by for source in mixture)) if name}
+    if args.speakers and not group_columns:
         raise InputError("--speakers would have no effect without --group_by. Add that, or remove it.")
-    mapping = _parse_pairs("--columns", job.data.columns, example="prompt=question,completion=a")
+    mapping = _parse_pairs("--columns", args.columns, example="prompt=question,completion=a")
     # `role=` and `content=` apply to the lines that are grouped, and the rest to the rows that result.
     turn_mapping = {name: mapping.pop(name) for name in turns.PARTS if group_columns and name in mapping}
 
     text_column = job.config.get("dataset_text_field", "text")
-    formatter = _create_formatter(job, mapping, text_column, reward_columns)
-    expected_columns = formatter.column_mapper.canonical_names.union(
-        mapping.values(), group_columns, turn_mapping.values()
-    )
-    _validate_encoding(job.data.dataset_encoding)
-    options = ReadOptions(
-        job.data.dataset_encoding, expected_columns, "prompt" if job.method.generates else text_column
-    )
-    opener = _SourceOpener(job.data, options, turn_mapping)
+    formats = tuple((text_column,) if columns == ("text",) else columns for columns in job.method.formats)
+    canonical_names = STANDARD_COLUMNS.union(reward_columns, [text_column])
+    if not job.method.generates:  # otherwise these go to reward functions, under the names that they have
+        canonical_names |= {"question", "query", "functions"}
+    formatter = RowFormatter(formats, ColumnMapper(mapping, canonical_names), args.as_chat, job.method.optional_columns)
+
+    _validate_encoding(args.dataset_encoding)
+    expected_columns = canonical_names.union(mapping.values(), group_columns, turn_mapping.values())
+    options = ReadOptions(args.dataset_encoding, expected_columns, "prompt" if job.method.generates else text_column)
+    opener = _SourceOpener(args, options, turn_mapping, _parse_speakers(args.speakers))
     splits = Splits(*(None if rows is None else rows.map(formatter) for rows in _open_splits(job, mixture, opener)))
 
     for rows in splits:
@@ -63,33 +65,20 @@ def load_splits(job: Job, reward_columns: Iterable[str] = ()) -> Splits:
     return splits
 
 
-def _create_formatter(
-    job: Job, mapping: dict[str, str], text_column: str, reward_columns: Iterable[str]
-) -> RowFormatter:
-    formats = tuple((text_column,) if columns == ("text",) else columns for columns in job.method.formats)
-    canonical_names = STANDARD_COLUMNS.union(reward_columns, [text_column])
-    if not job.method.generates:  # otherwise these go to reward functions, under the names that they have
-        canonical_names |= {"question", "query", "functions"}
-    return RowFormatter(formats, ColumnMapper(mapping, canonical_names), job.data.as_chat, job.method.optional_columns)
-
-
+@dataclasses.dataclass
 class _SourceOpener:
-    """Opens sources, and groups their lines into conversations where `group_by` asks for it.
+    """Opens sources, and groups their lines into conversations where `group_by` asks for it."""
 
-    If a source looks as if it should be grouped and is not, `grouping_hint` says so.
-    """
-
-    def __init__(self, args: DataArguments, options: ReadOptions, turn_mapping: dict[str, str]) -> None:
-        self._args = args
-        self._options = options
-        self._turn_mapping = turn_mapping
-        self._speakers = _parse_speakers(args.speakers)
-        self.grouping_hint = ""
+    args: DataArguments
+    options: ReadOptions
+    turn_mapping: dict[str, str]
+    speakers: dict[str, str]
+    grouping_hint: str = ""  # advice, if a source looks as if it should be grouped and is not
 
     def open(self, source: Source, *, allow_unsplit: bool = False) -> RowDataset | RowStream:
-        parts = open_source(source, self._options, streaming=self._args.dataset_streaming, allow_unsplit=allow_unsplit)
-        if column := source.group_by or self._args.group_by:
-            group = turns.Grouping(column, self._turn_mapping, self._speakers)
+        parts = open_source(source, self.options, streaming=self.args.dataset_streaming, allow_unsplit=allow_unsplit)
+        if column := source.group_by or self.args.group_by:
+            group = turns.Grouping(column, self.turn_mapping, self.speakers)
             parts = [group(part) for part in parts]  # file by file, since each may count its conversations from 1
         elif not self.grouping_hint:
             self.grouping_hint = turns.hint(parts[0], source.path)

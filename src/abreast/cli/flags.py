@@ -53,15 +53,6 @@ class Flag(NamedTuple):
 
 def read_flags(argv: list[str]) -> list[Flag]:
     """Return the flags of any `--config` files, and then those of the command line, which override them."""
-    flags = _split_argv(argv)
-    config_flags = [flag for flag in flags if flag.name == "config"]
-    if any(len(flag.values) != 1 for flag in config_flags):
-        raise InputError("--config takes one YAML file.")
-    file_flags = [flag for config in config_flags for flag in read_yaml(Path(str(config.values[0])))]
-    return file_flags + [flag for flag in flags if flag.name != "config"]
-
-
-def _split_argv(argv: list[str]) -> list[Flag]:
     flags: list[Flag] = []
     for word in argv:
         if word.startswith("--"):
@@ -71,7 +62,11 @@ def _split_argv(argv: list[str]) -> list[Flag]:
             flags[-1].values.append(word)
         else:
             raise InputError(f"{word!r} follows no flag. Name what it is, as in --dataset_name or --config.")
-    return flags
+    config_flags = [flag for flag in flags if flag.name == "config"]
+    if any(len(flag.values) != 1 for flag in config_flags):
+        raise InputError("--config takes one YAML file.")
+    file_flags = [flag for config in config_flags for flag in read_yaml(Path(str(config.values[0])))]
+    return file_flags + [flag for flag in flags if flag.name != "config"]
 
 
 def _canonical_name(spelling: str) -> str:
@@ -88,7 +83,7 @@ def parse_value(flag: Flag, annotation: type[T]) -> T: ...
 def parse_value(flag: Flag, annotation: object) -> object: ...
 def parse_value(flag: Flag, annotation: object) -> object:
     """Return the flag's value as one of the types in `annotation`, such as `int | None`."""
-    accepted = _accepted_types(annotation)
+    accepted = accepted_types(annotation)
     if not flag.values:
         if bool in accepted:
             return True
@@ -104,15 +99,11 @@ def parse_value(flag: Flag, annotation: object) -> object:
         raise InputError(f"{flag.origin} needs {_describe_type(annotation)}, not {shown}.") from None
 
 
-def accepts_bool(annotation: object) -> bool:
-    return bool in _accepted_types(annotation)
-
-
-def _accepted_types(annotation: object) -> dict[object, object]:
+def accepted_types(annotation: object) -> dict[object, object]:
     """Return the plain types in `annotation` as keys. The value of `list` is its items' annotation."""
     origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
-        return {plain: item for member in args for plain, item in _accepted_types(member).items()}
+        return {plain: item for member in args for plain, item in accepted_types(member).items()}
     if origin in (list, tuple):
         return {list: args[0] if args else str}
     if origin in (*_TYPE_NAMES, types.NoneType):
@@ -121,14 +112,14 @@ def _accepted_types(annotation: object) -> dict[object, object]:
 
 
 def _describe_type(annotation: object) -> str:
-    accepted = _accepted_types(annotation)
+    accepted = accepted_types(annotation)
     names = [name for plain, name in _TYPE_NAMES.items() if plain in accepted]
     return " or ".join(names) or f"a list, each {_describe_type(accepted.get(list, str))}"
 
 
 def _convert(value: object, annotation: object) -> object:
     """Raise `ValueError` if `value` does not fit."""
-    accepted = _accepted_types(annotation)
+    accepted = accepted_types(annotation)
     if isinstance(value, str | int | float):
         return _convert_string(str(value), accepted)
     if isinstance(value, list) and list in accepted:

@@ -18,7 +18,7 @@ from abreast.cli.arguments import (
     argument_groups,
     field_types,
 )
-from abreast.cli.flags import Flag, accepts_bool, parse_value, read_flags
+from abreast.cli.flags import Flag, accepted_types, parse_value, read_flags
 from abreast.cli.methods import METHODS, Method
 from abreast.errors import InputError, suggest
 
@@ -28,10 +28,7 @@ _MAX_VARIABLE_BYTES = 2**17  # Linux's limit
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that a command line asks for.
-
-    `config` has the keyword arguments of the method's config. `notes` tell of flags that have no effect.
-    """
+    """Everything that a command line asks for."""
 
     method: Method
     model: ModelArguments
@@ -39,9 +36,9 @@ class Job:
     rewards: RewardArguments
     launch: LaunchArguments
     check: CheckArguments
-    config: dict[str, Any]
+    config: dict[str, Any]  # the keyword arguments of the method's config
     launcher_flags: list[Flag]
-    notes: list[str]
+    notes: list[str]  # on flags that have no effect
 
     @property
     def do_train(self) -> bool:
@@ -73,11 +70,8 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
         if flag.name == "env":
             _set_environment(flag)
     values, launcher_flags = _assign_flags(flags, method, extra_groups)
-    notes = [
-        note
-        for group in (ModelArguments, DataArguments, RewardArguments, LaunchArguments, CheckArguments)
-        for note in _check_required_flags(group, values[group])
-    ]
+    groups = (ModelArguments, DataArguments, RewardArguments, LaunchArguments, CheckArguments)
+    notes = [note for group in groups for note in _check_required_flags(group, values[group])]
     job = Job(
         method=method,
         model=ModelArguments(**values[ModelArguments]),
@@ -91,7 +85,11 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
     )
     _validate_job(job)
     if job.config.get("full_determinism") and "OMP_NUM_THREADS" not in os.environ:
-        _use_one_thread()
+        import torch
+
+        # Rounding depends on a process's threads, which would otherwise follow the number of processes.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     if job.data.ignore_bias_buffers:
         notes.append("ignore_bias_buffers has no effect: gradients are summed without the DDP wrapper.")
     if "dataset_test_split" in values[DataArguments] and not job.do_eval:
@@ -114,14 +112,6 @@ def _set_environment(flag: Flag) -> None:
             os.environ[name] = str(value)
         except ValueError as error:
             raise InputError(f"{problem}: {error}.") from None
-
-
-def _use_one_thread() -> None:
-    """Rounding depends on a process's threads, which would otherwise follow the number of processes."""
-    import torch
-
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
 
 
 def _assign_flags(
@@ -152,7 +142,7 @@ def _assign_flags(
 def _resolve_negation(flag: Flag, annotations: dict[str, object]) -> Flag:
     """`--no_packing` means `--packing false`."""
     name = flag.name.removeprefix("no_")
-    if flag.name in annotations or name not in annotations or not accepts_bool(annotations[name]):
+    if flag.name in annotations or name not in annotations or bool not in accepted_types(annotations[name]):
         return flag
     return flag._replace(name=name, values=[not parse_value(flag, bool)])
 
@@ -187,10 +177,7 @@ def _unknown_flag_hint(flag: Flag, method_names: list[str], launcher_names: list
 
 
 def _check_required_flags(group: type, values: Mapping[str, object]) -> list[str]:
-    """Refuse a flag without the one that it requires.
-
-    YAML files often turn that one off and keep the rest. Those get a note each, which this returns.
-    """
+    """Refuse a flag without the one that it requires. Return a note if that is turned off, as YAML files often do."""
     notes = []
     for field in dataclasses.fields(group):
         required = field.metadata["requires"]

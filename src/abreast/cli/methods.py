@@ -1,6 +1,6 @@
 """The training methods, and their `--help`. Nothing here imports a trainer until it is asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import abreast
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _PAIR = ("chosen", "rejected")
 _PROMPT_ONLY = (("prompt",),)
+_SFT_FORMATS = (("prompt", "completion"), ("messages",), ("text",), ("conversations",), ("input_ids",))
 
 # The flags that `--help` lists.
 _DATA_FLAGS = {
@@ -22,6 +23,7 @@ _DATA_FLAGS = {
     "--eval_dataset_name DATA": "held-out rows to evaluate on",
 }
 _LENGTH_FLAGS = {"--max_length N": "the most tokens in a row"}
+_SFT_FLAGS = {**_LENGTH_FLAGS, "--packing": "fill each row with several examples"}
 _PREFERENCE_FLAGS = {**_LENGTH_FLAGS, "--beta X": "how closely the model is held to where it started"}
 _REWARD_FLAGS = {"--reward NAME...": "required: exact_match_reward, file.py:function, ..."}
 _SAMPLING_FLAGS = {"--max_completion_length N": "the most tokens in a completion"}
@@ -45,8 +47,8 @@ class Method:
     class_prefix: str
     summary: str
     formats: tuple[tuple[str, ...], ...]
+    help_flags: dict[str, str]
     optional_columns: tuple[str, ...] = ()
-    help_flags: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -83,50 +85,26 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
+        Method("SFT", "learn from examples", _SFT_FORMATS, _SFT_FLAGS),
+        Method("GRPO", "learn from rewards, by comparing the completions of a prompt", _PROMPT_ONLY, _GROUP_FLAGS),
+        Method("RLOO", "learn from rewards, with a leave-one-out baseline", _PROMPT_ONLY, _GROUP_FLAGS),
+        Method("PPO", "learn from rewards, with a value head", _PROMPT_ONLY, _REWARD_FLAGS | _SAMPLING_FLAGS),
         Method(
-            "SFT",
-            "learn from examples",
-            formats=(("prompt", "completion"), ("messages",), ("text",), ("conversations",), ("input_ids",)),
-            help_flags={**_LENGTH_FLAGS, "--packing": "fill each row with several examples"},
-        ),
-        Method(
-            "GRPO",
-            "learn from rewards, by comparing the completions of a prompt",
-            formats=_PROMPT_ONLY,
-            help_flags=_GROUP_FLAGS,
-        ),
-        Method(
-            "RLOO",
-            "learn from rewards, with a leave-one-out baseline",
-            formats=_PROMPT_ONLY,
-            help_flags=_GROUP_FLAGS,
-        ),
-        Method(
-            "PPO",
-            "learn from rewards, with a value head",
-            formats=_PROMPT_ONLY,
-            help_flags=_REWARD_FLAGS | _SAMPLING_FLAGS,
-        ),
-        Method(
-            "DPO",
-            "learn from chosen and rejected answers",
-            formats=(_PAIR,),
-            optional_columns=("prompt",),
-            help_flags=_PREFERENCE_FLAGS,
+            "DPO", "learn from chosen and rejected answers", (_PAIR,), _PREFERENCE_FLAGS, optional_columns=("prompt",)
         ),
         Method(
             "KTO",
             "learn from answers that are labelled good or bad",
             formats=(("prompt", "completion", "label"), _PAIR),
-            optional_columns=("prompt",),
             help_flags=_PREFERENCE_FLAGS,
+            optional_columns=("prompt",),
         ),
         Method(
             "Reward",
             "train a reward model on chosen and rejected answers",
             formats=(_PAIR, ("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")),
-            optional_columns=("prompt", "margin"),
             help_flags=_LENGTH_FLAGS,
+            optional_columns=("prompt", "margin"),
         ),
     )
 }

@@ -22,9 +22,8 @@ from string import Template
 from typing import Any, Generic, TypedDict, TypeVar
 
 from abreast.errors import InputError
-from abreast.guard import report
 from abreast.guard.records import from_json
-from abreast.guard.report import format_report
+from abreast.guard.report import Report, format_report
 from abreast.log import count, logger, shortened
 
 T = TypeVar("T")
@@ -157,8 +156,8 @@ def _summarize_completion(row: dict[str, Any]) -> dict[str, object]:
         "row": row.get("row"),
         "prompt": shortened(row.get("prompt", ""), _MAX_TEXT_CHARS),
         "completion": shortened(row.get("completion", ""), _MAX_TEXT_CHARS),
-        "rewards": {name: _finite_or_none(reward) for name, reward in row.get("rewards", {}).items()},
-        "advantage": _finite_or_none(row.get("advantage")),
+        "rewards": {name: finite_or_none(reward) for name, reward in row.get("rewards", {}).items()},
+        "advantage": finite_or_none(row.get("advantage")),
         "extra": {name: shortened(value, _MAX_TEXT_CHARS // 10) for name, value in row.get("extra", {}).items()},
     }
 
@@ -188,7 +187,7 @@ class Curve:
             if len(finite) < stop - start:
                 first_gap = next(index for index in range(start, stop) if not math.isfinite(self._values[index]))
                 gaps.append(int(self._steps[first_gap]))
-        return {"points": points, "gaps": gaps, "last": _finite_or_none(_round(self._values[-1]))}
+        return {"points": points, "gaps": gaps, "last": finite_or_none(_round(self._values[-1]))}
 
 
 @dataclass
@@ -252,7 +251,7 @@ def _round(value: float) -> float:
     return float(f"{value:.6g}")
 
 
-def _finite_or_none(value: object) -> float | None:
+def finite_or_none(value: object) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
@@ -292,7 +291,7 @@ class _RunFolder:
             try:
                 content = json_file.read_bytes()
                 fault["time"] = str(json.loads(content)["time"])
-                fault["text"] = fault.get("text") or format_report(from_json(report.Report, content))
+                fault["text"] = fault.get("text") or format_report(from_json(Report, content))
             except (ValueError, TypeError, KeyError, AttributeError):
                 self.warnings.append(f"{json_file} is damaged, and was left out.")
         return fault if "text" in fault else None

@@ -53,11 +53,8 @@ def load_reward(spec: str) -> RewardFunction:
 
 def parameter_names(function: Callable[..., object]) -> list[str]:
     """Return the keywords that a function takes by name. For a reward, some of them are columns."""
-    return [
-        parameter.name
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    ]
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return [name for name, parameter in inspect.signature(function).parameters.items() if parameter.kind in by_name]
 
 
 def _match_spec(spec: str) -> re.Match[str] | None:

@@ -24,7 +24,6 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SUFFIXES = (*READERS, ".parquet")
 _FORMAT_NAMES = "JSONL, JSON, CSV, TSV, Parquet or text"
 _DATASETS_BUILDERS = ("json", "csv", "parquet", "text")
-_SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")
 _SPLIT_WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev"},
@@ -67,9 +66,7 @@ def _open_file(path: Path, options: ReadOptions, streaming: bool) -> RowDataset 
         )
     if format_suffix(path) == ".parquet":
         return _load_parquet(path, streaming)
-    if streaming:
-        return RowStream(lambda: read_rows(path, options))
-    return spool(read_rows(path, options))
+    return RowStream(lambda: read_rows(path, options)) if streaming else spool(read_rows(path, options))
 
 
 # Finding local files
@@ -95,18 +92,14 @@ def _resolve_files(source: Source, allow_unsplit: bool) -> list[Path] | None:
     path /= source.data_dir or ""
     if not source.data_files:
         return _files_in_split(path, source.split, allow_unsplit)
-    patterns = _patterns_in_split(source.data_files, source.split)
+    splits = source.data_files if isinstance(source.data_files, dict) else {"train": source.data_files}
+    if source.split not in splits:
+        raise InputError(f"data_files has no split {source.split!r}. It has {', '.join(splits)}.")
+    files = splits[source.split]
+    patterns = [files] if isinstance(files, str) else files
     if any("://" in pattern for pattern in patterns):
         return None
     return [file for pattern in patterns for file in _expand_pattern(path, pattern)]
-
-
-def _patterns_in_split(data_files: str | list[str] | dict[str, str | list[str]], split: str) -> list[str]:
-    splits = data_files if isinstance(data_files, dict) else {"train": data_files}
-    if split not in splits:
-        raise InputError(f"data_files has no split {split!r}. It has {', '.join(splits)}.")
-    patterns = splits[split]
-    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _expand_pattern(folder: Path, pattern: str) -> list[Path]:
@@ -166,7 +159,7 @@ def _missing_split_error(path: Path, split: str) -> InputError:
 
 
 def _is_saved_dataset(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _SAVE_TO_DISK_FILES)
+    return any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))  # of `save_to_disk`
 
 
 def _has_dataset_card(folder: Path) -> bool:

@@ -46,13 +46,8 @@ class TrainerInputs:
         with as_input_error("The settings are refused", *_SETTING_ERRORS):
             args = config_class(**self.config_kwargs)
         with as_input_error(f"Training cannot be set up for {self.model}", *_SETTING_ERRORS):
-            return trainer_class(
-                model=self.model,
-                args=args,
-                train_dataset=self.splits.train,
-                eval_dataset=self.splits.test,
-                **self.trainer_kwargs,
-            )
+            datasets = {"train_dataset": self.splits.train, "eval_dataset": self.splits.test}
+            return trainer_class(model=self.model, args=args, **datasets, **self.trainer_kwargs)
 
 
 def run_job(job: Job, argv: list[str]) -> None:
@@ -88,9 +83,7 @@ def prepare_inputs(job: Job, *, import_user_code: bool = True) -> TrainerInputs:
     """Check and open what the job names. This loads no weights, so a mistake shows before any process is launched."""
     for note in job.notes:
         logger.info(note)
-    _require_writable(Path(job.config.get("output_dir") or "trainer_output"))
-    _require_trackers(job.config.get("report_to") or [])
-    _require_compile_backend(job.config.get("torch_compile_backend"))
+    _validate_settings(job)
 
     init_kwargs = models.merge_init_kwargs(job.model, job.config.get("model_init_kwargs"))
     trainer_kwargs: dict[str, object] = {}
@@ -139,8 +132,9 @@ def _train(trainer: "Trainer") -> None:
         raise InputError(f"The optimizer or its schedule cannot be made: {summarize_error(error)}") from error
 
 
-def _require_writable(output_dir: Path) -> None:
-    """Otherwise the run would find out at its end."""
+def _validate_settings(job: Job) -> None:
+    """Refuse now what a run would find out only later, or at its end."""
+    output_dir = Path(job.config.get("output_dir") or "trainer_output")
     absolute = output_dir.absolute()
     nearest = next(path for path in (absolute, *absolute.parents) if os.path.exists(path))  # noqa: PTH110
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -148,13 +142,11 @@ def _require_writable(output_dir: Path) -> None:
             f"--output_dir {output_dir} cannot be written: {nearest} is not a folder that you may write to."
         )
 
-
-def _require_trackers(report_to: str | list[str]) -> None:
+    report_to = job.config.get("report_to") or []
     for name in [report_to] if isinstance(report_to, str) else report_to:
         if name not in ("none", "all") and name not in get_available_reporting_integrations():
             raise InputError(f"--report_to {name} is not an installed tracker. Install it, or use --report_to none.")
 
-
-def _require_compile_backend(backend: str | None) -> None:
+    backend = job.config.get("torch_compile_backend")
     if backend and backend not in torch.compiler.list_backends(()):
         raise InputError(f"--torch_compile_backend {backend} is unknown. Use one such as inductor.")

@@ -32,14 +32,10 @@ _MAX_LISTED_COLUMNS = 12
 
 @dataclass(frozen=True)
 class ColumnMapper:
-    """Renames a row's columns.
+    """Renames a row's columns."""
 
-    `mapping` is the user's, from each new name to the old one. A column that is another spelling of one of the
-    `canonical_names` gets that name.
-    """
-
-    mapping: Mapping[str, str]
-    canonical_names: frozenset[str] = STANDARD_COLUMNS
+    mapping: Mapping[str, str]  # the user's, from each new name to the old one
+    canonical_names: frozenset[str]  # a column that is another spelling of one of these gets that name
 
     @functools.cached_property
     def _canonical_by_normalized(self) -> dict[str, str]:

@@ -103,8 +103,7 @@ def _read_json(path: Path, options: ReadOptions) -> Iterator[LocatedRow]:
     """Yield objects that follow one another, lie in a list, or lie under one key, whatever the file's suffix."""
     scanner = _JSONScanner(path, options)
     for index, row in enumerate(scanner.rows()):
-        is_only_object = index == 0 and not scanner.peek()
-        if is_only_object:
+        if index == 0 and not scanner.peek():  # the file's only object
             yield from _unwrap_rows(row, options.expected_columns)
         else:
             yield row
@@ -236,11 +235,8 @@ def _check_depth(value: object, levels_left: int) -> None:
 
 
 READERS = {
-    ".jsonl": _read_json,
-    ".ndjson": _read_json,
-    ".json": _read_json,
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
+    **dict.fromkeys((".csv", ".tsv"), _read_csv),
     ".txt": _read_text,
 }
 

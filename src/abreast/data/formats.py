@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 from abreast.data import answers, fields
 from abreast.data.columns import ColumnMapper, describe_columns, suggest_mapping
-from abreast.data.fields import parse_messages
 from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
 
@@ -109,7 +108,7 @@ class RowFormatter:
         name = "conversations" if row.get("messages") is None else "messages"
         if row.get(name) is None:
             return None
-        messages = answers.add_system_prompt(row, parse_messages(name, row[name]))
+        messages = answers.add_system_prompt(row, fields.parse_messages(name, row[name]))
         if name in self._format_columns:
             return row | {name: messages}
         if row.get("prompt") is not None:
@@ -162,7 +161,7 @@ class RowFormatter:
 
 def _to_messages(role: str, value: object) -> fields.Messages:
     if isinstance(value, list | dict):
-        return parse_messages(role, value if isinstance(value, list) else [value])
+        return fields.parse_messages(role, value if isinstance(value, list) else [value])
     return [{"role": role, "content": value}]
 
 
