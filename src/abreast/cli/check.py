@@ -24,7 +24,7 @@ from abreast.errors import InputError
 from abreast.loader import SKIPPED
 from abreast.log import logger
 from abreast.rollout.reward_model import RewardModel
-from abreast.trainers.preview import Fitting, Preview, on_processes, without_running
+from abreast.trainers.preview import EncodedRow, Preview, on_processes, without_running
 
 _MAX_MEASURED_ROWS = 10_000
 _HISTOGRAM_BINS = 8
@@ -44,7 +44,7 @@ def check_job(job: Job) -> output.CheckResult:
     with _capture_log() as messages:
         inputs = prepare_inputs(job)
         preview = _create_preview(job, inputs)
-        rows = preview.fittings(_MAX_MEASURED_ROWS)
+        rows = preview.encode_rows(_MAX_MEASURED_ROWS)
         if not rows:
             raise InputError(f"None of the rows that check looks at can be used. The first is {preview.skipped[0]}")
         batch, rank_units = preview.first_update()
@@ -54,7 +54,7 @@ def check_job(job: Job) -> output.CheckResult:
                 samples = _sample_completions(preview, job.check.samples)
 
     train_size, eval_size = (len(split) if isinstance(split, RowDataset) else None for split in inputs.splits)
-    longest_row = max(count_tokens([row.kept]) for row in rows)
+    longest_row = max(count_tokens([row.truncated]) for row in rows)
     warnings = [message for message in messages if not message.startswith(SKIPPED)]
     return {
         "format": output.FORMAT,
@@ -97,13 +97,13 @@ def _create_preview(job: Job, inputs: TrainerInputs) -> Preview:
     trainer_class, trainer_kwargs = job.method.trainer_class, dict(inputs.trainer_kwargs)
     if not job.method.generates:
         # Another model's chat template may add tokens, whose embeddings are made from the existing weights.
-        trainer_class = without_running(trainer_class, hollow=not config_kwargs.get("chat_template_path"))
+        trainer_class = without_running(trainer_class, on_meta=not config_kwargs.get("chat_template_path"))
         trainer_kwargs.pop("quantization_config", None)
     inputs = dataclasses.replace(inputs, config_kwargs=config_kwargs, trainer_kwargs=trainer_kwargs)
     return Preview(inputs.create_trainer(on_processes(job.method.config_class, world_size), trainer_class), world_size)
 
 
-def _give_advice(preview: Preview, first_row: Fitting, samples: list[output.SampledGroup]) -> list[str]:
+def _give_advice(preview: Preview, first_row: EncodedRow, samples: list[output.SampledGroup]) -> list[str]:
     advice = []
     fields = first_row.record.fields
     has_messages = any(isinstance(value, list) for value in fields.values())
@@ -122,9 +122,9 @@ def _give_advice(preview: Preview, first_row: Fitting, samples: list[output.Samp
 # Rows, lengths and truncation
 
 
-def _describe_row(row: Fitting, tokenizer: PreTrainedTokenizerBase, method_name: str) -> output.ShownRow:
-    samples = row.kept or row.whole
-    if method_name in ("dpo", "kto", "reward") and len(row.whole) == 2:
+def _describe_row(row: EncodedRow, tokenizer: PreTrainedTokenizerBase, method_name: str) -> output.ShownRow:
+    samples = row.truncated or row.original
+    if method_name in ("dpo", "kto", "reward") and len(row.original) == 2:
         names = ["chosen", "rejected"]
     elif method_name == "kto":
         names = ["desirable" if row.record.fields["label"] else "undesirable"]
@@ -132,7 +132,7 @@ def _describe_row(row: Fitting, tokenizer: PreTrainedTokenizerBase, method_name:
         names = [""] * len(samples)
     return {
         "place": row.record.where,
-        "left_out": not row.kept,
+        "left_out": not row.truncated,
         "lost_tokens": _count_lost_tokens(row),
         "sequences": [
             {"name": name, "tokens": sample.full_length, "spans": _decode_spans(sample, tokenizer, method_name)}
@@ -160,8 +160,8 @@ def _decode_spans(sample: Sample, tokenizer: PreTrainedTokenizerBase, method_nam
     return spans
 
 
-def _measure_lengths(rows: list[Fitting]) -> output.Lengths:
-    lengths = np.array([max((sample.full_length for sample in row.whole), default=0) for row in rows])
+def _measure_lengths(rows: list[EncodedRow]) -> output.Lengths:
+    lengths = np.array([max((sample.full_length for sample in row.original), default=0) for row in rows])
     shortest, median, p90, p99, longest = map(int, np.percentile(lengths, [0, 50, 90, 99, 100], method="higher"))
     width = math.ceil((longest - shortest + 1) / _HISTOGRAM_BINS)
     counts = np.bincount((lengths - shortest) // width).tolist()
@@ -172,23 +172,23 @@ def _measure_lengths(rows: list[Fitting]) -> output.Lengths:
     return {"min": shortest, "median": median, "p90": p90, "p99": p99, "max": longest, "histogram": histogram}
 
 
-def _measure_truncation(rows: list[Fitting], max_length: int | None) -> output.Truncation:
+def _measure_truncation(rows: list[EncodedRow], max_length: int | None) -> output.Truncation:
     truncated = [row for row in rows if _count_lost_tokens(row)]
-    trained_tokens = sum(sample.full_targets for row in rows for sample in row.whole)
+    trained_tokens = sum(sample.full_targets for row in rows for sample in row.original)
     return {
         "max_length": max_length,
-        "shortened_rows": sum(bool(row.kept) for row in truncated),
-        "left_out_rows": sum(not row.kept for row in truncated),
+        "shortened_rows": sum(bool(row.truncated) for row in truncated),
+        "left_out_rows": sum(not row.truncated for row in truncated),
         "first": truncated[0].record.where if truncated else None,
-        "tokens": sum(sample.full_length for row in rows for sample in row.whole),
+        "tokens": sum(sample.full_length for row in rows for sample in row.original),
         "lost_tokens": sum(map(_count_lost_tokens, truncated)),
         "trained_tokens": trained_tokens,
-        "lost_trained_tokens": trained_tokens - count_targets(row.kept for row in rows),
+        "lost_trained_tokens": trained_tokens - count_targets(row.truncated for row in rows),
     }
 
 
-def _count_lost_tokens(row: Fitting) -> int:
-    return sum(sample.full_length for sample in row.whole) - count_tokens([row.kept])
+def _count_lost_tokens(row: EncodedRow) -> int:
+    return sum(sample.full_length for sample in row.original) - count_tokens([row.truncated])
 
 
 # The first step

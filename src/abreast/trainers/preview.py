@@ -33,12 +33,12 @@ C = TypeVar("C", bound=Config)
 T = TypeVar("T", bound=Trainer[Any])
 
 
-class Fitting(NamedTuple):
-    """A row's samples as they are encoded, and what is `kept` of them once they fit the length."""
+class EncodedRow(NamedTuple):
+    """A row's samples as they are encoded, and as they are trained on."""
 
     record: Record
-    whole: Row
-    kept: Row
+    original: Row
+    truncated: Row
 
 
 def on_processes(config_class: type[C], processes: int) -> type[C]:
@@ -50,11 +50,11 @@ def on_processes(config_class: type[C], processes: int) -> type[C]:
     return type(config_class.__name__, (config_class,), {"_unpinned_batch_size": batch_size})
 
 
-def without_running(trainer_class: type[T], *, hollow: bool) -> type[T]:
-    """A trainer that never runs its model. A `hollow` one has it on the meta device, with shapes and no weights."""
+def without_running(trainer_class: type[T], *, on_meta: bool) -> type[T]:
+    """A trainer that never runs its model. With `on_meta`, the model has shapes and no weights."""
 
     def load_model(trainer: T, model: ModelOrName, options: dict[str, object]) -> PreTrainedModel:
-        if not hollow or loading.find_file(str(model), "adapter_config.json", options):
+        if not on_meta or loading.find_file(str(model), "adapter_config.json", options):
             return trainer_class._load_model(trainer, model, options)
         return _meta_model(str(model), options, classifier=isinstance(trainer, RewardTrainer))
 
@@ -79,7 +79,7 @@ class Preview:
         self._trainer, self._online = trainer, trainer if isinstance(trainer, OnlineTrainer) else None
         self.args, self.model, self.tokenizer = trainer.args, trainer._trained_model, trainer.processing_class
         self.processes, self.sizes, self.generates = processes, self.args.sizes(), self._online is not None
-        self.skipped: list[str] = []  # the faults of the bad rows that `fittings` has met
+        self.skipped: list[str] = []  # the faults of the bad rows that `encode_rows` has met
         self._preprocessor = trainer._create_preprocessor(evaluation=False)
         self._loader = trainer._loader("train_dataset", trainer.train_dataset)
         self._order = trainer._order(self._loader, self.sizes)
@@ -100,16 +100,16 @@ class Preview:
         schedule = plan_schedule(self.args, self._loader, self._order, self._trainer._algorithm, self.sizes.step)
         return None if schedule.steps == ENDLESS else schedule.steps, schedule.steps_per_epoch
 
-    def fittings(self, most: int) -> list[Fitting]:
-        """All rows, or `most` that are evenly spread, or a stream's first."""
+    def encode_rows(self, limit: int) -> list[EncodedRow]:
+        """All rows, or `limit` that are evenly spread, or a stream's first."""
         source = open_source("train_dataset", self._trainer.train_dataset)
         if isinstance(source, Stream):
-            records = list(itertools.islice(source.read(0, None), most))
+            records = list(itertools.islice(source.read(0, None), limit))
         else:
-            records = source.take(range(0, len(source), math.ceil(len(source) / most)))
+            records = source.take(range(0, len(source), math.ceil(len(source) / limit)))
         disabled, logger.disabled = logger.disabled, True  # each row that is cut would get a warning of its own
         try:
-            return [fitting for record in records if (fitting := self._fit(record))]
+            return [row for record in records if (row := self._encode(record))]
         finally:
             logger.disabled = disabled
 
@@ -138,13 +138,15 @@ class Preview:
         assert self._online
         return dict(zip(self._online.reward_func_names, self._online._rewards.functions, strict=True))
 
-    def _fit(self, record: Record) -> Fitting | None:
+    def _encode(self, record: Record) -> EncodedRow | None:
         encoded = loader.encode_record("train_dataset", self._preprocessor, record, skip=self.args.skip_bad_rows)
         if isinstance(encoded, loader.Skipped):
             self.skipped.append(encoded.fault)
             return None
         items = self._preprocessor.finish([record], [encoded], "")
-        return Fitting(record, _own_samples(encoded), tuple(sample for item in items for sample in _own_samples(item)))
+        return EncodedRow(
+            record, _own_samples(encoded), tuple(sample for item in items for sample in _own_samples(item))
+        )
 
     def _training_rows(self, item: object) -> list[Row]:
         if not (isinstance(item, Prompt) and isinstance(self.args, OnlineConfig)):
