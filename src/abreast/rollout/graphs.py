@@ -16,10 +16,6 @@ Forward = Callable[[DecodeShape, Tensor], Tensor]
 _trials: WeakKeyDictionary[nn.Module, KernelCheck] = WeakKeyDictionary()
 
 
-def available(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 def pad_shape(shape: DecodeShape) -> DecodeShape:
     """Round the sizes up, so that one graph serves many steps."""
     counts = (_round_up(size, max(1, 2 ** (size.bit_length() - 2))) for size in shape[:3])
@@ -112,15 +108,11 @@ class _ForbidSync(TorchDispatchMode):
     """
 
     def __torch_dispatch__(
-        self,
-        operator: OpOverload,
-        types: object,
-        args: tuple[object, ...] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        if _synchronizes(operator, args, kwargs or {}):
-            raise RuntimeError(f"this model waits for the device inside a step, in {operator}")
-        return operator(*args, **(kwargs or {}))
+        if _synchronizes(func, args, kwargs or {}):
+            raise RuntimeError(f"this model waits for the device inside a step, in {func}")
+        return func(*args, **(kwargs or {}))
 
 
 def _synchronizes(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -63,10 +63,9 @@ class RewardModel:
         return functools.partial(self._check_prompt, Encoder(self._tokenizer))
 
     def _check_prompt(self, encoder: Encoder, prompt: Messages) -> None:
+        messages = [*prompt, {"role": "assistant", "content": "a"}]
         try:
-            encoder.encode_for_reward(
-                [*prompt, {"role": "assistant", "content": "a"}], len(prompt), self._template_options
-            )
+            encoder.encode_for_reward(messages, len(prompt), self._template_options)
         except InputError as error:
             raise InputError(f"the reward model {self.__name__} cannot read it: {error}") from None
 

@@ -19,14 +19,7 @@ from transformers import TrainerState
 
 from abreast import timing, user_code
 from abreast.errors import InputError
-from abreast.rollout.user_calls import (
-    UserFunction,
-    Watch,
-    is_async,
-    run_in_background,
-    select_arguments,
-    unwrap_partial,
-)
+from abreast.rollout.user_calls import UserFunction, Watch, is_async, run_in_background, select_arguments
 
 # Each list has an entry for each completion.
 Columns = dict[str, list[object]]
@@ -51,8 +44,7 @@ class RewardManager:
         self.watch = watch
         self.names: list[str] = []
         counts = Counter[str]()
-        for function in map(unwrap_partial, functions):
-            name = getattr(function, "__name__", type(function).__name__)
+        for name in map(user_code.name_of, functions):
             counts[name] += 1
             self.names.append(name if counts[name] == 1 else f"{name}_{counts[name]}")
 
@@ -167,8 +159,7 @@ class _RewardCall:
 
     def _log_extra(self, column: str, values: Iterable[object]) -> None:
         _require_name("log_extra", column)
-        entries = _as_list(values)
-        if entries is None:
+        if (entries := _as_list(values)) is None:
             raise InputError(
                 f"log_extra({column!r}, ...) got {_short_repr(values)}. Pass a list with a value for each completion."
             )
@@ -209,8 +200,7 @@ def _validate_rewards(name: str, output: object, rows: list[int]) -> list[float]
 
     first_rows = list(dict.fromkeys(rows))[:8]
     batch = f"the {len(rows)} completions of row {', '.join(map(str, first_rows))}"
-    values = _as_list(output)
-    if values is None:
+    if (values := _as_list(output)) is None:
         raise error(f"a {type(output).__name__} for {batch}")
     if len(values) != len(rows):
         raise error(f"{len(values)} rewards for {batch}")

@@ -14,8 +14,8 @@ from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.network import Policy
 from abreast.model.packing import Prefix
-from abreast.rollout import graphs
 from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
+from abreast.rollout.graphs import GraphRunner, pad_shape
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
 
 T = TypeVar("T")
@@ -32,32 +32,28 @@ class _Group:
     prefilled: np.ndarray
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Decodes up to `max_num_seqs` sequences at a time, of at most `max_tokens` each. Use it inside `policy.running`.
 
     `running[i]` has slot `i` of the completion cache, and group `j` has slot `j` of the prompt cache.
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        params: SamplingParams,
-        max_num_seqs: int,
-        max_tokens: int,
-        on_progress: Callable[[], None],
-    ) -> None:
-        self._policy = policy
-        self._params = params
-        self._max_num_seqs = max_num_seqs
-        self._max_tokens = max_tokens
-        self._on_progress = on_progress
+    policy: Policy
+    params: SamplingParams
+    max_num_seqs: int
+    max_tokens: int
+    on_progress: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.running: list[Sequence] = []
         self._groups: list[_Group] = []
         self._paused: dict[Sequence, Prefix] = {}  # the keys and values of sequences that are between two turns
         self._prompt_cache = KVCache()
         self._completion_cache = KVCache()
+        policy = self.policy
         self._cache_budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
-        self._graphs = graphs.GraphRunner(policy.model, policy.dtype) if graphs.available(policy.device) else None
+        self._graphs = GraphRunner(policy.model, policy.dtype) if policy.device.type == "cuda" else None
 
     def run(self, groups: list[list[Sequence]], on_turn_end: Callable[[Sequence], bool]) -> None:
         """Generate a turn of each sequence. If `on_turn_end` returns True, keep its keys and values for another."""
@@ -66,30 +62,29 @@ class Scheduler:
         while waiting or self.running:
             while waiting and self._can_admit(waiting[0][0]):
                 self.prefill(*waiting.popleft())
-                self._on_progress()
+                self.on_progress()
 
-            sample_tokens(self.running, self.decode(), self._params)
+            sample_tokens(self.running, self.decode(), self.params)
 
-            finished = [sequence for sequence in self.running if sequence.is_finished(self._params)]
+            finished = [sequence for sequence in self.running if sequence.is_finished(self.params)]
             self._paused |= {sequence: self._copy_cache(sequence) for sequence in finished if on_turn_end(sequence)}
             if finished:
                 self._remove(set(finished))
-            self._on_progress()
+            self.on_progress()
 
-    def prefill(self, group: list[Sequence], past: Prefix | None = None) -> None:
+    def prefill(self, group: list[Sequence], past: Prefix | None) -> None:
         """Admit sequences that have the same tokens. What `past` or a running prompt holds is not computed again."""
         tokens = group[0].all_tokens[:-1]
         prefix = past.truncate(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
         if len(tokens) > (prefix.length if prefix else 0):
-            prefix = self._policy.prefix(tokens, prefix)
+            prefix = self.policy.prefix(tokens, prefix)
         self._groups.append(_Group(list(group), tokens))
         self.running += group
         if prefix is None:  # a prompt of one token
             return
         for layer, (key, value) in prefix.layers.items():
             keys, values = self._prompt_cache.reserve(layer, (key, value), len(self._groups), len(tokens))
-            keys[-1] = key[0]
-            values[-1] = value[0]
+            keys[-1], values[-1] = key[0], value[0]
 
     def decode(self) -> Tensor:
         """The next logits of the running sequences, [sequence, vocabulary]. The next call may overwrite them."""
@@ -112,10 +107,10 @@ class Scheduler:
             completion_tokens=int(offsets.max()) + 1,
         )
         if self._graphs and self._graphs.enabled:
-            shape = graphs.pad_shape(shape)
+            shape = pad_shape(shape)
         table = np.zeros((4, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
         table[:, : len(running)] = tokens, slots * shape.group_size + members, prompt_lengths, offsets
-        inputs = torch.from_numpy(table).to(self._policy.device, non_blocking=True)
+        inputs = torch.from_numpy(table).to(self.policy.device, non_blocking=True)
         if not self._graphs:
             return self._forward(shape, inputs)
         return self._graphs.run(self._forward, shape, inputs, self._count_reallocations)[: len(running)]
@@ -123,7 +118,7 @@ class Scheduler:
     def _forward(self, shape: DecodeShape, inputs: Tensor) -> Tensor:
         tokens, cells, prompt_lengths, offsets = inputs
         view = DecodeView(self._prompt_cache, self._completion_cache, shape, cells, prompt_lengths, offsets)
-        return self._policy.next_logits(tokens, prompt_lengths + offsets, view)
+        return self.policy.next_logits(tokens, prompt_lengths + offsets, view)
 
     def _count_reallocations(self) -> int:
         return self._prompt_cache.reallocations + self._completion_cache.reallocations
@@ -133,12 +128,12 @@ class Scheduler:
         if not self.running:
             return True
         rows = len(self.running) + len(group)
-        if rows > self._max_num_seqs:
+        if rows > self.max_num_seqs:
             return False
         if self._cache_budget == math.inf:
             return True
         longest_prompt = max(len(group[0].all_tokens), *(len(other.prefilled) for other in self._groups))
-        tokens = rows * self._max_tokens + (len(self._groups) + 1) * longest_prompt
+        tokens = rows * self.max_tokens + (len(self._groups) + 1) * longest_prompt
         return tokens * self._prompt_cache.bytes_per_token <= self._cache_budget
 
     def _find_prefix(self, tokens: np.ndarray) -> Prefix | None:

@@ -20,7 +20,7 @@ from abreast.data.prompts import Prompt
 from abreast.errors import InputError
 from abreast.model.network import Policy
 from abreast.rollout.generator import Generator, RunTurn
-from abreast.rollout.sampling import SamplingParams, Sequence
+from abreast.rollout.sampling import Sequence
 from abreast.rollout.sources import Completion, Dialogue, OnGroup
 from abreast.rollout.tool_parser import ToolParser
 from abreast.rollout.tool_registry import Environment, ToolPromptPreprocessor, Toolset
@@ -40,12 +40,6 @@ class _Episode:
     toolset: Toolset
     environment: Environment | None
     template_options: dict[str, object]
-
-    def to_completion(self, params: SamplingParams) -> Completion:
-        completion = Completion.from_sequence(self.sequence, params, self.dialogue)
-        if self.environment is not None:
-            completion.extra["environments"] = self.environment
-        return completion
 
 
 @dataclass(frozen=True)
@@ -68,9 +62,9 @@ class ToolSource:
                 for group in range(len(prompts))
                 for generation in range(num_generations)
             ]
-            executor = stack.enter_context(closing(_ToolExecutor(self.max_concurrent_calls, self.watch)))
+            pool = stack.enter_context(closing(threads.Pool(self.max_concurrent_calls)))
             run_turn = stack.enter_context(self.generator.session(policy, [episode.sequence for episode in episodes]))
-            loop = _ToolLoop(self, episodes, executor, on_group)
+            loop = _ToolLoop(self, episodes, pool if self.max_concurrent_calls > 1 else None, on_group)
             # A sequence that waits for a tool keeps its keys and values, so it counts against max_num_seqs.
             size = self.generator.max_num_seqs
             for start in range(0, len(episodes), size):
@@ -111,16 +105,28 @@ class ToolSource:
         return "" if observation is None else _to_text(label, observation)
 
 
+class _ToolResult(NamedTuple):
+    value: object
+    failed: bool
+
+
+class _PendingCall(NamedTuple):
+    name: str
+    result: Callable[[], _ToolResult]
+
+
 class _ToolLoop:
-    """An episode's calls start when its turn ends, while others are still decoding. It resumes in the next round."""
+    """An episode's calls start when its turn ends, while others are still decoding. It resumes in the next round.
+
+    A turn's calls run in the order written. Without a `pool`, a call runs when its result is asked for.
+    """
 
     def __init__(
-        self, source: ToolSource, episodes: list[_Episode], executor: "_ToolExecutor", on_group: OnGroup
+        self, source: ToolSource, episodes: list[_Episode], pool: threads.Pool | None, on_group: OnGroup
     ) -> None:
+        self._source = source
         self._params = source.generator.params
-        self._parser = source.parser
-        self._max_rounds = source.max_rounds
-        self._executor = executor
+        self._pool = pool
         self._on_group = on_group
         self._episodes = {episode.sequence: episode for episode in episodes}
         self._unfinished = Counter(episode.group for episode in episodes)
@@ -140,28 +146,35 @@ class _ToolLoop:
         """Start the turn's calls. Returns whether there were any to start."""
         episode = self._episodes[sequence]
         tokens, length = sequence.all_tokens.tolist(), sequence.turn_length
-        message = self._parser.parse_turn(tokens[:-length], tokens[-length:], episode.toolset.schemas)
+        message = self._source.parser.parse_turn(tokens[:-length], tokens[-length:], episode.toolset.schemas)
         episode.dialogue.messages.append(message)
-        if (
-            "tool_calls" in message
-            and sequence.is_stopped(self._params)
-            and len(sequence.tool_spans) < self._max_rounds
-        ):
-            self._pending[sequence] = self._executor.submit(episode.toolset.bind(episode.environment), message)
+        has_rounds_left = len(sequence.tool_spans) < self._source.max_rounds
+        if "tool_calls" in message and sequence.is_stopped(self._params) and has_rounds_left:
+            self._pending[sequence] = self._start_calls(episode.toolset.bind(episode.environment), message)
             return True
         self._finish(episode)
         return False
 
-    def _append_results(self, sequence: Sequence, calls: list["_PendingCall"]) -> bool:
+    def _start_calls(self, tools: dict[str, UserFunction], message: Message) -> list[_PendingCall]:
+        pending: list[_PendingCall] = []
+        for call in message["tool_calls"]:
+            name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
+            previous = pending[-1] if pending and self._pool else None
+            run = functools.partial(_run_tool, tools, name, arguments, previous)
+            pending.append(_PendingCall(name, self._pool.submit(run).result if self._pool else run))
+        return pending
+
+    def _append_results(self, sequence: Sequence, calls: list[_PendingCall]) -> bool:
         """Returns whether the episode goes on. Results that would leave no room for an answer are dropped."""
         episode = self._episodes[sequence]
         messages = []
-        for call in calls:
-            message, failed = self._executor.wait(call)
-            messages.append(message)
+        for call in calls:  # in the order submitted, so that a fault report names the right tool
+            with self._source.watch(f"tool {call.name}"):
+                value, failed = call.result()
+            messages.append({"role": "tool", "name": call.name, "content": _to_text(f"The tool {call.name}", value)})
             episode.dialogue.calls += 1
             episode.dialogue.failures += failed
-        tokens = self._parser.encode_results(messages, **episode.template_options)
+        tokens = self._source.parser.encode_results(messages, **episode.template_options)
         if len(sequence.tokens) + len(tokens) >= sequence.max_tokens(self._params):
             self._finish(episode)
             return False
@@ -173,47 +186,13 @@ class _ToolLoop:
         self._unfinished[episode.group] -= 1
         if not self._unfinished[episode.group]:
             group = [other for other in self._episodes.values() if other.group == episode.group]
-            self._on_group(episode.group, [member.to_completion(self._params) for member in group])
+            self._on_group(episode.group, [self._to_completion(member) for member in group])
 
-
-class _ToolResult(NamedTuple):
-    value: object
-    failed: bool
-
-
-class _PendingCall(NamedTuple):
-    name: str
-    result: Callable[[], _ToolResult]
-
-
-class _ToolExecutor:
-    """Runs each turn's calls in the order written, on up to `max_workers` threads.
-
-    With one worker there are no threads: a call runs when its result is asked for.
-    """
-
-    def __init__(self, max_workers: int, watch: Watch) -> None:
-        self._pool = threads.Pool(max_workers) if max_workers > 1 else None
-        self._watch = watch
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-
-    def submit(self, tools: dict[str, UserFunction], message: Message) -> list[_PendingCall]:
-        pending: list[_PendingCall] = []
-        for call in message["tool_calls"]:
-            name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
-            previous = pending[-1] if pending and self._pool else None
-            run = functools.partial(_run_tool, tools, name, arguments, previous)
-            pending.append(_PendingCall(name, self._pool.submit(run).result if self._pool else run))
-        return pending
-
-    def wait(self, call: _PendingCall) -> tuple[Message, bool]:
-        """The tool's message, and whether it failed. Wait in the order submitted, so a report names the right tool."""
-        with self._watch(f"tool {call.name}"):
-            value, failed = call.result()
-        return {"role": "tool", "name": call.name, "content": _to_text(f"The tool {call.name}", value)}, failed
+    def _to_completion(self, episode: _Episode) -> Completion:
+        completion = Completion.from_sequence(episode.sequence, self._params, episode.dialogue)
+        if episode.environment is not None:
+            completion.extra["environments"] = episode.environment
+        return completion
 
 
 def _run_tool(

@@ -8,11 +8,11 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from abreast.data.fields import Message, Messages
+from abreast.data.fields import Message, Messages, shared_length
 from abreast.data.sample import common_length
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -29,12 +29,8 @@ _PROBE_RESULT = "zq_result"
 _CALL_ID = "000000000"  # some templates insist on an id of nine characters
 
 _CHECK_ARGUMENTS = {"count": 3, "digits": "007", "items": [1, 2], "words": 'a "b"\n c'}
-_CHECK_PROPERTIES = {
-    "count": {"type": "integer"},
-    "digits": {"type": "string"},
-    "items": {"type": "array"},
-    "words": {"type": "string"},
-}
+_CHECK_TYPES = {"count": "integer", "digits": "string", "items": "array", "words": "string"}
+_CHECK_PROPERTIES = {name: {"type": json_type} for name, json_type in _CHECK_TYPES.items()}
 _CHECK_SCHEMA = {"function": {"name": _PROBE_NAME, "parameters": {"properties": _CHECK_PROPERTIES}}}
 
 
@@ -150,15 +146,6 @@ def _tool_calls_field(calls: list[_Call]) -> Message:
     return {"tool_calls": tool_calls} if tool_calls else {}
 
 
-class _CallFormat(Protocol):
-    @property
-    def marker(self) -> str:
-        """The text that starts a call. If it is empty, a call is the whole turn."""
-
-    def parse(self, text: str, schemas: list[ToolSchema]) -> list[_Call]:
-        """The calls in the text after one marker. Raises `ValueError` if there is none."""
-
-
 class _JsonFormat(NamedTuple):
     """`<call>{"name": "add", "arguments": {"a": 1}}`, or a list of such objects."""
 
@@ -200,6 +187,11 @@ class _TagFormat(NamedTuple):
         return [(name, arguments)]
 
 
+# `marker` is the text that starts a call. If it is empty, a call is the whole turn.
+# `parse` returns the calls in the text after one marker, and raises `ValueError` if there is none.
+_CallFormat = _JsonFormat | _NameThenJsonFormat | _TagFormat
+
+
 def _parse_calls(call_format: _CallFormat, text: str, schemas: list[ToolSchema]) -> list[_Call]:
     parts = text.split(call_format.marker)[1:] if call_format.marker else [text]
     return [call for part in parts for call in call_format.parse(part, schemas)]
@@ -231,7 +223,7 @@ def _candidate_formats(probe: str) -> Iterator[_CallFormat]:
 
 
 def _common_prefix(first: str, second: str) -> str:
-    return first[: common_length(list(first), list(second))]
+    return first[: shared_length(first, second)]
 
 
 def _leading_json(text: str) -> Any:

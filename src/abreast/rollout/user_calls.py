@@ -19,14 +19,9 @@ UserFunction = Callable[..., object]
 Watch = Callable[[str], AbstractContextManager[object]]
 
 
-def unwrap_partial(function: UserFunction) -> UserFunction:
+def is_async(function: UserFunction) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
-    return function
-
-
-def is_async(function: UserFunction) -> bool:
-    function = unwrap_partial(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 

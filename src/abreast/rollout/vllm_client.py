@@ -25,6 +25,7 @@ from abreast.rollout.sampling import SamplingParams, Sequence
 
 _TOKENS_PER_CHUNK = 16
 _MIN_LOGIT_BIAS = -100  # the lowest that the API takes
+_ssl_context = functools.cache(ssl.create_default_context)  # loading certificates takes longer than a request
 
 
 class ServerError(InputError):
@@ -139,12 +140,6 @@ class VLLMClient:
         return self.error(f"answered {path} with status {response.status_code}: {message!r:.400}.")
 
 
-@functools.cache
-def _ssl_context() -> ssl.SSLContext:
-    """Shared, since loading the certificates takes longer than a request."""
-    return ssl.create_default_context()
-
-
 @dataclass(frozen=True)
 class ServerInfo:
     """How the server was started."""
@@ -214,7 +209,12 @@ class VLLMGenerator:
                 yield functools.partial(self._run_turn, pool)
         finally:
             self.client.hang_up()
-        self._check_weight_version()
+        served = self.client.call("/weight_info")["weight_version"]
+        if served != self.weight_version():
+            raise self.client.error(
+                f"serves the weights {served!r}, not this run's {self.weight_version()!r}. It has been restarted, or "
+                "another run is using it. Give the run a server of its own, and resume."
+            )
 
     def _run_turn(self, pool: threads.Pool, groups: list[list[Sequence]], on_turn_end: OnTurnEnd) -> None:
         """The pool's threads only read the responses. Sequences change on this thread."""
@@ -227,11 +227,10 @@ class VLLMGenerator:
             except Exception as error:
                 chunks.put((sequence, error))
 
-        running = set()
-        for group in groups:
-            for sequence in group:
-                running.add(sequence)
-                pool.submit(functools.partial(read_response, sequence, self._build_request(sequence)))
+        sequences = [sequence for group in groups for sequence in group]
+        for sequence in sequences:
+            pool.submit(functools.partial(read_response, sequence, self._build_request(sequence)))
+        running = set(sequences)
         while running:
             try:
                 sequence, chunk = chunks.get(timeout=self.client.timeout)
@@ -284,11 +283,3 @@ class VLLMGenerator:
         if reason and not (reason in ("stop", "length") and sequence.turn_length):
             raise self.client.error(f"gave up a completion ({reason}). Another run may be using it.")
         return bool(reason)
-
-    def _check_weight_version(self) -> None:
-        served = self.client.call("/weight_info")["weight_version"]
-        if served != self.weight_version():
-            raise self.client.error(
-                f"serves the weights {served!r}, not this run's {self.weight_version()!r}. It has been restarted, or "
-                "another run is using it. Give the run a server of its own, and resume."
-            )
