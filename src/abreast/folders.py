@@ -75,15 +75,10 @@ os.register_at_fork(after_in_child=_close_locks_in_child)
 
 
 class Replaced(NamedTuple):
-    """What `publish` does with the target's old files.
+    """What `publish` does with the target's old files."""
 
-    Attributes:
-        stale: Files to remove, besides those that are overwritten.
-        keep_in: A new folder. If given, the removed and overwritten files are moved there instead of deleted.
-    """
-
-    stale: Iterable[str] = ()
-    keep_in: Path | None = None
+    stale: Iterable[str] = ()  # files to remove, besides those that are overwritten
+    keep_in: Path | None = None  # a new folder for the removed and overwritten files, which are otherwise deleted
 
 
 def publish(

@@ -1,6 +1,6 @@
 """The data loader: from a user's data set to batches of items.
 
-Each rank encodes its share of the rows, and every rank gets the whole batch. A batch is a function of its epoch and
+Each rank encodes its slice of the rows, and every rank gets the whole batch. A batch is a function of its epoch and
 index, so those two numbers are all that a checkpoint needs to know of the loader.
 """
 
@@ -26,6 +26,7 @@ from abreast.ranks.sync import run_on_all_ranks
 
 Encoded = TypeVar("Encoded")
 Item = TypeVar("Item")
+_Position = tuple["Order", int, int]  # a batch, by its order of rows, epoch and index
 
 # A data set within both limits is encoded and checked in full before the first step.
 MAX_EAGER_ROWS = 100_000
@@ -73,30 +74,19 @@ class Order:
 
 
 class Batch(NamedTuple, Generic[Item]):
-    """A global batch.
-
-    Attributes:
-        fingerprint: Identifies the batch's rows. Empty where the loader's own fingerprint covers every row.
-        skipped: All its rows are bad, so it gives no step.
-    """
+    """A global batch."""
 
     items: list[Item]
-    fingerprint: str = ""
-    skipped: bool = False
+    fingerprint: str = ""  # of its rows; empty where the loader's own fingerprint covers every row
+    skipped: bool = False  # all its rows are bad, so it gives no step
 
 
 class DataLoader(ABC, Generic[Item]):
-    """A data set that is ready for training.
+    """A data set that is ready for training."""
 
-    Attributes:
-        fingerprint: Identifies the rows: all of them, or a sample of a large data set or a stream.
-        items: All items, or None where they are encoded a batch at a time.
-        streams: Whether the rows can only be read from the start.
-    """
-
-    fingerprint: str
-    items: list[Item] | None = None
-    streams = False
+    fingerprint: str  # of the rows: all of them, or a sample of a large data set or a stream
+    items: list[Item] | None = None  # None where they are encoded a batch at a time
+    streams = False  # whether the rows can only be read from the start
 
     @abstractmethod
     def sizes(self, order: Order) -> tuple[int, int] | None:
@@ -131,7 +121,7 @@ class _EagerLoader(DataLoader[Item]):
 
     def __init__(self, source: Table, preprocessor: Preprocessor[Encoded, Item], skip: bool) -> None:
         name, records = source.name, source.take(range(len(source)))
-        rows = _gather_shares(name, lambda: _encode_share(name, preprocessor, records, skip))
+        rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, records, skip))
         if not rows.records:
             raise _no_usable_row(name, rows.faults)
         if rows.faults:
@@ -148,17 +138,6 @@ class _EagerLoader(DataLoader[Item]):
         return Batch(items) if order.makes_batch(len(items)) else None
 
 
-class _Position(NamedTuple):
-    """Names a batch. `order` counts rows, not items."""
-
-    order: Order
-    epoch: int
-    batch: int
-
-    def next(self) -> "_Position":
-        return self._replace(batch=self.batch + 1)
-
-
 class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
     """Reads and encodes each batch in a background thread, while the step before it runs."""
 
@@ -169,7 +148,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         self.streams = isinstance(source, Stream)
 
         name = source.name
-        rows = _gather_shares(name, lambda: _encode_share(name, preprocessor, sample, skip))
+        rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, sample, skip))
         if not rows.records and (preprocessor.regroups or not self.streams):
             raise _no_usable_row(name, rows.faults)
         length = f"{len(source)} rows" if isinstance(source, Table) else "a stream"
@@ -179,24 +158,25 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
             self._rows_per_item = len(sample) / len(preprocessor.finish(rows.records, rows.encoded, name))
 
         self._reader = threads.Pool(1)
-        self._prefetched: tuple[_Position, Future[_Share[Encoded]]] | None = None
-        self._stream_cursor: tuple[_Position, Iterator[Record]] | None = None
+        # Each holds at most one entry, for the batch that is expected next.
+        self._prefetched: dict[_Position, Future[_LocalRows[Encoded]]] = {}
+        self._stream_cursor: dict[_Position, Iterator[Record]] = {}
         self._leading_faults: list[str] | None = None  # None once the epoch has had a good row
 
     def sizes(self, order: Order) -> tuple[int, int] | None:
         return self._row_order(order).sizes(len(self._source)) if isinstance(self._source, Table) else None
 
     def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
-        position = _Position(self._row_order(order), epoch, index)
-        prefetched, self._prefetched = self._prefetched, None
-        share = prefetched[1] if prefetched and prefetched[0] == position else self._start_reading(position)
-        rows = _gather_shares(self._source.name, share.result)
+        order = self._row_order(order)
+        prefetched, self._prefetched = self._prefetched, {}
+        reading = prefetched.get((order, epoch, index)) or self._start_reading(order, epoch, index)
+        rows = _gather_rows(self._source.name, reading.result)
 
-        epoch_ended = not position.order.makes_batch(len(rows.records) + len(rows.faults))
+        epoch_ended = not order.makes_batch(len(rows.records) + len(rows.faults))
         self._require_good_row(rows, index, epoch_ended)
         if epoch_ended:
             return None
-        self._prefetched = position.next(), self._start_reading(position.next())
+        self._prefetched = {(order, epoch, index + 1): self._start_reading(order, epoch, index + 1)}
         if epoch == 0:
             _warn_of_skipped(rows.faults)
         items = self._preprocessor.finish(rows.records, rows.encoded, "")
@@ -218,22 +198,20 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         if self._leading_faults and (epoch_ended or len(self._leading_faults) >= _MAX_LEADING_BAD_ROWS):
             raise _no_usable_row(self._source.name, self._leading_faults)
 
-    def _start_reading(self, position: _Position) -> "Future[_Share[Encoded]]":
+    def _start_reading(self, order: Order, epoch: int, index: int) -> "Future[_LocalRows[Encoded]]":
         return self._reader.submit(
-            lambda: _encode_share(self._source.name, self._preprocessor, self._read(position), self._skip)
+            lambda: _encode_slice(self._source.name, self._preprocessor, self._read(order, epoch, index), self._skip)
         )
 
-    def _read(self, position: _Position) -> list[Record]:
-        order, epoch, index = position
+    def _read(self, order: Order, epoch: int, index: int) -> list[Record]:
         if isinstance(self._source, Table):
             return self._source.take(order.indices(len(self._source), epoch, index))
-        if self._stream_cursor and self._stream_cursor[0] == position:
-            records = self._stream_cursor[1]
-        else:
+        records = self._stream_cursor.get((order, epoch, index))
+        if records is None:
             records = self._source.read(epoch, order.seed)
             for _ in itertools.islice(records, index * order.size):
                 guard.advance()
-        self._stream_cursor = position.next(), records
+        self._stream_cursor = {(order, epoch, index + 1): records}
         return list(itertools.islice(records, order.size))
 
 
@@ -260,8 +238,8 @@ def encode_record(
     return Skipped(fault)
 
 
-class _Share(NamedTuple, Generic[Encoded]):
-    """All the rows that this rank read, their fingerprint, and its share of them encoded."""
+class _LocalRows(NamedTuple, Generic[Encoded]):
+    """All the rows that this rank read, their fingerprint, and the encodings of its slice of them."""
 
     records: list[Record]
     fingerprint: str
@@ -277,27 +255,27 @@ class _Rows(NamedTuple, Generic[Encoded]):
     fingerprint: str
 
 
-def _encode_share(
+def _encode_slice(
     name: str, preprocessor: Preprocessor[Encoded, Item], records: list[Record], skip: bool
-) -> _Share[Encoded]:
+) -> _LocalRows[Encoded]:
     encoded = []
     for record in records[world.share(len(records))]:
         encoded.append(encode_record(name, preprocessor, record, skip=skip))
         guard.advance()
-    return _Share(records, fingerprint(records), encoded)
+    return _LocalRows(records, fingerprint(records), encoded)
 
 
-def _gather_shares(name: str, get_share: Callable[[], _Share[Encoded]]) -> _Rows[Encoded]:
-    """Join all ranks' encoded shares, after checking that they read the same rows."""
+def _gather_rows(name: str, read: Callable[[], _LocalRows[Encoded]]) -> _Rows[Encoded]:
+    """Join all ranks' encodings, after checking that they read the same rows."""
     records: list[Record] = []
 
     def work() -> tuple[int, str, list[Encoded | Skipped]]:
         with guard.watch(f"reading {name}"):
-            share = get_share()
-        records.extend(share.records)  # every rank has read them, so they are not sent
-        return len(share.records), share.fingerprint, share.encoded
+            local = read()
+        records.extend(local.records)  # every rank has read them, so they are not sent
+        return len(local.records), local.fingerprint, local.encoded
 
-    lengths, fingerprints, shares = zip(*run_on_all_ranks(f"share {name}", work), strict=True)
+    lengths, fingerprints, slices = zip(*run_on_all_ranks(f"share {name}", work), strict=True)
     for rank, rank_fingerprint in enumerate(fingerprints):
         if rank_fingerprint != fingerprints[0]:
             raise InputError(
@@ -306,7 +284,7 @@ def _gather_shares(name: str, get_share: Callable[[], _Share[Encoded]]) -> _Rows
             )
 
     rows: _Rows[Encoded] = _Rows([], [], [], fingerprints[0])
-    for record, encoded in zip(records, itertools.chain.from_iterable(shares), strict=True):
+    for record, encoded in zip(records, itertools.chain.from_iterable(slices), strict=True):
         if isinstance(encoded, Skipped):
             rows.faults.append(encoded.fault)
         else:

@@ -3,19 +3,18 @@
 import json
 import math
 import sys
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol, TypedDict, cast
+from typing import TypedDict, cast
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from abreast.algorithms.interface import Rollouts
-from abreast.callbacks.dispatcher import NotesCallback
+from abreast.configs.online import OnlineConfig
 from abreast.log import inert, logger, shortened, transcript
 from abreast.ranks import world
 
@@ -35,16 +34,7 @@ class _Line(TypedDict):
     extra: dict[str, object]
 
 
-class _Settings(Protocol):
-    """What the log reads of an online trainer's config."""
-
-    output_dir: str
-    report_to: Collection[str]
-    log_unique_prompts: bool
-    num_completions_to_print: int | None
-
-
-class CompletionLog(NotesCallback):
+class CompletionLog(TrainerCallback):
     """Keeps rank 0's latest rollouts until the next log entry. `wanted` is the config's `log_completions`."""
 
     def __init__(self, wanted: bool) -> None:
@@ -62,16 +52,15 @@ class CompletionLog(NotesCallback):
         for index, rewards in enumerate(rollouts.rewards.flatten(0, 1)[:limit].tolist()):
             record = rollouts.prompts[index // group_size].record
             named_rewards = zip(rollouts.reward_names, rewards, strict=True)
-            lines.append(
-                _Line(
-                    row=record.number,
-                    prompt=record.fields["prompt"],
-                    completion=rollouts.replies[index],
-                    rewards={name: None if math.isnan(reward) else reward for name, reward in named_rewards},
-                    advantage=None,
-                    extra={column: values[index] for column, values in rollouts.extra.items()},
-                )
+            line = _Line(
+                row=record.number,
+                prompt=record.fields["prompt"],
+                completion=rollouts.replies[index],
+                rewards={name: None if math.isnan(reward) else reward for name, reward in named_rewards},
+                advantage=None,
+                extra={column: values[index] for column, values in rollouts.extra.items()},
             )
+            lines.append(line)
         self._pending[evaluation] = lines
 
     def record_advantages(self, advantages: torch.Tensor, *, evaluation: bool) -> None:
@@ -86,32 +75,30 @@ class CompletionLog(NotesCallback):
         self._excerpts = lines[:_NUM_EXCERPTS]
         if not (lines and self._wanted):
             return
-        settings, step = cast(_Settings, args), state.global_step
+        config, step = cast(OnlineConfig, args), state.global_step
         prefix = "eval_" if evaluation else ""
-        path = Path(settings.output_dir, "completions", f"{prefix}completions_{step:05d}.jsonl")
+        path = Path(config.output_dir, "completions", f"{prefix}completions_{step:05d}.jsonl")
         try:
             _write_file(path, step, lines)
         except (OSError, TypeError, ValueError, RecursionError) as error:  # a log must not end the run
             if not self._warned:
                 logger.warning(f"{path} could not be written, and later ones may be missing: {error}.")
             self._warned = True
-        _log_table(settings, step, lines)
+        _log_table(config, step, lines)
 
     def notes(self) -> dict[str, object]:
+        """What `metrics.jsonl` adds to the entry that has just been logged."""
         return {"_samples": [_shorten(line) for line in self._excerpts]} if self._excerpts else {}
 
 
 def _shorten(line: _Line) -> _Line:
+    prompt = shortened(line["prompt"], _EXCERPT_CHARACTERS)
+    completion = shortened(line["completion"], _EXCERPT_CHARACTERS)
     extra: dict[str, object] = {
         column: value if isinstance(value, int | float | None) else shortened(value, _EXCERPT_CHARACTERS)
         for column, value in line["extra"].items()
     }
-    return {
-        **line,
-        "prompt": shortened(line["prompt"], _EXCERPT_CHARACTERS),
-        "completion": shortened(line["completion"], _EXCERPT_CHARACTERS),
-        "extra": extra,
-    }
+    return {**line, "prompt": prompt, "completion": completion, "extra": extra}
 
 
 def _write_file(path: Path, step: int, lines: list[_Line]) -> None:
@@ -126,28 +113,22 @@ def _write_file(path: Path, step: int, lines: list[_Line]) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _log_table(settings: _Settings, step: int, lines: list[_Line]) -> None:
+def _log_table(config: OnlineConfig, step: int, lines: list[_Line]) -> None:
     """Print the completions as a table, and send it to the trackers that take tables."""
-    if settings.log_unique_prompts:
+    if config.log_unique_prompts:
         first_lines: dict[str, _Line] = {}
         for line in lines:
             first_lines.setdefault(transcript(line["prompt"]), line)
         lines = list(first_lines.values())
     columns = ["prompt", "completion", *lines[0]["rewards"], *lines[0]["extra"], "advantage"]
-    rows = [
-        [
-            transcript(line["prompt"]),
-            transcript(line["completion"]),
-            *line["rewards"].values(),
-            *line["extra"].values(),
-            line["advantage"],
-        ]
-        for line in lines
-    ]
-    if printed_rows := rows[: settings.num_completions_to_print]:
+    rows = []
+    for line in lines:
+        texts = transcript(line["prompt"]), transcript(line["completion"])
+        rows.append([*texts, *line["rewards"].values(), *line["extra"].values(), line["advantage"]])
+    if printed_rows := rows[: config.num_completions_to_print]:
         _print_table(step, columns, printed_rows)
     for name in ("wandb", "trackio"):
-        if name in settings.report_to and (tracker := sys.modules.get(name)):
+        if name in (config.report_to or ()) and (tracker := sys.modules.get(name)):
             tracker.log({"completions": tracker.Table(columns=columns, data=rows)})
 
 

@@ -1,28 +1,20 @@
 """Fires transformers' callbacks, keeps their requests the same on all ranks, and times the steps for their logs."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypedDict, get_args
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from abreast import guard, timing
+from abreast.callbacks.completion_log import CompletionLog
 from abreast.log import logger
 from abreast.metrics import Metrics, report
 from abreast.ranks.collectives import any_rank, gather_objects
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _PHASES: tuple[timing.Phase, ...] = get_args(timing.Phase)
-
-
-class NotesCallback(TrainerCallback, ABC):
-    """A callback that adds fields to `metrics.jsonl` which are too large for `log_history` and the trackers."""
-
-    @abstractmethod
-    def notes(self) -> dict[str, object]:
-        """The fields to add to the entry that has just been logged."""
 
 
 class CallbackState(TypedDict):
@@ -67,10 +59,10 @@ class Callbacks:
             setattr(self.control, name, flag)
 
     def notes(self) -> dict[str, object]:
-        """The fields that only `metrics.jsonl` gets, for the entry that has just been logged."""
+        """The last entry's fields for `metrics.jsonl` alone, being too large for `log_history` and the trackers."""
         notes = self.stopwatch.notes()
         for callback in self.handler.callbacks:
-            if isinstance(callback, NotesCallback):
+            if isinstance(callback, CompletionLog):
                 notes |= callback.notes()
         return notes
 
@@ -93,14 +85,10 @@ class Callbacks:
 
 
 class Stopwatch:
-    """Adds up the seconds that the steps since the last log entry spent in each phase.
-
-    Attributes:
-        latest: The last step's metrics, for the progress bar.
-    """
+    """Adds up the seconds that the steps since the last log entry spent in each phase."""
 
     def __init__(self) -> None:
-        self.latest: dict[str, object] = {}
+        self.latest: dict[str, object] = {}  # the last step's metrics, for the progress bar
         self._seconds: dict[timing.Phase, float] = defaultdict(float)
         self._steps = self._tokens = 0
         self._seconds_by_rank: dict[timing.Phase, tuple[float, ...]] = {}

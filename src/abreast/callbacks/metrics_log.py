@@ -12,6 +12,7 @@ from pathlib import Path
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from abreast.checkpoint import directory
+from abreast.configs.base import Config
 from abreast.log import logger
 
 FORMAT = 1
@@ -28,7 +29,7 @@ class MetricsLog(TrainerCallback):
     before then are kept, and are written at once only if there is no such file.
     """
 
-    def __init__(self, args: TrainingArguments) -> None:
+    def __init__(self, args: Config) -> None:
         self._args = args
         self._early_lines: list[str] | None = []  # None once training has begun
         self._owns_file = self._warned = False
@@ -36,7 +37,6 @@ class MetricsLog(TrainerCallback):
 
     @property
     def _output_dir(self) -> Path:
-        assert self._args.output_dir is not None
         return Path(self._args.output_dir)
 
     @property

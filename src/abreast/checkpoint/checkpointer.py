@@ -25,6 +25,7 @@ from abreast.parallel.tensors import shard_like
 from abreast.ranks.sync import run_on_all_ranks, run_on_rank_zero
 
 Item = TypeVar("Item")
+_ResumeFrom = bool | str | os.PathLike[str] | None
 
 # A resume restores these fields of `TrainerState`. The others follow from the config.
 _RESTORED_FIELDS = ("epoch", "global_step", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
@@ -44,21 +45,16 @@ class Checkpointer:
     """
 
     def __init__(
-        self,
-        args: Config,
-        engine: Engine,
-        tokenizer: PreTrainedTokenizerBase,
-        resume_from: bool | str | os.PathLike[str] | None,
+        self, args: Config, engine: Engine, tokenizer: PreTrainedTokenizerBase, resume_from: _ResumeFrom
     ) -> None:
-        assert args.output_dir is not None
         self._args, self._engine, self._tokenizer = args, engine, tokenizer
         self._output_dir = Path(args.output_dir)
         self._claimed = self._resumes_own_launch = False
-        self._launch = restart.begin_launch(self._output_dir)
+        self._launch, self._restarted = restart.begin_launch(self._output_dir)
         self.resume_path = run_on_rank_zero("find the checkpoint", lambda: self._find_checkpoint(resume_from))
 
-    def _find_checkpoint(self, resume_from: bool | str | os.PathLike[str] | None) -> Path | None:
-        if self._launch.restarted and (own_checkpoint := self._launch.find_checkpoint(self._output_dir)):
+    def _find_checkpoint(self, resume_from: _ResumeFrom) -> Path | None:
+        if self._restarted and (own_checkpoint := restart.find_checkpoint(self._launch, self._output_dir)):
             path = own_checkpoint
         elif resume_from is True:
             checkpoints = directory.list_checkpoints(self._output_dir)
@@ -79,11 +75,8 @@ class Checkpointer:
     ) -> Sizes:
         """Check that all ranks, and the checkpoint to resume from, belong to the same run.
 
-        Args:
-            facts: What shapes the run besides the config, the data and the model, by the names that errors use.
-
-        Returns:
-            The batch sizes to train with. A resumed run keeps its own, on any number of processes.
+        `facts` is what shapes the run besides the config, the data and the model, by the names that errors use.
+        Returns the batch sizes to train with. A resumed run keeps its own, on any number of processes.
         """
         policy = self._engine.policy
         parts = identity.describe_model(policy.model, self._tokenizer)
@@ -91,7 +84,7 @@ class Checkpointer:
         parts["the scheduler"] = {"type": scheduler_name}
         facts = {**facts, "train_dataset": loader.fingerprint}
         token_digest = None if loader.items is None else digest_tokens(loader.items)
-        self._identity = identity.describe_run(self._args, policy, facts, parts, token_digest, self._launch.to_record())
+        self._identity = identity.describe_run(self._args, policy, facts, parts, token_digest, self._launch)
         if self.resume_path is None:
             return self._args.sizes()
 
@@ -99,7 +92,7 @@ class Checkpointer:
         sizes = identity.require_same_run(saved, self._identity, self.resume_path)
         self.check_tokens(same=token_digest is None or saved["tokens"] in (None, token_digest))
         self._identity["sizes"] = sizes._asdict()
-        self._resumes_own_launch = self._launch.restarted and self._launch.matches(saved["launch"])
+        self._resumes_own_launch = self._restarted and restart.is_same_launch(saved["launch"], self._launch)
         return sizes
 
     def _read_identity(self, path: Path) -> identity.Identity:
@@ -182,7 +175,8 @@ class Checkpointer:
         def write(policy: Network, fetch: Callable[[str], torch.Tensor]) -> None:
             def fill(folder: Path) -> None:
                 write_model(policy.model, self._tokenizer, folder, restorable=True)
-                (folder / directory.TRAINER_STATE).write_text(_dump_trainer_state(trainer_state))
+                state_json = json.dumps(dataclasses.asdict(trainer_state), indent=1, default=_logged_value_to_json)
+                (folder / directory.TRAINER_STATE).write_text(state_json)
                 if encoded:
                     (folder / directory.IDENTITY).write_text(json.dumps(self._identity, indent=1))
                     serialization.write(encoded, folder / directory.RUN_STATE, fetch)
@@ -195,8 +189,5 @@ class Checkpointer:
         return path
 
 
-def _dump_trainer_state(state: TrainerState) -> str:
-    def to_json(value: object) -> object:  # users may log anything
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return json.dumps(dataclasses.asdict(state), indent=1, default=to_json)
+def _logged_value_to_json(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # users may log anything

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from abreast.checkpoint.restart import LaunchRecord
+from abreast.checkpoint.restart import Launch
 from abreast.configs import options
 from abreast.configs.base import Config, Sizes
 from abreast.errors import InputError
@@ -28,7 +28,7 @@ from abreast.parallel.tensors import full_tensor
 from abreast.ranks.sync import require_same
 
 Settings = dict[str, object]
-Parts = dict[str, Settings]  # by the name that messages use, such as "the adapter"
+Parts = dict[str, Settings]  # of the tokenizer, model, adapter, optimizer and scheduler, by their names in messages
 _Changes = dict[str, tuple[object, object]]  # each setting's saved and current value
 
 # Model and adapter settings that say where it came from, how it was initialised or what it returns.
@@ -66,28 +66,21 @@ class Identity(TypedDict):
     parts: Parts
     versions: list[str | None]  # of the libraries that define the parts' settings
     tokens: str | None  # a digest of the data set's tokens, where all are held in memory
-    launch: LaunchRecord | None
+    launch: Launch | None
 
 
 def describe_run(
-    args: Config,
-    policy: Network,
-    facts: Mapping[str, object],
-    parts: Parts,
-    token_digest: str | None,
-    launch: LaunchRecord,
+    args: Config, policy: Network, facts: Mapping[str, object], parts: Parts, token_digest: str | None, launch: Launch
 ) -> Identity:
     """The identity of the run that is about to start, checked to be the same on all ranks. All must call it.
 
-    Args:
-        facts: What shapes the run besides the config and the policy, such as the data set's fingerprint.
-        parts: The settings of the tokenizer, the model, the adapter, the optimizer and the scheduler.
+    `facts` is what shapes the run besides the config and the policy, such as the data set's fingerprint.
     """
     model = policy.model
     frozen = ((name, full_tensor(weight)) for name, weight in model.named_parameters() if not weight.requires_grad)
     run = {**facts, "the frozen weights": fingerprint(model, frozen)}
     fingerprints = {name: fact for name, fact in run.items() if isinstance(fact, Fingerprint)}
-    run |= {name: fingerprint.whole for name, fingerprint in fingerprints.items()}
+    run |= {name: fact.whole for name, fact in fingerprints.items()}
     if args.full_determinism or policy.dropout:
         limit = args.limit()
         run["the micro-batch"] = f"{limit.rows} rows and {limit.tokens} tokens"
@@ -99,7 +92,7 @@ def describe_run(
     _require_same_on_all_ranks("compare the runs", parts, run)
     return {
         "run": run,
-        "text_only": {name: fingerprint.text_only for name, fingerprint in fingerprints.items()},
+        "text_only": {name: fact.text_only for name, fact in fingerprints.items()},
         "asked": {name: getattr(args, name, None) for name in _BATCH_SIZE_SETTINGS},
         "sizes": args.sizes()._asdict(),
         "parts": parts,
@@ -224,8 +217,7 @@ def require_same_run(saved: Identity, current: Identity, path: Path) -> Sizes:
     """Raise if a setting that shapes the run has changed since `path` was saved. Returns the sizes to go on with."""
     changes = _changed_settings(saved["run"], current["run"])
     # The sizes may differ because the number of processes does, but not because a setting behind them does.
-    sizes_differ = saved["sizes"] != current["sizes"]
-    if sizes_differ:
+    if sizes_differ := saved["sizes"] != current["sizes"]:
         changes |= _changed_settings(saved["asked"], current["asked"])
     length_changes = {name: changes.pop(name) for name in _LENGTH_SETTINGS if name in changes}
 

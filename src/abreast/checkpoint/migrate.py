@@ -87,11 +87,10 @@ def _ppo_experience(saved: _State) -> _State:
 
 
 def _sample(saved: _State) -> _State:
-    sequence = saved["sequence"]
     return {
-        "tokens": sequence["tokens"],
-        "loss_positions": sequence["places"],
-        "targets": sequence["targets"],
+        "tokens": saved["sequence"]["tokens"],
+        "loss_positions": saved["sequence"]["places"],
+        "targets": saved["sequence"]["targets"],
         "per_token": {new: saved[old] for old, new in _PER_TOKEN_NAMES.items() if saved.get(old) is not None},
     }
 

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 from abreast.checkpoint import directory
 from abreast.ranks.sync import run_on_all_ranks
@@ -14,52 +14,37 @@ from abreast.ranks.sync import run_on_all_ranks
 _train_calls = Counter[tuple[int, Path]]()  # by torchrun's restart count and the output folder
 
 
-class LaunchRecord(TypedDict):
-    """What `identity.json` keeps of a `Launch`."""
+class Launch(TypedDict):
+    """One call of `train`, as `identity.json` keeps it."""
 
-    agents: list[str]
-    call: int
-
-
-class Launch(NamedTuple):
-    """One call of `train`.
-
-    Attributes:
-        agents: An id for each host's torchrun process. A restart does not change them.
-        call: Counts the script's calls of `train` with this output folder, from 1.
-        restarted: Whether torchrun has restarted the job.
-    """
-
-    agents: list[str]
-    call: int
-    restarted: bool
-
-    def to_record(self) -> LaunchRecord:
-        return {"agents": self.agents, "call": self.call}
-
-    def matches(self, record: LaunchRecord | None) -> bool:
-        """Whether the record is this call's. One agent in common is enough, since a host may have been replaced."""
-        return record is not None and record["call"] == self.call and not set(record["agents"]).isdisjoint(self.agents)
-
-    def find_checkpoint(self, output_dir: Path) -> Path | None:
-        """The newest checkpoint that this call wrote. Another call of the script may have archived it."""
-        folders = [output_dir, *reversed(directory.list_archives(output_dir))]
-        candidates = [entry for folder in folders for entry in directory.list_checkpoints(folder).items()]
-        for _, path in sorted(candidates, key=lambda entry: entry[0], reverse=True):
-            with suppress(OSError, ValueError, KeyError, TypeError):  # it may be another trainer's, or damaged
-                if self.matches(json.loads((path / directory.IDENTITY).read_bytes())["launch"]):
-                    return path
-        return None
+    agents: list[str]  # an id for each host's torchrun process, which a restart does not change
+    call: int  # counts the script's calls of `train` with this output folder, from 1
 
 
-def begin_launch(output_dir: Path) -> Launch:
-    """Count a call of `train`. All ranks must call it."""
+def is_same_launch(saved: Launch | None, launch: Launch) -> bool:
+    """One agent in common is enough, since a host may have been replaced."""
+    return saved is not None and saved["call"] == launch["call"] and bool(set(saved["agents"]) & set(launch["agents"]))
+
+
+def find_checkpoint(launch: Launch, output_dir: Path) -> Path | None:
+    """The newest checkpoint that this call wrote. Another call of the script may have archived it."""
+    folders = [output_dir, *reversed(directory.list_archives(output_dir))]
+    candidates = [entry for folder in folders for entry in directory.list_checkpoints(folder).items()]
+    for _, path in sorted(candidates, key=lambda entry: entry[0], reverse=True):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # it may be another trainer's, or damaged
+            if is_same_launch(json.loads((path / directory.IDENTITY).read_bytes())["launch"], launch):
+                return path
+    return None
+
+
+def begin_launch(output_dir: Path) -> tuple[Launch, bool]:
+    """Count a call of `train`. Returns it, and whether torchrun has restarted the job. All ranks must call it."""
     restart_count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     key = restart_count, output_dir.resolve()
     _train_calls[key] += 1
     by_rank = run_on_all_ranks("share the launch", lambda: (_agent_id(), _train_calls[key], restart_count))
     agents, calls, restart_counts = zip(*by_rank, strict=True)
-    return Launch(sorted(set(agents)), calls[0], any(restart_counts))
+    return Launch(agents=sorted(set(agents)), call=calls[0]), any(restart_counts)
 
 
 def _agent_id() -> str:

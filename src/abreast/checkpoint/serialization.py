@@ -190,7 +190,21 @@ def write(state: EncodedState, path: Path, fetch: Callable[[str], torch.Tensor])
 
 def read(path: Path) -> Any:
     """The state that `write` stored. Its tensors are mapped from the file, so that a rank reads only its shard."""
-    return _decode(json.loads(path.read_text()), load_file(path.with_suffix(".safetensors")))
+    tensors = load_file(path.with_suffix(".safetensors"))
+
+    def decode(value: dict[str, object]) -> object:
+        match value:
+            case {"$array": str(name)}:
+                return tensors[name].numpy().copy()
+            case {"$tensor": str(name)}:
+                return tensors[name]
+            case {"$tuple": list(items)}:
+                return tuple(items)
+            case {"$pairs": list(pairs)}:
+                return dict(pairs)
+        return value
+
+    return json.loads(path.read_text(), object_hook=decode)
 
 
 def _encode(value: object, path: str, tensors: dict[str, torch.Tensor]) -> object:
@@ -218,20 +232,3 @@ def _add_tensor(tensor: torch.Tensor, path: str, tensors: dict[str, torch.Tensor
         path += "'"
     tensors[path] = tensor
     return path
-
-
-def _decode(value: object, tensors: dict[str, torch.Tensor]) -> object:
-    match value:
-        case {"$array": str(name)}:
-            return tensors[name].numpy().copy()
-        case {"$tensor": str(name)}:
-            return tensors[name]
-        case {"$tuple": list(items)}:
-            return tuple(_decode(item, tensors) for item in items)
-        case {"$pairs": list(pairs)}:
-            return {_decode(key, tensors): _decode(item, tensors) for key, item in pairs}
-        case dict():
-            return {key: _decode(item, tensors) for key, item in value.items()}
-        case list():
-            return [_decode(item, tensors) for item in value]
-    return value
