@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -113,6 +114,8 @@ def assorted_tensors():
         "scalar": torch.tensor(7),
         "transposed": torch.arange(6.0).view(2, 3).T,
         "empty": torch.zeros(0, 4),
+        "empty array": torch.from_numpy(np.zeros(0)),  # its stride is 0
+        "one of a column": torch.arange(6.0).view(2, 3)[1:, 1],  # its stride is 3
     }
 
 

@@ -239,7 +239,9 @@ def write_safetensors(path: Path, shapes: Mapping[str, Tensor], tensors: Iterabl
         for name, tensor in tensors:
             assert (tensor.shape, tensor.dtype) == (shapes[name].shape, shapes[name].dtype), name
             file.seek(data_start + offsets.pop(name))
-            file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            # Not `view(-1)`: below two elements it keeps any stride, and only stride 1 can be viewed as bytes.
+            flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+            file.write(flat.view(torch.uint8).numpy().data)
     assert not offsets, offsets
 
 
