@@ -68,9 +68,8 @@ def load_model(
 def load_reward_model(name: str, options: dict[str, Any]) -> PreTrainedModel:
     """A trained sequence classifier, or an adapter for one. A checkpoint without the classifier's head is refused."""
     if find_file(name, "adapter_config.json", options):
-        return _load_adapter(
-            name, {**options, "num_labels": 1, "ignore_mismatched_sizes": True}, "SequenceClassification"
-        )
+        options = {**options, "num_labels": 1, "ignore_mismatched_sizes": True}
+        return _load_adapter(name, options, "SequenceClassification")
     auto = auto_class(name, options, "SequenceClassification")
     model, report = auto.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):

@@ -143,11 +143,11 @@ class Network(ABC):
     @contextmanager
     def running(self, *, learn: bool, decode: bool = False) -> Iterator[None]:
         """Set the model up for `prefix` and `score` and, with `learn`, their backward passes. All is undone after."""
-        model = self.model
+        model, blocks = self.model, find_blocks(self.model)
         with ExitStack() as stack:
             self.in_use.append(model)
             stack.callback(self.in_use.remove, model)
-            for module in (model, *find_blocks(model)):
+            for module in (model, *blocks):
                 if reshard := getattr(module, "reshard", None):  # FSDP2 may keep weights gathered after a forward pass
                     stack.callback(reshard)
             stack.callback(model.train, model.training)
@@ -158,11 +158,11 @@ class Network(ABC):
             if self.dtype != torch.float32:
                 stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode)))
             if learn and self.compiler:
-                stack.enter_context(_wrap_forwards(find_blocks(model), self.compiler))
+                stack.enter_context(_wrap_forwards(blocks, self.compiler))
             else:
                 stack.enter_context(_replace_forwards(self._fast_forwards(learn, decode)))
             if learn and self.recompute_every:
-                stack.enter_context(_wrap_forwards(find_blocks(model)[:: self.recompute_every], _checkpoint_forward))
+                stack.enter_context(_wrap_forwards(blocks[:: self.recompute_every], _checkpoint_forward))
             yield
 
     def prefix(self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False) -> Prefix:
@@ -205,9 +205,8 @@ class Network(ABC):
     def _pack(self, samples: list[Sample], prefix: Prefix | None) -> _Batch:
         start = prefix.length if prefix else 0
         # No token after the last loss position is computed, unless the routers' loss counts it.
-        tree = pack(
-            [sample.tokens[start : len(sample) if self.routed else input_length(sample)] for sample in samples], start
-        )
+        length = len if self.routed else input_length
+        tree = pack([sample.tokens[start : length(sample)] for sample in samples], start)
         num_tokens = len(tree.tokens)
         prefix_indices = num_tokens + np.arange(start)  # `score` puts the prefix's outputs after the tree's
         loss_indices = _loss_indices(samples, [np.append(prefix_indices, indices) for indices in tree.indices])

@@ -58,12 +58,15 @@ def _choose_path(network: N, plain: N, dtype: torch.dtype) -> N:
         dtype = network.dtype
     _warn_of_dynamic_rope(model)
 
-    if reason := _why_not_packable(network):
-        return _fall_back_to_padding(network, dtype, reason)
-    baseline = _compute_baseline(plain)
     packed = replace(network, packed=True)
-    if reason := _find_mismatch(packed, baseline):
-        return _fall_back_to_padding(network, dtype, reason)
+    if not (reason := _why_not_packable(network)):
+        baseline = _compute_baseline(plain)
+        reason = _find_mismatch(packed, baseline)
+    if reason:
+        logger.warning(
+            f"This {model_type} model takes the padded path, which is slower but gives the same results: {reason}."
+        )
+        return replace(network, dtype=dtype)
     implementation = model.config.get_text_config()._attn_implementation
     logger.info(
         f"This {model_type} model takes the fast path: packed tokens and shared prompts, "
@@ -79,12 +82,6 @@ def _choose_path(network: N, plain: N, dtype: torch.dtype) -> N:
         # A kernel's check at first use waits for the device, so it takes place here and not in the first micro-batch.
         _find_mismatch(fastest, baseline)
     return fastest
-
-
-def _fall_back_to_padding(network: N, dtype: torch.dtype, reason: str) -> N:
-    name = network.model.config.model_type
-    logger.warning(f"This {name} model takes the padded path, which is slower but gives the same results: {reason}.")
-    return replace(network, dtype=dtype)
 
 
 def _warn_of_dynamic_rope(model: PreTrainedModel) -> None:
@@ -120,9 +117,8 @@ def _infer_head(plain: Policy) -> Head | None:
     It replaces the layer's output with known numbers, and sees what the model makes of them.
     """
     output_embeddings = plain.model.get_output_embeddings()
-    layers = (
-        [module for module in output_embeddings.modules() if type(module) is nn.Linear] if output_embeddings else []
-    )
+    modules = output_embeddings.modules() if output_embeddings else ()
+    layers = [module for module in modules if type(module) is nn.Linear]
     # The first is so small that it shows the scale, and the second so large that it shows the cap.
     known = torch.tensor([2.0**-20, 2.0**40, -30.0, -3.0, 0.5, 7.0], device=plain.device)
     called = []

@@ -34,13 +34,7 @@ _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _FULL_WEIGHTS = re.compile(
     r"(model(-\d{5}-of-\d{5})?\.safetensors|pytorch_model(-\d{5}-of-\d{5})?\.bin)(\.index\.json)?"
 )
-_OPTIONAL_FILES = (
-    _ADAPTER_CONFIG,
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "generation_config.json",
-    VALUE_HEAD_FILE,
-)
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -154,7 +148,7 @@ def _stale_files(folder: Path, staging: Path) -> list[str]:
     adapter_configs = list(staging.rglob(_ADAPTER_CONFIG))
     if not (staging / _CONFIG).exists() and not adapter_configs:
         return []  # transformers writes a model on rank 0 only
-    names = [*_OPTIONAL_FILES]
+    names = [*_ADAPTER_FILES, "generation_config.json", VALUE_HEAD_FILE]
     if not (folder / "manifest.json").exists():  # a checkpoint needs it to resume
         names.append(TRAINED_FILE)
     bases = (_read_json_field(config, "base_model_name_or_path") for config in adapter_configs)

@@ -6,11 +6,11 @@ The weights are replicated, so only the backward pass and the update communicate
 from __future__ import annotations
 
 import copy
-import dataclasses
 import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class DeepSpeedEngine(ReplicatedEngine):
     _optimizer: ZeroOptimizer | None = None  # DeepSpeed starts only once there is an optimizer
 
     def prepare(self, policy: N, reference: Reference | None, optimizer: Optimizer | None) -> N:
-        return super().prepare(dataclasses.replace(policy, sharded=True), reference, optimizer)
+        return super().prepare(replace(policy, sharded=True), reference, optimizer)
 
     def wrap_optimizer(self, optimizer: Optimizer, scheduler: LRScheduler) -> OptimizerWrapper:
         require_elementwise(optimizer, "deepspeed")
@@ -45,8 +45,8 @@ class DeepSpeedEngine(ReplicatedEngine):
             engine, has_gradient = self._optimizer.engine, self._optimizer.has_gradient
         else:
             engine, has_gradient = _initialize_deepspeed(optimizer, sharding.zero_optimization(self.args)), False
-        self._optimizer = ZeroOptimizer(self.policy.model, optimizer, scheduler, self.args.max_grad_norm, engine)
-        self._optimizer.has_gradient = has_gradient
+        model, max_grad_norm = self.policy.model, self.args.max_grad_norm
+        self._optimizer = ZeroOptimizer(model, optimizer, scheduler, max_grad_norm, engine, has_gradient)
         return self._optimizer
 
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum:
@@ -82,28 +82,23 @@ class ZeroGradientSum(GradientSum):
 class _Fragment(NamedTuple):
     """Where a weight overlaps this rank's flat partition of its group. Both slices may be empty."""
 
-    weight: Tensor
+    weight: nn.Parameter
     partition: Tensor
     in_weight: slice
     in_partition: slice
 
 
+@dataclass(eq=False)
 class ZeroOptimizer(OptimizerWrapper):
     """DeepSpeed takes apart a copy of `optimizer`, and steps that. The original keeps the rates, for the scheduler."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        scheduler: LRScheduler,
-        max_grad_norm: float | None,
-        engine: deepspeed.DeepSpeedEngine,
-    ) -> None:
-        super().__init__(model, optimizer, scheduler, max_grad_norm)
-        self.engine = engine
-        self._zero = engine.optimizer
+    engine: deepspeed.DeepSpeedEngine
+    has_gradient: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._zero = self.engine.optimizer
         self._inner: Optimizer = self._zero.optimizer
-        self.has_gradient = False
         self._zero.refresh_fp32_params()  # it updates its own copy of the weights, which may have been set since
 
     def backward(self, loss: Tensor, loss_scale: float, *, last: bool) -> None:
@@ -123,7 +118,7 @@ class ZeroOptimizer(OptimizerWrapper):
         return norm if norm >= 0 else torch.nan  # DeepSpeed gives one that is not finite as negative, or as infinity
 
     def step(self) -> None:
-        self._step(max(self._max_grad_norm or 0.0, 0.0))
+        self._step(max(self.max_grad_norm or 0.0, 0.0))
 
     def zero_grad(self) -> None:
         """DeepSpeed drops a gradient only in a step, so it is given one in which the optimizer does nothing."""
@@ -137,7 +132,7 @@ class ZeroOptimizer(OptimizerWrapper):
 
     def state_dict(self) -> OptimizerState:
         """As the optimizer would hold it without DeepSpeed. All ranks call it, and only rank 0 gets the values."""
-        names: dict[Tensor, str] = {weight: name for name, weight in self._model.named_parameters()}
+        names = {weight: name for name, weight in self.model.named_parameters()}
         states: dict[str, dict[str, object]] = {}
         for fragment in self._fragments():
             for key, value in self._inner.state.get(fragment.partition, {}).items():
@@ -148,9 +143,7 @@ class ZeroOptimizer(OptimizerWrapper):
 
     def load_state_dict(self, state: OptimizerState) -> None:
         super().load_state_dict({**state, "weights": {}})
-        saved: dict[Tensor, dict[str, object]] = {
-            self._model.get_parameter(name): values for name, values in state["weights"].items()
-        }
+        saved = {self.model.get_parameter(name): values for name, values in state["weights"].items()}
         self._inner.state.clear()
         for weight, partition, in_weight, in_partition in self._fragments():
             for key, value in saved.get(weight, {}).items():
@@ -191,7 +184,7 @@ def _gather_state(fragment: _Fragment, partition_value: Tensor) -> Tensor:
 
 
 class _Group(NamedTuple):
-    weights: list[Tensor]
+    weights: list[nn.Parameter]
     settings: dict[str, object]
 
 
@@ -207,7 +200,7 @@ def _trainable_groups(optimizer: Optimizer) -> list[_Group]:
 class _TrainableWeights(nn.Module):
     """All that DeepSpeed sees of the model. The loss passes through it, and the gradients arrive at its weights."""
 
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)
 

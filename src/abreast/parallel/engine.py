@@ -1,10 +1,9 @@
 """The interface of an engine, and what all engines share: dividing a batch among the ranks and collecting results."""
 
 import dataclasses
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -33,7 +32,7 @@ from abreast.parallel.passes import Passes, Plan, make_plan
 from abreast.parallel.tensors import is_sharded
 from abreast.ranks import world
 from abreast.ranks.collectives import broadcast, gather_objects
-from abreast.ranks.sync import require_same, run_on_all_ranks
+from abreast.ranks.sync import require_same, run_on_all_ranks, run_on_rank_zero
 from abreast.timing import phase
 
 T = TypeVar("T")
@@ -46,7 +45,8 @@ class Engine(ABC):
     """Holds a model on the ranks, and runs batches through it.
 
     Call `load_options`, `probe` and `prepare` in that order, and then any of the rest. All ranks must make the same
-    calls, except of `local_copy` and `save_model`.
+    calls, except of `local_copy` and `save_model`. An engine that shards the weights must override the methods for
+    pausing and for using the full model, whose defaults assume that every rank holds it.
     """
 
     policy: Network  # set by `prepare`
@@ -87,30 +87,29 @@ class Engine(ABC):
     def begin_training(self) -> None:
         """Call it before each run of the loop, and before a checkpoint's weights are loaded."""
 
-    @abstractmethod
     def training(self) -> AbstractContextManager[None]:
         """A context to run the loop in."""
+        return nullcontext()
 
-    @abstractmethod
-    def pause(self, *, everywhere: bool = False) -> None:
+    def pause(self, *, everywhere: bool = False) -> None:  # noqa: B027
         """Until the next update, let rank 0 `save_model` alone. With `everywhere`, let any rank use `local_copy`."""
 
     # Using the full model
 
-    @abstractmethod
     def local_copy(self, policy: N) -> N:
         """The policy, to run without the other ranks after `pause(everywhere=True)`."""
+        return policy
 
-    @abstractmethod
     def unsharded(self, policy: N) -> AbstractContextManager[N]:
         """A context that all ranks enter together, and in which each can run `self.policy` without the others."""
+        return nullcontext(policy)
 
-    @abstractmethod
     def on_rank_zero(self, label: str, work: Callable[[Network, Fetch], T], tensors: Mapping[str, Tensor] = {}) -> T:
         """Run `work` on rank 0, and give every rank its result.
 
         `work` gets a policy that it can run or save, and a function that returns any of `tensors` unsharded.
         """
+        return run_on_rank_zero(label, lambda: work(self.policy, tensors.__getitem__))
 
     def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
         """No rank waits for another, so a script may call it on all ranks or on rank 0 alone."""
@@ -164,11 +163,16 @@ class Engine(ABC):
             _stop_if_signalled()
         plan = self._plan(rows, self.args.limit(), skip)
         gradients = self._start_gradient_sum(self.loss_scale.value if self.loss_scale else 1.0, len(plan.units))
-        passes = Passes(self.policy, plan, loss, gradients, functools.partial(self._training_unit, gradients, step))
+
+        @contextmanager
+        def unit_context(unit: int) -> Iterator[None]:
+            with fork_rng(key(self.args.seed, "dropout", step, unit), self.policy.device):
+                yield
+            gradients.end_unit()
 
         def run() -> dict[int, list[Metrics]]:
             with self.policy.running(learn=True), gradients.accumulating():
-                results = passes.run(lockstep=lockstep)
+                results = Passes(self.policy, plan, loss, gradients, unit_context).run(lockstep=lockstep)
             return {unit: [combine(metrics)] for unit, metrics in results.items()}
 
         with phase("learn"):
@@ -179,12 +183,6 @@ class Engine(ABC):
 
     @abstractmethod
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum: ...
-
-    @contextmanager
-    def _training_unit(self, gradients: GradientSum, step: int, unit: int) -> Iterator[None]:
-        with fork_rng(key(self.args.seed, "dropout", step, unit), self.policy.device):
-            yield
-        gradients.end_unit()
 
     def _plan(self, rows: list[Row], limit: Limit, skip: frozenset[int] = frozenset()) -> Plan:
         return make_plan(

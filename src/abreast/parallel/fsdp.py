@@ -10,7 +10,7 @@ import itertools
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -34,7 +34,7 @@ from abreast.model.streaming import QUANTIZED_REFUSAL, Fetch, PartialLoader
 from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, require_same_model
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.optimizer import OptimizerWrapper, require_elementwise
-from abreast.parallel.tensors import full_tensor, is_sharded, local_tensor, shard_like
+from abreast.parallel.tensors import full_tensor, is_sharded, local_tensor
 from abreast.parallel.unsharded import NetworkSpec, UnshardedCopy, locate, named_tensors
 from abreast.ranks import world
 from abreast.ranks.collectives import all_reduce, any_rank, broadcast, gather_objects
@@ -76,8 +76,7 @@ class FSDPEngine(Engine):
             return _broadcast_from(owners[name], tensors[name], self.device)
 
         def probe_streamed(fetch: Fetch) -> NetworkSpec[N]:
-            copy = UnshardedCopy(model)
-            with copy.cleared_on_exit():
+            with closing(UnshardedCopy(model)) as copy:
                 copy.stream(fetch)
                 return NetworkSpec(probe(copy.model, self.args.compute_dtype))
 
@@ -125,12 +124,12 @@ class FSDPEngine(Engine):
             self._training = False
 
     def pause(self, *, everywhere: bool = False) -> None:
-        if not everywhere:
+        if everywhere:
+            self._unpause()
+            self._paused_copy.fill(self._gatherer())
+            self._paused = self._paused_everywhere = True
+        else:
             self._pause_on_rank_zero()
-            return
-        self._unpause()
-        self._paused_copy.fill(self._gatherer())
-        self._paused = self._paused_everywhere = True
 
     def local_copy(self, policy: N) -> N:
         if policy.model is not self.policy.model:
@@ -142,17 +141,17 @@ class FSDPEngine(Engine):
     @contextmanager
     def unsharded(self, policy: N) -> Iterator[N]:
         """Ranks generate for different lengths of time, so each needs a full copy, in the dtype that it computes in."""
-        with self._temporary_copy.cleared_on_exit():
-            self._temporary_copy.fill(self._gatherer(dtype=None if policy.dtype == torch.float32 else policy.dtype))
-            yield self._temporary_copy.network_like(policy)
+        with closing(self._temporary_copy) as copy:
+            copy.fill(self._gatherer(dtype=None if policy.dtype == torch.float32 else policy.dtype))
+            yield copy.network_like(policy)
 
     def on_rank_zero(self, label: str, work: Callable[[Network, Fetch], T], tensors: Mapping[str, Tensor] = {}) -> T:
         """The policy that `work` gets is streamed: the other ranks send their shards as it needs them."""
 
         def work_streamed(fetch: Fetch) -> T:
-            with self._temporary_copy.cleared_on_exit():
-                self._temporary_copy.stream(fetch)
-                return work(self._temporary_copy.network_like(self.policy), fetch)
+            with closing(self._temporary_copy) as copy:
+                copy.stream(fetch)
+                return work(copy.network_like(self.policy), fetch)
 
         return run_on_rank_zero_with_requests(label, self._gatherer(tensors), work_streamed)
 
@@ -212,7 +211,7 @@ class FSDPEngine(Engine):
             self._spill.close()
             self._spill = None
         if self._paused:
-            self._paused_copy.clear()
+            self._paused_copy.close()
         self._paused = self._paused_everywhere = False
 
     def _run_pending_saves(self) -> None:
@@ -278,16 +277,10 @@ class FSDPGradientSum(GradientSum):
 
 
 class FSDPOptimizer(OptimizerWrapper):
-    def _local_gradients(self) -> list[Tensor]:
-        return [local_tensor(gradient) for gradient in super()._local_gradients()]
-
     def _total_norm(self, gradients: list[Tensor]) -> Tensor:
         square = super()._total_norm(gradients).double().square()
         all_reduce([square], label="reduce the gradient's norm")
         return square.sqrt().float()
-
-    def _load_value(self, weight: Tensor, value: object) -> object:
-        return super()._load_value(weight, shard_like(weight, value) if isinstance(value, Tensor) else value)
 
 
 def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, reshard: bool) -> None:
@@ -302,9 +295,8 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, r
     for module in (*find_blocks(model), model):
         _materialize(model, named_tensors(module, prefixes[module], remove_duplicate=False), owners, device)
         # What lies outside the blocks stays gathered after a forward pass, because the head runs after it.
-        sharded = fully_shard(
-            module, mesh=mesh, reshard_after_forward=reshard and module is not model, mp_policy=precision
-        )
+        reshard_module = reshard and module is not model
+        sharded = fully_shard(module, mesh=mesh, reshard_after_forward=reshard_module, mp_policy=precision)
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 

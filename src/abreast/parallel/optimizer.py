@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import count, logger
+from abreast.parallel.tensors import local_tensor, shard_like
 
 # Schedulers that follow an evaluation metric, not the step.
 _METRIC_SCHEDULERS = ("ReduceLROnPlateau", "GreedyLR")
@@ -77,16 +78,18 @@ class OptimizerState(TypedDict):
     scheduler: dict[str, object]
 
 
+@dataclass(eq=False)
 class OptimizerWrapper:
     """An optimizer and its scheduler. Every rank gets the same gradient norm, and so makes the same decisions."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler, max_grad_norm: float | None
-    ) -> None:
-        self.optimizer, self.scheduler = optimizer, scheduler
-        self._model, self._max_grad_norm = model, max_grad_norm
-        names = {weight: name for name, weight in model.named_parameters()}
-        optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: LRScheduler
+    max_grad_norm: float | None
+
+    def __post_init__(self) -> None:
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        optimized = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         if any(weight not in names for weight in optimized):
             raise InputError("The optimizer holds weights that are not the model's. Make it from the model you pass.")
         self._names = [names[weight] for weight in optimized]
@@ -102,18 +105,19 @@ class OptimizerWrapper:
 
     def clip_grad_norm(self) -> float | None:
         """Clip the gradient, and return its norm before clipping. None if there is no gradient."""
-        if not (gradients := self._local_gradients()):
+        gradients = [local_tensor(weight.grad) for weight in self.model.parameters() if weight.grad is not None]
+        if not gradients:
             return None
         norm = self._total_norm(gradients).item()
-        if self._max_grad_norm and 0 < self._max_grad_norm < norm + 1e-6 < math.inf:
-            torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
+        if self.max_grad_norm and 0 < self.max_grad_norm < norm + 1e-6 < math.inf:
+            torch._foreach_mul_(gradients, self.max_grad_norm / (norm + 1e-6))
         return norm
 
     def step(self) -> None:
         self.optimizer.step()
 
     def zero_grad(self) -> None:
-        self._model.zero_grad()
+        self.model.zero_grad()
 
     def step_scheduler(self) -> None:
         """Call it after a skipped update too: the learning rate follows the step's number."""
@@ -161,8 +165,8 @@ class OptimizerWrapper:
         groups = [{**group, "params": [indices[name] for name in group["params"]]} for group in state["groups"]]
         weight_states = {}
         for name, saved in state["weights"].items():
-            weight = self._model.get_parameter(name)
-            weight_states[indices[name]] = {key: self._load_value(weight, value) for key, value in saved.items()}
+            weight = self.model.get_parameter(name)
+            weight_states[indices[name]] = {key: _load_value(weight, value) for key, value in saved.items()}
         self.optimizer.load_state_dict({"state": weight_states, "param_groups": groups})
         self.scheduler.load_state_dict(state["scheduler"])
         if isinstance(self.scheduler, LambdaLR):
@@ -170,12 +174,10 @@ class OptimizerWrapper:
             for group, factor in zip(self.optimizer.param_groups, self.scheduler.lr_lambdas, strict=True):
                 group["lr"] = group["initial_lr"] * factor(self.scheduler.last_epoch)
 
-    def _local_gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self._model.parameters() if weight.grad is not None]
-
     def _total_norm(self, gradients: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)
 
-    def _load_value(self, weight: Tensor, value: object) -> object:
-        """One entry of a weight's saved state, as the optimizer is to hold it: a copy, since the file is mapped."""
-        return tree_map_only(Tensor, Tensor.clone, value)
+
+def _load_value(weight: Tensor, value: object) -> object:
+    """This rank's part of one entry of a weight's saved state. It is a copy, since the file is mapped."""
+    return tree_map_only(Tensor, Tensor.clone, shard_like(weight, value) if isinstance(value, Tensor) else value)

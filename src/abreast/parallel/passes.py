@@ -67,9 +67,8 @@ def make_plan(
     skip: frozenset[int] = frozenset(),
 ) -> Plan:
     """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks."""
-    units = make_units(
-        rows, limit, share=share_prefixes, only=(index for index in range(len(rows)) if index not in skip)
-    )
+    included = (index for index in range(len(rows)) if index not in skip)
+    units = make_units(rows, limit, share=share_prefixes, only=included)
     if len(units) < ranks and not fixed_units:
         units = split_units(units, rows, limit, ranks, share=share_prefixes)
     if fixed_units or not lockstep:

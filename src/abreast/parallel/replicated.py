@@ -1,8 +1,8 @@
 """Plain data parallelism: every rank holds the whole model, its gradient and the optimizer's state."""
 
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -11,14 +11,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel
 
 from abreast.model.kernels.linear import ensure_grad
-from abreast.model.network import Network, Reference
-from abreast.model.streaming import Fetch
-from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, replicate
+from abreast.model.network import Reference
+from abreast.parallel.engine import Engine, N, agree_on_fast_paths, replicate
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.optimizer import OptimizerWrapper
 from abreast.ranks import interrupts, world
 from abreast.ranks.collectives import AsyncAllReduce, all_reduce, broadcast, flatten, split_into_buckets
-from abreast.ranks.sync import run_on_rank_zero
 
 # Under full determinism a gradient is a whole multiple of 2^-44, which is about 6e-14.
 FRACTION_BITS = 44
@@ -40,21 +38,6 @@ class ReplicatedEngine(Engine):
     def begin_training(self) -> None:
         # A script may have changed the weights since `probe`.
         broadcast(self._trainable_weights(), label="broadcast rank 0's weights")
-
-    def training(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def pause(self, *, everywhere: bool = False) -> None:
-        """Nothing to do: every rank has the whole model at all times."""
-
-    def local_copy(self, policy: N) -> N:
-        return policy
-
-    def unsharded(self, policy: N) -> AbstractContextManager[N]:
-        return nullcontext(policy)
-
-    def on_rank_zero(self, label: str, work: Callable[[Network, Fetch], T], tensors: Mapping[str, Tensor] = {}) -> T:
-        return run_on_rank_zero(label, lambda: work(self.policy, tensors.__getitem__))
 
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum:
         bucket_bytes = (self.args.ddp_bucket_cap_mb or 32) * 2**20

@@ -41,13 +41,13 @@ class UnshardedCopy:
             self._aliases[first_names[tensor]].append(name)
 
     def fill(self, fetch: Fetch) -> None:
-        self.clear()
+        self.close()
         for name in self._aliases:
             self._set(name, fetch(name))
 
     def stream(self, fetch: Fetch, fetch_later: Fetch | None = None) -> None:
         """Fill all but the `streamed_weights`. A block fetches those while it runs, or is `loaded`."""
-        self.clear()
+        self.close()
         by_block = self.streamed_weights()
         streamed = {name for names in by_block.values() for name in names}
         for name in self._aliases:
@@ -68,16 +68,10 @@ class UnshardedCopy:
             for block in find_blocks(self.model)
         }
 
-    def clear(self) -> None:
+    def close(self) -> None:
+        """Free all weights. The copy can be filled again."""
         self._hooks.close()
         self._free([name for name, _ in self.model.named_parameters()])
-
-    @contextmanager
-    def cleared_on_exit(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.clear()
 
     def network_like(self, network: N) -> N:
         """A network that runs this copy as `network` runs the source."""
@@ -131,10 +125,9 @@ class NetworkSpec(Generic[N]):
 
 def named_tensors(module: nn.Module, prefix: str = "", *, remove_duplicate: bool = True) -> dict[str, Tensor]:
     """Weights and buffers by name."""
-    return {
-        **dict(module.named_parameters(prefix, remove_duplicate=remove_duplicate)),
-        **dict(module.named_buffers(prefix, remove_duplicate=remove_duplicate)),
-    }
+    weights = module.named_parameters(prefix, remove_duplicate=remove_duplicate)
+    buffers = module.named_buffers(prefix, remove_duplicate=remove_duplicate)
+    return dict([*weights, *buffers])
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
