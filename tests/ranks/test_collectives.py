@@ -106,6 +106,17 @@ def test_buckets_write_back_to_every_tensor():
     assert on_ranks(2, work) == [(True, [0, 1, 2])] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 3])
+def test_broadcast_takes_a_column_of_a_matrix(rows):
+    def work():
+        matrix = torch.full((rows, 2), float(ranks.rank()))
+        broadcast([matrix[:, 1]], label="copy")
+        return matrix.tolist()
+
+    assert on_ranks(2, work) == [[[0, 0]] * rows, [[1, 0]] * rows]
+
+
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1), st.floats(0, 1))
 def test_exact_quantile_agrees_with_numpy(values, q):
     got = exact_quantile(torch.tensor(values, dtype=torch.float64), q)

@@ -177,14 +177,8 @@ def encode(state: object, name: str) -> EncodedState:
 
 def write(state: EncodedState, path: Path, fetch: Callable[[str], torch.Tensor]) -> None:
     """Write the JSON file `path`, and the tensors beside it. `fetch` gives each tensor unsharded, one at a time."""
-
-    def fetch_dense(name: str) -> torch.Tensor:
-        tensor = fetch(name)
-        # torch calls so small a tensor contiguous whatever its strides, but then refuses to view it as bytes.
-        return tensor.clone(memory_format=torch.contiguous_format) if tensor.numel() < 2 else tensor
-
     path.write_text(json.dumps(state.values))
-    tensors = ((name, fetch_dense(name)) for name in state.tensors)
+    tensors = ((name, fetch(name)) for name in state.tensors)
     write_safetensors(path.with_suffix(".safetensors"), state.tensors, tensors)
 
 

@@ -36,7 +36,7 @@ _FSDP_SUPPORTED = (*_FSDP_STRATEGY_KEYS, "activation_checkpointing", "transforme
 _FSDP_UNNEEDED = {
     "version": "it is always FSDP2",
     "state_dict_type": "checkpoints have one format",
-    "cpu_ram_efficient_loading": "only rank 0 ever reads the weights",
+    "cpu_ram_efficient_loading": "each rank always reads only some of the blocks",
     "sync_module_states": "every rank always gets rank 0's weights",
     **dict.fromkeys(
         ("use_orig_params", "forward_prefetch", "backward_prefetch", "limit_all_gathers"), "FSDP2 has no such setting"

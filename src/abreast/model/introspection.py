@@ -14,6 +14,11 @@ def has_adapter(model: nn.Module) -> "TypeGuard[PeftModel]":
     return hasattr(model, "get_base_model")
 
 
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
+    """The transformers model inside peft's wrapper, or the model itself. Its layers still hold the adapter."""
+    return model.get_base_model() if has_adapter(model) else model
+
+
 def saves_adapter(model: nn.Module) -> bool:
     """Whether `save_pretrained` writes only an adapter, which peft or transformers itself has added."""
     return has_adapter(model) or getattr(model, "_hf_peft_config_loaded", False)

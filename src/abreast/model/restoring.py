@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from abreast.errors import InputError
-from abreast.model.introspection import has_adapter, is_multimodal
+from abreast.model.introspection import base_model, has_adapter, is_multimodal
 from abreast.model.saving import TRAINED_FILE, VALUE_HEAD_FILE, tensor_names
 
 _SHARD_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
@@ -91,7 +91,7 @@ def text_only_renames(model: PreTrainedModel, saved_names: Collection[str]) -> d
 
 def _text_only_names(model: PreTrainedModel) -> dict[str, str]:
     """From each weight's name in the text-only class to its name in this model. Empty if this one is text-only."""
-    base, root = (model.get_base_model(), "base_model.model.") if has_adapter(model) else (model, "")
+    base, root = base_model(model), "base_model.model." if has_adapter(model) else ""
     if not is_multimodal(base) or not base.can_generate():
         return {}
     paths = {module: name for name, module in base.named_modules()}

@@ -234,7 +234,8 @@ def split_into_buckets(tensors: Iterable[Tensor], bucket_bytes: int) -> list[lis
 
 def flatten(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """The tensors end to end, and a view of that in each one's shape. A single contiguous tensor is not copied."""
-    flat = tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
+    parts = [tensor.reshape(-1) for tensor in tensors]
+    flat = parts[0] if len(parts) == 1 and parts[0].stride() == (1,) else torch.cat(parts)
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return flat, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 

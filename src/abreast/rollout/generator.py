@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from abreast.model.introspection import has_adapter
+from abreast.model.introspection import base_model
 from abreast.model.network import Policy
 from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
 from abreast.rollout.scheduler import Scheduler
@@ -109,7 +109,7 @@ class LocalGenerator:
         remaining = first.max_tokens(params) - len(first.tokens)
         config = transformers.GenerationConfig(max_new_tokens=remaining, use_cache=True)
         # `generate` takes every unset option from the model's saved config, so that is swapped out.
-        model = policy.model.get_base_model() if has_adapter(policy.model) else policy.model
+        model = base_model(policy.model)
         saved_config, model.generation_config = model.generation_config, config
         try:
             model.generate(  # type: ignore[operator]

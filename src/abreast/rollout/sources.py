@@ -16,7 +16,7 @@ from abreast.data.keys import key
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
 from abreast.errors import InputError
-from abreast.model.introspection import has_adapter, vocab_size
+from abreast.model.introspection import base_model, vocab_size
 from abreast.model.network import Policy
 from abreast.rollout.generator import Generator, generate
 from abreast.rollout.sampling import Request, SamplingParams, Sequence
@@ -128,7 +128,7 @@ def _lock_model(policy: Policy) -> Iterator[None]:
     model = policy.model
     with ExitStack() as stack:
         stack.callback(released.set)
-        for module in {model, model.get_base_model() if has_adapter(model) else model}:
+        for module in {model, base_model(model)}:
             stack.enter_context(module.register_forward_pre_hook(wait))
         yield
 

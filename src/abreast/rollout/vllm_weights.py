@@ -25,7 +25,7 @@ from abreast import threads
 from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model.introspection import has_adapter
+from abreast.model.introspection import base_model
 from abreast.model.network import Policy
 from abreast.model.streaming import loaded
 from abreast.rollout.vllm_client import ServerError, ServerInfo, VLLMClient
@@ -123,7 +123,7 @@ def export_weights(model: PreTrainedModel, dtype: torch.dtype, *, tied_head: boo
 
     Matrices come in `dtype`, and a tied output layer only with `tied_head`. One block's copies exist at a time.
     """
-    base = model.get_base_model() if has_adapter(model) else model
+    base = base_model(model)
     if getattr(base, "hf_quantizer", None):
         raise InputError("use_vllm is refused for a quantized model, whose weights the server could not load.")
     head = _find_tied_head(base)
