@@ -88,7 +88,7 @@ _LLAMA = {
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # The configs of language models that take the packed path, of those that take the padded path, and of encoders.
-FLAT = {
+PACKED = {
     "llama": _LLAMA,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
     "mistral": {**_LLAMA, "sliding_window": 6},
@@ -117,7 +117,7 @@ ENCODERS = {"distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads"
 def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **options):
     """A random model in eval mode. Its weights are large enough that entropies differ and a wrong mask shows."""
     common = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": PAD}
-    settings = {**common, "initializer_range": 0.2, **{**FLAT, **PADDED, **ENCODERS}[kind], **options}
+    settings = {**common, "initializer_range": 0.2, **{**PACKED, **PADDED, **ENCODERS}[kind], **options}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **settings)
     return auto.from_config(config, attn_implementation="eager").eval()

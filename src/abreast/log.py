@@ -1,14 +1,13 @@
-"""The `abreast` logger, and text for people. What it says holds for the whole run, so only rank 0 speaks."""
+"""The `abreast` logger, and text for people. What it says holds for the whole run, so only rank 0 logs."""
 
 import json
 import logging
 import re
 import sys
 from contextlib import suppress
-from typing import Any
 
 # Control characters, those that reorder or hide text, and halves of a character.
-_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 
 
 class _Terminal(logging.Handler):
@@ -30,12 +29,12 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def inert(text: str, *, keep: str = "") -> str:
-    """With an escape, as in `\\x1b` or `\\n`, for each character that a terminal would obey and not show."""
-    return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else found[0].encode("unicode_escape").decode(), text)
+def escape_controls(text: str, *, keep: str = "") -> str:
+    """The text with an escape, as in `\\x1b` or `\\n`, for each control character that is not in `keep`."""
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), text)
 
 
-def transcript(content: Any) -> str:
+def transcript(content: object) -> str:
     """A text, or a conversation with its tool calls, for people to read."""
     if isinstance(content, list):
         return "\n".join(map(transcript, content))
@@ -49,7 +48,7 @@ def transcript(content: Any) -> str:
     return f"{content['role']}: " + "\n".join(parts)
 
 
-def shortened(content: Any, longest: int) -> str:
+def shorten(content: object, max_length: int) -> str:
     """A transcript without its middle, since a question or an answer is at the end."""
-    text, half = transcript(content), longest // 2
-    return text if len(text) <= longest else f"{text[:half]}[… {len(text) - 2 * half:,} characters …]{text[-half:]}"
+    text, half = transcript(content), max_length // 2
+    return text if len(text) <= max_length else f"{text[:half]}[… {len(text) - 2 * half:,} characters …]{text[-half:]}"

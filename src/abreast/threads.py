@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_PATIENCE = 2.0  # seconds, after which a thread counts as stuck
+_EXIT_TIMEOUT = 2.0  # seconds, after which a thread counts as stuck
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -21,18 +21,18 @@ def spawn(name: str, work: Callable[[], None]) -> None:
 
 
 class Pool:
-    """Runs jobs in the order given, `most` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
+    """Runs jobs in the order given, `max_workers` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
 
-    def __init__(self, most: int) -> None:
-        self._spare, self._lock = most, threading.Lock()
+    def __init__(self, max_workers: int) -> None:
+        self._unstarted, self._lock = max_workers, threading.Lock()
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((job, future))
-            if self._spare:
-                self._spare -= 1
+            if self._unstarted:
+                self._unstarted -= 1
                 spawn("pool", self._work)
         return future
 
@@ -45,7 +45,7 @@ class Pool:
         while True:
             with self._lock:
                 if not self._jobs:
-                    self._spare += 1
+                    self._unstarted += 1
                     return
                 job, future = self._jobs.popleft()
             try:
@@ -55,9 +55,9 @@ class Pool:
 
 
 @atexit.register
-def _let_them_finish() -> None:
+def _join_threads() -> None:
     """A daemon that comes back from torch or Arrow while Python shuts down aborts the process."""
     if threading.current_thread() is threading.main_thread():  # the guard's exit, on another, skips the shutdown
-        until = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         for thread in list(_started):
-            thread.join(max(0.0, until - time.monotonic()))
+            thread.join(max(0.0, deadline - time.monotonic()))

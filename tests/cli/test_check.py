@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from abreast.log import inert
+from abreast.log import escape_controls
 from tests import tiny
 from tests.cli.command import logged, run, workplace, write_jsonl  # noqa: F401
 
@@ -109,7 +109,7 @@ def test_control_characters_are_escaped_and_advice_is_given(capsys):
     run(f"check grpo --dataset_name a.jsonl {flags}")
     page = capsys.readouterr().out
     assert page.count(r"[bold]a[/] :smile: \x1b]0;title\x07\x9b\u202e\r") == 2
-    assert all(line == inert(line) for line in page.split("\n"))
+    assert all(line == escape_controls(line) for line in page.split("\n"))
     assert "add --as_chat" in page
     assert "would teach nothing" in page
 

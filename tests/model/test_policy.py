@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", [*tiny.FLAT, *tiny.PADDED])
+@pytest.mark.parametrize("kind", [*tiny.PACKED, *tiny.PADDED])
 def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, monkeypatch, caplog):
     use_small_tiles(monkeypatch)
     monkeypatch.setattr(linear, "ONEDNN_MIN_ELEMENTS", 1)
@@ -32,7 +32,7 @@ def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, mo
     with caplog.at_level("INFO", "abreast"):
         policy = probe_policy(tiny.model(kind).to(device))
     assert policy.head.linear is not None
-    assert policy.packed == (kind in tiny.FLAT) == ("padded path" not in caplog.text)
+    assert policy.packed == (kind in tiny.PACKED) == ("padded path" not in caplog.text)
     assert policy.fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
     assert_policy_matches_plain(dataclasses.replace(policy, temperature=0.7))
 

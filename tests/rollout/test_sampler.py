@@ -15,7 +15,7 @@ from tests.model.test_policy import DEVICES
 PARAMS = SamplingParams(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
 KINDS = [
     pytest.param(kind, marks=() if kind in ("llama", "gemma2", "bloom") else pytest.mark.slow)
-    for kind in (*tiny.FLAT, *tiny.PADDED)
+    for kind in (*tiny.PACKED, *tiny.PADDED)
 ]
 
 

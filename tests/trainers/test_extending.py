@@ -294,12 +294,26 @@ def test_a_method_without_a_reference_refuses_its_settings(setting):
         simpo(**{setting: True})
 
 
-def reinforce(**config):
-    """The online method of docs/extending.md."""
+def from_the_docs(marker):
+    """The names that a block of docs/extending.md defines, before it makes a trainer."""
     page = (ROOT / "docs/extending.md").read_text()
-    (code,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class Reinforce" in block]
-    names = {"__name__": __name__}
-    exec(code, names)
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if marker in block]
+    names = {"__name__": __name__, "torch": torch}
+    exec(code.split("\ntrainer = ")[0], names)
+    return names
+
+
+@pytest.mark.slow
+def test_the_functions_in_the_docs_train():
+    loss_fn, advantage_fn, pair_loss = (
+        from_the_docs(f"def {name}")[name] for name in ("reinforce", "best_only", "length_normalized")
+    )
+    for trainer in (grpo(loss_fn, advantage_fn), dpo(pair_loss)):
+        assert min(runs.outcome(trainer).steps("grad_norm")) > 0
+
+
+def reinforce(**config):
+    names = from_the_docs("class Reinforce")
     settings = {"global_batch_size": 8, "num_generations": 2, "max_completion_length": 6, "max_steps": 4, **config}
     return names["ReinforceTrainer"](
         tiny.model(),

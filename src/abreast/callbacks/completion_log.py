@@ -15,7 +15,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from abreast.algorithms.interface import Rollouts
 from abreast.configs.online import OnlineConfig
-from abreast.log import inert, logger, shortened, transcript
+from abreast.log import escape_controls, logger, shorten, transcript
 from abreast.ranks import world
 
 FORMAT = 1
@@ -92,10 +92,10 @@ class CompletionLog(TrainerCallback):
 
 
 def _shorten(line: _Line) -> _Line:
-    prompt = shortened(line["prompt"], _EXCERPT_CHARACTERS)
-    completion = shortened(line["completion"], _EXCERPT_CHARACTERS)
+    prompt = shorten(line["prompt"], _EXCERPT_CHARACTERS)
+    completion = shorten(line["completion"], _EXCERPT_CHARACTERS)
     extra: dict[str, object] = {
-        column: value if isinstance(value, int | float | None) else shortened(value, _EXCERPT_CHARACTERS)
+        column: value if isinstance(value, int | float | None) else shorten(value, _EXCERPT_CHARACTERS)
         for column, value in line["extra"].items()
     }
     return {**line, "prompt": prompt, "completion": completion, "extra": extra}
@@ -135,9 +135,9 @@ def _log_table(config: OnlineConfig, step: int, lines: list[_Line]) -> None:
 def _print_table(step: int, columns: list[str], rows: list[list[object]]) -> None:
     table = Table(title=f"Completions at step {step}", show_lines=True)
     for column in columns:
-        table.add_column(Text(inert(column)), overflow="fold")
+        table.add_column(Text(escape_controls(column)), overflow="fold")
     for row in rows:
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
-        table.add_row(*(Text(inert(cell, keep="\n\t")) for cell in cells))
+        table.add_row(*(Text(escape_controls(cell, keep="\n\t")) for cell in cells))
     with suppress(OSError):  # the output may be a file on a full disk
         Console().print(table)

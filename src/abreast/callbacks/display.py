@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from abreast.log import inert
+from abreast.log import escape_controls
 
 ENDLESS = sys.maxsize  # the steps or epochs of a run whose end is unknown
 
@@ -73,7 +73,7 @@ class Display(TrainerCallback):
             if name != headline and not any(hidden in name for hidden in _HIDDEN_METRICS):
                 parts.append(_format_metric(name, value))
         with suppress(OSError):  # the output may be a file on a full disk
-            self._console.print(inert("  ".join(parts)))
+            self._console.print(escape_controls("  ".join(parts)))
 
     def close(self) -> None:
         if self._bar:

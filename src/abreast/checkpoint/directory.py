@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from abreast import folders, guard
 from abreast.errors import InputError
-from abreast.log import count, inert, logger
+from abreast.log import count, escape_controls, logger
 from abreast.ranks.sync import run_on_rank_zero
 
 FORMAT = 2
@@ -52,7 +52,7 @@ def _acquire_lock(output_dir: Path, stack: ExitStack) -> None:
         holder = ""
         with suppress(OSError):
             holder = (output_dir / _LOCK).read_text(errors="replace")[:100]
-        where = f", in {inert(holder)}" if holder else ""
+        where = f", in {escape_controls(holder)}" if holder else ""
         raise InputError(
             f"output_dir {output_dir} is in use by another run{where}. "
             "Give each run a folder of its own, or wait for that one to end."

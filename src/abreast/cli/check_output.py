@@ -11,7 +11,7 @@ from typing import Literal, TypedDict
 from rich.console import Console
 from rich.text import Text
 
-from abreast.log import count, inert
+from abreast.log import count, escape_controls
 
 FORMAT = 1
 
@@ -149,7 +149,7 @@ def print_result(result: CheckResult) -> None:
         if lines:
             console.print(Text(f"\n{title}" if index else title, "bold"))
         for line in lines:
-            text = Text(inert(line)) if isinstance(line, str) else line
+            text = Text(escape_controls(line)) if isinstance(line, str) else line
             text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
             console.print(Text("  ") + text)
 
@@ -171,7 +171,7 @@ def _format_rows(result: CheckResult) -> Iterator[str | Text]:
         note = ", left out" if row["left_out"] else cut
         for sequence in row["sequences"]:
             label = f"{row['place']}, {sequence['name']}" if sequence["name"] else row["place"]
-            yield Text(inert(f"{label}: {count(sequence['tokens'], 'token')}{note}"), "dim")
+            yield Text(escape_controls(f"{label}: {count(sequence['tokens'], 'token')}{note}"), "dim")
             yield Text("  ") + Text().join(map(_format_span, sequence["spans"]))
 
 
@@ -246,7 +246,7 @@ def _format_bytes(size: int) -> str:
 
 def _format_samples(groups: list[SampledGroup]) -> Iterator[str | Text]:
     for group in groups:
-        yield Text(inert(f"{group['place']}: "), "dim") + Text(_shorten(group["prompt"]))
+        yield Text(escape_controls(f"{group['place']}: "), "dim") + Text(_shorten(group["prompt"]))
         for line, repeats in Counter(map(_format_completion, group["completions"])).items():
             yield f"{line}  ({repeats} times)" if repeats > 1 else line
 
@@ -268,4 +268,4 @@ def _format_reward(value: float | None) -> str:
 def _shorten(text: str) -> str:
     """Drop the middle of a long text, and escape its control characters."""
     half, hidden = _MAX_TEXT_CHARS // 2, len(text) - _MAX_TEXT_CHARS
-    return inert(text if hidden < half else f"{text[:half]} [{hidden:,} more characters] {text[-half:]}")
+    return escape_controls(text if hidden < half else f"{text[:half]} [{hidden:,} more characters] {text[-half:]}")

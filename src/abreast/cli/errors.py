@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from abreast.errors import InputError
-from abreast.log import inert
+from abreast.log import escape_controls
 
 _EXIT_STATUS = 2
 _MAX_SUMMARY_CHARS = 400
@@ -18,7 +18,7 @@ def exit_with_error(error: InputError) -> NoReturn:
     if os.environ.get("ABREAST_TRACEBACK") == "1":
         raise error
     if _is_first_to_report():
-        print(f"abreast: error: {inert(' '.join(str(error).splitlines()))}", file=sys.stderr, flush=True)
+        print(f"abreast: error: {escape_controls(' '.join(str(error).splitlines()))}", file=sys.stderr, flush=True)
     # Not `sys.exit`, which the guard would report as a fault of its own.
     raise SystemExit(_EXIT_STATUS)
 

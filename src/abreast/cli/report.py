@@ -24,7 +24,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 from abreast.errors import InputError
 from abreast.guard.records import from_json
 from abreast.guard.report import Report, format_report
-from abreast.log import count, logger, shortened
+from abreast.log import count, logger, shorten
 
 T = TypeVar("T")
 
@@ -154,11 +154,11 @@ def _summarize_batches(
 def _summarize_completion(row: dict[str, Any]) -> dict[str, object]:
     return {
         "row": row.get("row"),
-        "prompt": shortened(row.get("prompt", ""), _MAX_TEXT_CHARS),
-        "completion": shortened(row.get("completion", ""), _MAX_TEXT_CHARS),
+        "prompt": shorten(row.get("prompt", ""), _MAX_TEXT_CHARS),
+        "completion": shorten(row.get("completion", ""), _MAX_TEXT_CHARS),
         "rewards": {name: finite_or_none(reward) for name, reward in row.get("rewards", {}).items()},
         "advantage": finite_or_none(row.get("advantage")),
-        "extra": {name: shortened(value, _MAX_TEXT_CHARS // 10) for name, value in row.get("extra", {}).items()},
+        "extra": {name: shorten(value, _MAX_TEXT_CHARS // 10) for name, value in row.get("extra", {}).items()},
     }
 
 

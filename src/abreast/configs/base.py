@@ -62,7 +62,7 @@ class Config(TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained.", Use.FREE)
     trust_remote_code: bool = option(False, "Run code that comes with a model.", Use.FREE)
     router_aux_loss_coef: float | None = option(None, "Weight of the experts' balancing loss. By default the model's.")
-    pad_to_multiple_of: int | str | None = option("auto", "tokens are laid flat, without padding", Use.UNNEEDED)
+    pad_to_multiple_of: int | str | None = option("auto", "tokens are packed, without padding", Use.UNNEEDED)
 
     def __post_init__(self) -> None:
         self._resolve_aliases()

@@ -46,7 +46,7 @@ class SFTConfig(Config):
     )
     eval_packing: bool | None = option(None, "Pack for evaluation. By default as for training.", Use.FREE)
 
-    padding_free: bool = option(False, "tokens are always laid flat, without padding", Use.UNNEEDED)
+    padding_free: bool = option(False, "tokens are always packed, without padding", Use.UNNEEDED)
     dataset_num_proc: int | None = option(None, "each rank tokenises its own share of the rows", Use.UNNEEDED)
     activation_offloading: bool = option(False, "it is not built. Use activation_checkpointing", Use.REFUSED)
 
@@ -110,7 +110,7 @@ class DPOConfig(PreferenceConfig):
     discopop_tau: float = option(0.05, "The temperature of discopop's blend.")
     truncation_mode: str = option("keep_start", "'keep_start' or 'keep_end'.")
     pad_token: str | None = option(None, "The pad token of the saved tokenizer.")
-    padding_free: bool = option(False, "tokens are always laid flat, without padding", Use.UNNEEDED)
+    padding_free: bool = option(False, "tokens are always packed, without padding", Use.UNNEEDED)
 
     def __post_init__(self) -> None:
         self.loss_type = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
