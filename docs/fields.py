@@ -48,9 +48,12 @@ def page() -> str:
     works = [f"`{name}`{' *' * (use is Use.SHAPES)}" for name, (use, _) in INHERITED.items() if use not in MARKS]
     lines = [OPENING, "## From `TrainingArguments`\n", f"These work as in transformers: {', '.join(works)}.\n"]
     lines += table([(name, "", use, reason) for name, (use, reason) in INHERITED.items() if use in MARKS])
+    sections: dict[str, list[tuple[str, str, Use, str]]] = {}
     for kind in sorted(kinds, key=lambda kind: -sum(issubclass(config, kind) for config in configs)):
         users = [config.__name__.removesuffix("Config") for config in configs if issubclass(config, kind)]
-        lines += [f"## {'All trainers' if kind is Config else ', '.join(users)}\n", *table(own_fields(kind))]
+        sections.setdefault("All trainers" if kind is Config else ", ".join(users), []).extend(own_fields(kind))
+    for title, rows in sections.items():
+        lines += [f"## {title}\n", *table(rows)]
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ def spawn(name: str, work: Callable[[], None]) -> None:
 
 
 class Pool:
-    """Runs jobs in the order given, `max_workers` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
+    """Runs jobs in order, `max_workers` at a time. Unlike an executor's, a stuck one cannot prevent an exit."""
 
     def __init__(self, max_workers: int) -> None:
         self._unstarted, self._lock = max_workers, threading.Lock()
