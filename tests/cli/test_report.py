@@ -123,7 +123,7 @@ def test_a_long_run_on_many_ranks_makes_a_small_page_that_names_the_slow_rank(vi
 
 @pytest.mark.slow
 def test_a_folder_of_the_last_release_opens(visit):
-    shutil.copytree(Path(__file__).parents[1] / "loop/formats/1", "old")
+    shutil.copytree(Path(__file__).parents[1] / "checkpoint/formats/1", "old")
     Path("old/completions").mkdir()
     row = {**sample("a"), "format": 1, "step": 2, "completion": tiny.turn("assistant", "b"), "advantage": math.nan}
     Path("old/completions/completions_00002.jsonl").write_text(json.dumps(row) + "\n")

@@ -257,7 +257,7 @@ def test_an_exception_in_loss_fn_ends_every_rank_with_a_report():
     job = Job(2, lambda: sft(broken).train())
     assert all(job.wait())
     assert re.search(r"[Rr]ank 1.*ZeroDivisionError", job.output, re.DOTALL)
-    assert "test_extending.py" in job.output
+    assert "in broken" in job.output
 
 
 def simpo(**config):

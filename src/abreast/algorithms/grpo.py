@@ -60,18 +60,17 @@ class GRPO(GroupAlgorithm):
 
         def loss(batch: MicroBatch, outputs: Outputs) -> Loss:
             tokens, mask = policy_tokens(batch, outputs, advantages), batch.per_token("policy_mask")
-            metrics: Metrics = {"entropy": Mean.of(tokens.entropy)}
-            kl = policy.kl_estimate(tokens, unbiased=args.use_bias_correction_kl) if args.beta else None
-            if kl is not None:
-                metrics["kl"] = Mean.of(kl)
-            losses, policy_metrics = self._policy_term(batch, tokens, metrics)
-            losses = losses * mask if kl is None else losses * mask + args.beta * kl
+            losses, metrics = self._policy_term(batch, tokens)
+            losses = losses * mask
+            metrics = {"entropy": Mean.of(tokens.entropy), **metrics}
+            if args.beta:
+                kl = policy.kl_estimate(tokens, unbiased=args.use_bias_correction_kl)
+                losses, metrics["kl"] = losses + args.beta * kl, Mean.of(kl)
             value = (losses * batch.per_row(weights)[batch.sequence_index]).sum() / denominator
             if not args.has_entropy_bonus:
-                return Loss(value, metrics | policy_metrics)
+                return Loss(value, metrics)
             entropy = (tokens.entropy * mask).sum() / num_unmasked
-            terms = {"policy_loss": value, "bonus_entropy": entropy}
-            return Loss(value - entropy_coef * entropy, metrics | policy_metrics, terms)
+            return Loss(value - entropy_coef * entropy, metrics, {"policy_loss": value, "bonus_entropy": entropy})
 
         # A row of zero advantage has no gradient only where every term is a multiple of the advantage.
         needs_all_rows = self.loss_fn or args.beta or args.has_entropy_bonus
@@ -86,12 +85,13 @@ class GRPO(GroupAlgorithm):
             self._adapt_entropy_coef(result.metrics["bonus_entropy"].value)
         return replace(result, metrics={**result.metrics, "entropy_coef": Mean(self._entropy_coef)})
 
-    def _policy_term(self, batch: MicroBatch, tokens: PolicyTokens, logged: Metrics) -> tuple[Tensor, Metrics]:
+    def _policy_term(self, batch: MicroBatch, tokens: PolicyTokens) -> tuple[Tensor, Metrics]:
         """[token]: the policy loss, with importance weights and the off-policy mask applied."""
         args = self.args
         importance = importance_weights(batch, tokens.old_log_probs, args)
         weights = importance.per_token if importance else None
         if self.loss_fn:
+            logged = ("entropy", "kl") if args.beta else ("entropy",)
             losses, metrics = call_loss_fn(self.loss_fn, tokens, tokens.log_probs, "token", logged)
         else:
             losses, extras = self._builtin_loss(tokens, weights)

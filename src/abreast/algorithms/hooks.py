@@ -1,6 +1,6 @@
 """A user's `loss_fn` and `advantage_fn`: calling them, and checking what they return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -25,11 +25,11 @@ _TRAINERS_PREFIXES = ("_", "time/", "completions/", "rewards/", "sampling/", "to
 
 
 def call_loss_fn(
-    loss_fn: LossFn[Record], record: Record, log_probs: Tensor, unit: str, logged: Metrics
+    loss_fn: LossFn[Record], record: Record, log_probs: Tensor, unit: str, logged: Collection[str]
 ) -> tuple[Tensor, Metrics]:
     """The losses, and the function's metrics.
 
-    `log_probs` is the record's, with one entry for each `unit`: "token" or "pair". `logged` are the trainer's metrics.
+    `log_probs` has one entry for each `unit`: "token" or "pair". `logged` names the algorithm's own metrics.
     """
     who = f"The loss_fn {user_code.name_of(loss_fn)}"
 

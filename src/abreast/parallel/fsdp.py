@@ -194,7 +194,7 @@ class FSDPEngine(Engine):
     def _spill_blocks(self, fetch: Fetch) -> Fetch:
         """Write the blocks' weights to a temporary file, and return a function that reads them back."""
         try:
-            self._spill = SpillFile(Path(str(self.args.output_dir)))
+            self._spill = SpillFile(Path(self.args.output_dir))
             for name in itertools.chain(*self._paused_copy.streamed_weights().values()):
                 self._spill.put(name, fetch(name))
         except OSError as error:
