@@ -1,11 +1,13 @@
 """Every trainer on every engine, against one plain process."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
 import abreast
+from abreast.model.kernels import llama
 from abreast.ranks import rank
 from tests import runs, tiny
 from tests.parallel import cases
@@ -120,6 +122,16 @@ def test_fsdp_without_resharding_trains_after_an_evaluation(folder):
         return cases.outcome(trainer, folder / "kept")
 
     runs.assert_same(work(), on_ranks(2, lambda: work(fsdp="shard_grad_op"))[0])
+
+
+def test_fsdp_keeps_the_fused_blocks():
+    def count_fused_calls():
+        trainer = runs.sft(max_steps=1, fsdp=True)
+        with mock.patch.object(llama, "apply_rotary", wraps=llama.apply_rotary) as apply_rotary:
+            trainer.train()
+        return apply_rotary.call_count
+
+    assert all(on_ranks(2, count_fused_calls))
 
 
 def test_fsdp_continues_a_saved_adapter_on_a_bf16_base(folder):

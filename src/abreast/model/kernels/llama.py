@@ -7,7 +7,7 @@ and up projections another.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,17 +29,20 @@ def can_fuse_blocks(model: nn.Module) -> bool:
 
 
 def fused_block_forwards(model: nn.Module, prepack_dtype: torch.dtype | None) -> Forwards:
-    """A forward for each block that the user has not modified. With `prepack_dtype`, projections are merged."""
-    blocks = find_blocks(model)
+    """A forward for each block that the user has not modified. With `prepack_dtype`, projections are merged.
+
+    The model must have passed `can_fuse_blocks`. That is not asked again, since FSDP2 changes the blocks' class.
+    """
+    blocks = cast("list[LlamaDecoderLayer]", find_blocks(model))
     return {
         block: _FusedBlock(block, is_last=block is blocks[-1], prepack_dtype=prepack_dtype)
-        for block in filter(_is_llama_block, blocks)
+        for block in blocks
         if not has_custom_forward(block) and is_unmodified(block.self_attn) and is_unmodified(block.mlp)
     }
 
 
-def _is_llama_block(block: nn.Module) -> "TypeGuard[LlamaDecoderLayer]":
-    # Sharding gives a block a new class on top of its own.
+def _is_llama_block(block: nn.Module) -> bool:
+    """Whether it has one of those classes, or a subclass with the same forward."""
     return any(
         _is_from_transformers(cls) and cls.__name__ in _BLOCK_CLASSES and cls.forward is type(block).forward
         for cls in type(block).__mro__
