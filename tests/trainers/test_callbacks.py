@@ -173,3 +173,14 @@ def test_a_reward_function_can_end_a_process_that_it_forked():
         return runs.outcome(runs.grpo(arguments={"reward_funcs": forking_reward}, max_steps=1)).steps("reward")
 
     assert on_ranks(1, work) == [[-signal.SIGTERM]]
+
+
+@pytest.mark.parametrize("stopped_by_callback", [False, True])
+def test_a_second_call_of_train_trains_again(stopped_by_callback):
+    def stop(state, control):
+        control.should_training_stop = True
+
+    trainer = runs.sft(None, None, {"callbacks": [runs.On(step_end=stop)] * stopped_by_callback}, max_steps=2)
+    first, second = runs.outcome(trainer), runs.outcome(trainer)
+    assert len(second.steps("grad_norm")) == len(first.steps("grad_norm")) == (1 if stopped_by_callback else 2)
+    assert runs.digest(second.end) != runs.digest(first.end)

@@ -33,6 +33,7 @@ class Callbacks:
 
     def reset(self) -> None:
         """Start a new run."""
+        self.control.should_training_stop = False  # the last run ended with it
         self.stopwatch = Stopwatch()
         self.state = TrainerState(
             is_world_process_zero=self._args.process_index == 0,
