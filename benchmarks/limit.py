@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.model.kernels.linear import prepack
+from abreast.model.kernels.decoding import prepack
 
 
 class Work(NamedTuple):

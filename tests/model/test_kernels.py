@@ -11,7 +11,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import rotate_half
 
 from abreast.model.attention import AttentionParams
-from abreast.model.kernels import attention, linear, llama
+from abreast.model.kernels import attention, decoding, linear, llama
 from abreast.model.kernels.check import KernelCheck, raise_if_fault
 
 
@@ -117,7 +117,7 @@ def test_linear_is_torchs_whatever_the_strides(rows):
 def test_prepacked_layers_give_each_layers_output(rows, dtype):
     layers, inputs = [nn.Linear(200, 150), nn.Linear(200, 50)], torch.randn(1, rows, 200)
     expected = torch.cat([copy.deepcopy(layer).to(dtype)(inputs.to(dtype)) for layer in layers], -1)
-    torch.testing.assert_close(linear.prepack(layers, dtype)(inputs), expected)
+    torch.testing.assert_close(decoding.prepack(layers, dtype)(inputs), expected)
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3)])

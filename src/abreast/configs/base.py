@@ -52,12 +52,14 @@ class Config(TrainingArguments):
     logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
     bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")  # type: ignore[assignment]
     fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")  # type: ignore[assignment]
+    pure_bf16: bool = option(False, "Keep trained weights and moments in bfloat16, with stochastic rounding.")
     activation_checkpointing: bool | None = option(None, "Save memory by computing twice. On by default.", Use.FREE)
     gradient_checkpointing: bool | None = option(None, "Another name for activation_checkpointing.", Use.FREE)
     activation_checkpointing_kwargs: dict[str, Any] | str | None = option(None, "Takes every_n_layers.", Use.FREE)
     gradient_checkpointing_kwargs: dict[str, Any] | str | None = option(
         None, "Another name for activation_checkpointing_kwargs.", Use.FREE
     )
+    activation_offloading: bool = option(False, "Keep recomputed blocks' inputs in host memory.", Use.FREE)
     restore_callback_states_from_checkpoint: bool = option(True, "A resume restores callbacks' state.", Use.FREE)
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained.", Use.FREE)
     trust_remote_code: bool = option(False, "Run code that comes with a model.", Use.FREE)

@@ -48,7 +48,6 @@ class SFTConfig(Config):
 
     padding_free: bool = option(False, "tokens are always packed, without padding", Use.UNNEEDED)
     dataset_num_proc: int | None = option(None, "each rank tokenises its own share of the rows", Use.UNNEEDED)
-    activation_offloading: bool = option(False, "it is not built. Use activation_checkpointing", Use.REFUSED)
 
     def __post_init__(self) -> None:
         self.loss_type = "nll" if self.loss_type == "chunked_nll" else self.loss_type
@@ -81,7 +80,6 @@ class PreferenceConfig(ReferenceConfig):
     precompute_ref_log_probs: bool = option(False, "Score the data with the reference first, and then let it go.")
     precompute_ref_batch_size: int | None = option(None, "Rows in a micro-batch of that pass.", Use.FREE)
     dataset_num_proc: int | None = option(None, "each rank tokenises its own share of the rows", Use.UNNEEDED)
-    activation_offloading: bool = option(False, "it is not built. Use activation_checkpointing", Use.REFUSED)
 
     def validate(self) -> None:
         options.within(self, "beta", 1e-12)
@@ -162,7 +160,6 @@ class RewardConfig(Config):
     pad_token: str | None = option(None, "The pad token of the saved model and tokenizer.")
     router_aux_loss_coef: float | None = option(0.0, "a reward model has no balancing loss", Use.REFUSED)
     dataset_num_proc: int | None = option(None, "each rank tokenises its own share of the rows", Use.UNNEEDED)
-    activation_offloading: bool = option(False, "it is not built. Use activation_checkpointing", Use.REFUSED)
 
     def validate(self) -> None:
         super().validate()

@@ -75,6 +75,7 @@ _UNNEEDED = {
     "evaluation gathers sums, not predictions": "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
     "targets are always in 'labels'": "label_names",
     "nothing is uploaded": "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
+    "norms, rotary embeddings, the MLP and the head are fused already": "use_liger_kernel liger_kernel_config",
     "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
     "the sampler has a cache of its own, and training needs none": "use_cache",
 }
@@ -83,7 +84,6 @@ _REFUSED = {
     "evaluation runs at the precision of training": "bf16_full_eval fp16_full_eval",
     "losses are always divided by the counts of the global batch": "average_tokens_across_devices",
     "logits never exist whole": "label_smoothing_factor include_for_metrics batch_eval_metrics",
-    "the output head is tiled already, and Liger would replace it": "use_liger_kernel liger_kernel_config",
     "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
     "a resumed run always goes on at the right row": "ignore_data_skip",
     "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",

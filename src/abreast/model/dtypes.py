@@ -72,7 +72,7 @@ def _cast_floats(nested: object, dtype: torch.dtype) -> object:
 def expert_forwards(model: nn.Module, dtype: torch.dtype, *, decode: bool) -> Forwards:
     """Forwards that run a mixture's experts in `dtype`, since autocast does not cover grouped products.
 
-    With `decode`, a trained weight is cast once for all tokens, as in `kernels.linear.decoding_forwards`.
+    With `decode`, a trained weight is cast once for all tokens, as in `kernels.decoding`.
     """
     cast_once = functools.cache(lambda weight: weight.to(dtype))
 

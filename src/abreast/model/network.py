@@ -23,8 +23,8 @@ from abreast.model.head import Head
 from abreast.model.introspection import find_blocks
 from abreast.model.kernels import Forward, Forwards
 from abreast.model.kernels.attention import Segment
-from abreast.model.kernels.linear import decoding_forwards, embedding_forwards, onednn_forwards
-from abreast.model.kernels.llama import fused_block_forwards
+from abreast.model.kernels.decoding import DecodingWeights
+from abreast.model.kernels.forwards import fast_forwards
 from abreast.model.packing import Prefix, TreeView, pack
 
 
@@ -94,7 +94,7 @@ class Network(ABC):
 
     Attributes:
         packed: Samples are packed into a prefix tree, not padded.
-        fused: Blocks are replaced by those of `kernels.llama`.
+        fused: Blocks are replaced by those of `kernels.blocks`.
         dtype: The dtype of autocast.
         dropout: The model is in training mode while it learns.
         routed: `Outputs.routing` is computed.
@@ -141,7 +141,7 @@ class Network(ABC):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @contextmanager
-    def running(self, *, learn: bool, decode: bool = False) -> Iterator[None]:
+    def running(self, *, learn: bool, decode: DecodingWeights | None = None) -> Iterator[None]:
         """Set the model up for `prefix` and `score` and, with `learn`, their backward passes. All is undone after."""
         model, blocks = self.model, find_blocks(self.model)
         with ExitStack() as stack:
@@ -156,7 +156,7 @@ class Network(ABC):
             if self.packed:
                 stack.enter_context(use_attention(model, PACKED_ATTENTION))
             if self.dtype != torch.float32:
-                stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode)))
+                stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode is not None)))
             if learn and self.compiler:
                 stack.enter_context(_wrap_forwards(blocks, self.compiler))
             else:
@@ -171,8 +171,7 @@ class Network(ABC):
         start = after.length if after else 0
         view = TreeView([Segment(start, len(tokens) - start, ())], past=after, store_in=prefix)
         output_indices = None if scored else np.zeros(0, np.int64)
-        inputs = self._packed_inputs(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
-        outputs, _ = self._forward(inputs)
+        outputs = self.run_packed(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
         if scored:
             if after:
                 assert after.outputs is not None
@@ -180,18 +179,21 @@ class Network(ABC):
             prefix.outputs = prefix.detach(outputs)
         return prefix
 
-    def _fast_forwards(self, learn: bool, decode: bool) -> Forwards:
-        """Where two replace the same module, the later one holds."""
-        forwards: Forwards = {}
-        if self.fused:
-            forwards |= fused_block_forwards(self.model, self.dtype if decode and not self.sharded else None)
-        if self.device.type == "cpu" and self.dtype == torch.float32:
-            forwards |= onednn_forwards(self.model, in_place=not self.sharded)
-        if decode and (self.dtype != torch.float32 or not self.sharded):
-            forwards |= decoding_forwards(self.model)
-        if learn and not self.sharded:
-            forwards |= embedding_forwards(self.model)
-        return forwards
+    def run_packed(
+        self,
+        tokens: np.ndarray | Tensor,
+        positions: np.ndarray | Tensor,
+        view: AttentionView,
+        output_indices: np.ndarray | None = None,
+    ) -> Tensor:
+        """One pass over [token] ids. A policy returns its head's input, which is right at least at `output_indices`."""
+        outputs, _ = self._forward(self._packed_inputs(tokens, positions, view, output_indices))
+        return outputs
+
+    def _fast_forwards(self, learn: bool, decode: DecodingWeights | None) -> Forwards:
+        return fast_forwards(
+            self.model, dtype=self.dtype, fused=self.fused, learn=learn, sharded=self.sharded, decode=decode
+        )
 
     def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
@@ -276,8 +278,7 @@ class Policy(Network):
 
     def next_logits(self, tokens: Tensor, positions: Tensor, view: AttentionView) -> Tensor:
         """One decoding step, from [row] tokens and positions to [row, vocabulary]. `view` holds each row's past."""
-        hidden, _ = self._forward(self._packed_inputs(tokens, positions, view))
-        return self.head.logits(hidden)
+        return self.head.logits(self.run_packed(tokens, positions, view))
 
     def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
         if self.head.linear is None:

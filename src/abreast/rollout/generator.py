@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from abreast.model.introspection import base_model
+from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.network import Policy
 from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
 from abreast.rollout.scheduler import Scheduler
@@ -69,7 +70,7 @@ class LocalGenerator:
     @contextmanager
     def session(self, policy: Policy, sequences: list[Sequence]) -> Iterator[RunTurn]:
         # One autocast around the session, so that the weights are cast once and not for every token.
-        with policy.running(learn=False, decode=True), policy.autocast():
+        with policy.running(learn=False, decode=DecodingWeights()), policy.autocast():
             run_turn: RunTurn
             if policy.packed:
                 max_tokens = max((sequence.max_tokens(self.params) for sequence in sequences), default=0)

@@ -16,6 +16,7 @@ from abreast.model.network import Policy
 from abreast.model.packing import Prefix
 from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
 from abreast.rollout.graphs import GraphRunner, pad_shape
+from abreast.rollout.prefill import Prefiller
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Scheduler:
         self._prompt_cache = KVCache()
         self._completion_cache = KVCache()
         policy = self.policy
+        self.prefiller = Prefiller(policy)
         self._cache_budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
         self._graphs = GraphRunner(policy.model, policy.dtype) if policy.device.type == "cuda" else None
 
@@ -77,7 +79,7 @@ class Scheduler:
         tokens = group[0].all_tokens[:-1]
         prefix = past.truncate(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
         if len(tokens) > (prefix.length if prefix else 0):
-            prefix = self.policy.prefix(tokens, prefix)
+            (prefix,) = self.prefiller.compute([(tokens, prefix)])
         self._groups.append(_Group(list(group), tokens))
         self.running += group
         if prefix is None:  # a prompt of one token

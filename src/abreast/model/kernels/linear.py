@@ -5,7 +5,7 @@ them never rests on a timing, so that every rank rounds alike.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from abreast.log import logger
-from abreast.model.dtypes import autocast_dtype
 from abreast.model.introspection import has_custom_forward
 from abreast.model.kernels import AutogradContext, Forwards
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
@@ -23,12 +22,11 @@ ONEDNN_MIN_ELEMENTS = 2**15
 # For a weight's gradient oneDNN needs a transposed copy and a second pass, which only wide vectors repay.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_PREPACKED_BATCH_SIZE = 16  # prepacked weights serve any other batch size too
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`. Not differentiable."""
-    if _suits_onednn(weight) and inputs.numel():
+    if suits_onednn(weight) and inputs.numel():
         return _onednn_linear(inputs, weight, bias)
     return nn.functional.linear(inputs, weight, bias)
 
@@ -37,13 +35,13 @@ def add_weight_grad(grad_weight: Tensor, grad_output: Tensor, inputs: Tensor) ->
     """`grad_weight += grad_output.T @ inputs`, for [out, in], [token, out] and [token, in]."""
     if inputs.dtype != grad_weight.dtype:
         grad_weight += matmul_float32(grad_output.T, inputs)
-    elif HAS_AVX512 and _suits_onednn(grad_weight) and len(inputs):
+    elif HAS_AVX512 and suits_onednn(grad_weight) and len(inputs):
         grad_weight += _onednn_linear(grad_output.T, inputs.T, None)
     else:
         grad_weight.addmm_(grad_output.T, inputs)
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def suits_onednn(weight: Tensor) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
     return plain and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and weight.numel() >= ONEDNN_MIN_ELEMENTS
 
@@ -118,12 +116,12 @@ def has_grad_hooks(weight: Tensor) -> bool:
 
 def onednn_forwards(model: nn.Module, *, in_place: bool) -> Forwards:
     """Forwards for the linear layers. With `in_place`, the backward pass adds to each weight's `grad` by itself."""
-    return {layer: functools.partial(_onednn_forward, layer, layer.forward, in_place) for layer in _plain_layers(model)}
+    return {layer: functools.partial(_onednn_forward, layer, layer.forward, in_place) for layer in plain_layers(model)}
 
 
 def _onednn_forward(layer: nn.Linear, fallback: Callable[[Tensor], Tensor], in_place: bool, inputs: Tensor) -> Tensor:
     in_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (in_float32 and inputs.numel() and _suits_onednn(layer.weight)):
+    if not (in_float32 and inputs.numel() and suits_onednn(layer.weight)):
         return fallback(inputs)
     operands = inputs.flatten(0, -2), layer.weight, layer.bias
     outputs = _Linear.apply(*operands, in_place) if torch.is_grad_enabled() else linear(*operands)
@@ -187,43 +185,5 @@ class _Embedding(torch.autograd.Function):
         return None, None, None
 
 
-# Decoding. A trained weight has no gradient then, which leaves room for a copy of it.
-
-
-def decoding_forwards(model: nn.Module) -> Forwards:
-    """Forwards for the trained linear layers that cast and prepack each weight once, for all tokens.
-
-    Autocast has a cache of its own, but another thread may empty that under a CUDA graph.
-    """
-    prepack_once = functools.cache(lambda layer, dtype: prepack([layer], dtype))
-
-    def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-        return prepack_once(layer, autocast_dtype(inputs))(inputs)
-
-    return {layer: functools.partial(forward, layer) for layer in _plain_layers(model) if layer.weight.requires_grad}
-
-
-def prepack(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """The layers as one product, with their outputs concatenated. It runs on a copy of their weights in `dtype`."""
-    weight = _concat([layer.weight for layer in layers], dtype)
-    bias = None if layers[0].bias is None else _concat([layer.bias for layer in layers], dtype)
-    if not _suits_onednn(weight):
-        return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
-    prepacked = torch.ops.mkldnn._reorder_linear_weight(weight, _PREPACKED_BATCH_SIZE)
-    out_features = len(weight)
-
-    def forward(inputs: Tensor) -> Tensor:
-        if not inputs.numel():
-            return inputs.new_empty(*inputs.shape[:-1], out_features)
-        return torch.ops.mkldnn._linear_pointwise.default(inputs.to(dtype), prepacked, bias, "none", [], "")
-
-    return forward
-
-
-def _concat(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    weights = [weight.detach().to(dtype) for weight in weights]
-    return weights[0] if len(weights) == 1 else torch.cat(weights)
-
-
-def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+def plain_layers(model: nn.Module) -> list[nn.Linear]:
     return [module for module in model.modules() if type(module) is nn.Linear and not has_custom_forward(module)]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from abreast.model.attention import AttentionView, packed_attention
 from abreast.model.introspection import find_blocks, has_custom_forward, is_unmodified
 from abreast.model.kernels import AutogradContext, Forwards
-from abreast.model.kernels.linear import prepack
+from abreast.model.kernels.decoding import DecodingWeights
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
@@ -28,14 +28,14 @@ def can_fuse_blocks(model: nn.Module) -> bool:
     return bool(blocks) and all(map(_is_llama_block, blocks))
 
 
-def fused_block_forwards(model: nn.Module, prepack_dtype: torch.dtype | None) -> Forwards:
-    """A forward for each block that the user has not modified. With `prepack_dtype`, projections are merged.
+def fused_block_forwards(model: nn.Module, dtype: torch.dtype, decode: DecodingWeights | None) -> Forwards:
+    """A forward for each block that the user has not modified. With `decode`, projections are merged.
 
     The model must have passed `can_fuse_blocks`. That is not asked again, since FSDP2 changes the blocks' class.
     """
     blocks = cast("list[LlamaDecoderLayer]", find_blocks(model))
     return {
-        block: _FusedBlock(block, is_last=block is blocks[-1], prepack_dtype=prepack_dtype)
+        block: _FusedBlock(block, is_last=block is blocks[-1], dtype=dtype, decode=decode)
         for block in blocks
         if not has_custom_forward(block) and is_unmodified(block.self_attn) and is_unmodified(block.mlp)
     }
@@ -55,16 +55,18 @@ def _is_from_transformers(cls: type) -> bool:
 
 
 class _FusedBlock:
-    def __init__(self, block: "LlamaDecoderLayer", *, is_last: bool, prepack_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, block: "LlamaDecoderLayer", *, is_last: bool, dtype: torch.dtype, decode: DecodingWeights | None
+    ) -> None:
         attention, mlp = block.self_attn, block.mlp
         self._attention, self._is_last = attention, is_last
         self._input_norm = _fuse_norm(block.input_layernorm)
-        self._qkv_proj = _merge_projections([attention.q_proj, attention.k_proj, attention.v_proj], prepack_dtype)
+        self._qkv_proj = _merge_projections([attention.q_proj, attention.k_proj, attention.v_proj], dtype, decode)
         self._q_norm = _fuse_norm(getattr(attention, "q_norm", None))
         self._k_norm = _fuse_norm(getattr(attention, "k_norm", None))
         self._o_proj = attention.o_proj
         self._post_attention_norm = _fuse_norm(block.post_attention_layernorm)
-        self._gate_up_proj = _merge_projections([mlp.gate_proj, mlp.up_proj], prepack_dtype)
+        self._gate_up_proj = _merge_projections([mlp.gate_proj, mlp.up_proj], dtype, decode)
         self._activation, self._down_proj = mlp.act_fn, mlp.down_proj
 
     def __call__(
@@ -106,12 +108,14 @@ class _FusedBlock:
         return hidden + self._down_proj(self._activation(gate) * up)
 
 
-def _merge_projections(layers: list[nn.Linear], dtype: torch.dtype | None) -> Callable[[Tensor], Sequence[Tensor]]:
-    """A function that gives each layer's output. As in `decoding_forwards`, only trained weights are copied."""
-    plain = all(type(layer) is nn.Linear and layer.weight.requires_grad and is_unmodified(layer) for layer in layers)
-    if dtype is None or not plain:
+def _merge_projections(
+    layers: list[nn.Linear], dtype: torch.dtype, decode: DecodingWeights | None
+) -> Callable[[Tensor], Sequence[Tensor]]:
+    """A function that gives each layer's output."""
+    merged = decode.product(layers, dtype) if decode and all(map(is_unmodified, layers)) else None
+    if merged is None:
         return lambda inputs: [layer(inputs) for layer in layers]
-    merged, sizes = prepack(layers, dtype), [layer.out_features for layer in layers]
+    sizes = [layer.out_features for layer in layers]
     return lambda inputs: merged(inputs).split(sizes, -1)
 
 
