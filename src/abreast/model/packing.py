@@ -12,14 +12,7 @@ from torch import Tensor, nn
 from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.attention import AttentionParams
-from abreast.model.kernels.attention import (
-    KeysAndValues,
-    Segment,
-    VarlenAttention,
-    can_use_varlen,
-    concat_kv,
-    segment_attention,
-)
+from abreast.model.kernels.attention import KeysAndValues, Segment, TreeAttention, concat_kv
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,15 @@ def pack(sequences: list[np.ndarray], start: int = 0) -> PackedTree:
             num_tokens += length
     positions = [np.arange(segment.position, segment.position + segment.length) for segment in segments]
     return PackedTree(np.concatenate(tokens), np.concatenate(positions), segments, indices)
+
+
+def graft(segments: list[Segment], first: int, past: int | None) -> list[Segment]:
+    """A tree's segments for a pass in which they have the indices from `first` on, and follow the past `past`."""
+    root = () if past is None else (past,)
+    return [
+        segment._replace(ancestors=(*root, *(first + ancestor for ancestor in segment.ancestors)))
+        for segment in segments
+    ]
 
 
 class Prefix:
@@ -104,16 +106,11 @@ class TreeView:
     """
 
     def __init__(self, segments: list[Segment], *, past: Prefix | None = None, store_in: Prefix | None = None) -> None:
-        self._segments, self._past, self._store_in = segments, past, store_in
-        self._varlen: VarlenAttention | None = None
+        self._past, self._store_in = past, store_in
+        self._attention = TreeAttention(graft(segments, first=1, past=0) if past else segments)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        past = self._past.layers[layer] if self._past else None
-        parts = [past, (key, value)] if past else [(key, value)]
+        pasts = [self._past.layers[layer]] if self._past else []
         if self._store_in:
-            self._store_in.store(layer, *concat_kv(parts))
-        if not can_use_varlen(query, key, value, params):
-            return segment_attention(self._segments, query, key, value, params, past)
-        if self._varlen is None:
-            self._varlen = VarlenAttention(self._segments, self._past.length if self._past else 0, query.device)
-        return self._varlen(query, *concat_kv(parts), params)
+            self._store_in.store(layer, *concat_kv([*pasts, (key, value)]))
+        return self._attention(query, key, value, params, pasts)

@@ -5,7 +5,7 @@ Queries, keys and values are [1, head, token, head_dim], and keys and values may
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +22,20 @@ KeysAndValues = tuple[Tensor, Tensor]
 
 # Where a kernel needs a mask, or there is no kernel, this many queries are taken at a time.
 QUERY_CHUNK = 256
-_VARLEN_HAS_GQA = "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ())  # not in torch 2.11
+# torch 2.11 takes grouped heads unasked, and has no such argument.
 _varlen_attn: Callable[..., object] = (
-    functools.partial(varlen.varlen_attn, enable_gqa=True) if _VARLEN_HAS_GQA else varlen.varlen_attn
+    functools.partial(varlen.varlen_attn, enable_gqa=True)
+    if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ())
+    else varlen.varlen_attn
 )
 _varlen_checks: dict[tuple[torch.dtype, int, int, int, bool], KernelCheck] = {}
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens that attend causally to each other, and to all of the segments whose indices are `ancestors`.
+    """Consecutive tokens that attend causally to each other, and to all tokens of their `ancestors`.
 
-    `position` is the position id of its first token.
+    `position` is the position id of its first token. `ancestors` are indices into a pass's pasts followed by its
+    segments, where a past is keys and values that an earlier pass has computed.
     """
 
     position: int
@@ -46,6 +49,24 @@ def concat_kv(parts: list[KeysAndValues]) -> KeysAndValues:
     return torch.cat([key for key, _ in parts], 2), torch.cat([value for _, value in parts], 2)
 
 
+class TreeAttention:
+    """Attention for all layers of a pass over `segments`, by the fastest way that serves each."""
+
+    def __init__(self, segments: list[Segment]) -> None:
+        self._segments = segments
+        self._varlen: VarlenAttention | None = None
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, pasts: Sequence[KeysAndValues] = ()
+    ) -> Tensor:
+        """Returns [1, token, head, head_dim]."""
+        if not can_use_varlen(query, key, value, params):
+            return segment_attention(self._segments, query, key, value, params, pasts)
+        if self._varlen is None:
+            self._varlen = VarlenAttention(self._segments, [past.shape[2] for past, _ in pasts], query.device)
+        return self._varlen(query, key, value, params, pasts)
+
+
 # The plain path
 
 
@@ -55,16 +76,18 @@ def segment_attention(
     key: Tensor,
     value: Tensor,
     params: AttentionParams,
-    past: KeysAndValues | None = None,
+    pasts: Sequence[KeysAndValues] = (),
 ) -> Tensor:
-    """Returns [1, token, head, head_dim]. Every segment also attends to `past`."""
+    """Returns [1, token, head, head_dim]."""
     # One split has one backward. Slices would each fill a gradient the size of the whole.
     lengths = [segment.length for segment in segments]
-    queries, keys, values = (tensor.split(lengths, 2) for tensor in (query, key, value))
+    queries, keys, values = (
+        tensor.split(lengths, 2) if len(lengths) > 1 else [tensor] for tensor in (query, key, value)
+    )
+    parts = [*pasts, *zip(keys, values, strict=True)]
     outputs = []
     for index, segment in enumerate(segments):
-        parts = [(keys[part], values[part]) for part in (*segment.ancestors, index)]
-        visible = concat_kv([past, *parts] if past else parts)
+        visible = concat_kv([parts[part] for part in (*segment.ancestors, len(pasts) + index)])
         outputs.append(causal_attention(queries[index], *visible, params).transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
@@ -137,38 +160,48 @@ def _causal_mask(
 class VarlenAttention:
     """All segments in one call of torch's variable-length kernel. Made once for all layers of a pass.
 
-    To the kernel each segment is a sequence, whose keys are gathered from the past, its ancestors and itself.
+    To the kernel each segment is a sequence, whose keys are its ancestors' and its own. Where segments share
+    ancestors, those keys are gathered. Rows that share nothing reach the kernel as views, and so do their gradients.
     """
 
-    def __init__(self, segments: list[Segment], past_length: int, device: torch.device) -> None:
-        query_offsets = np.cumsum([0, *(segment.length for segment in segments)])
-        spans = [np.arange(start, stop) + past_length for start, stop in itertools.pairwise(query_offsets)]
-        visible = [
-            np.concatenate([np.arange(past_length), *(spans[part] for part in (*segment.ancestors, index))])
-            for index, segment in enumerate(segments)
-        ]
-        key_offsets = np.cumsum([0, *map(len, visible)])
+    def __init__(self, segments: list[Segment], past_lengths: Sequence[int], device: torch.device) -> None:
+        query_lengths = [segment.length for segment in segments]
+        lengths = [*past_lengths, *query_lengths]
+        visible = [(*segment.ancestors, index) for index, segment in enumerate(segments, len(past_lengths))]
+        key_lengths = [sum(lengths[part] for part in parts) for parts in visible]
         self._cu_seqlens = [
-            torch.from_numpy(offsets).int().to(device, non_blocking=True) for offsets in (query_offsets, key_offsets)
+            torch.from_numpy(np.cumsum([0, *counts], dtype=np.int32)).to(device, non_blocking=True)
+            for counts in (query_lengths, key_lengths)
         ]
-        self._max_seqlens = max(map(len, spans)), max(map(len, visible))
+        self._max_seqlens = max(query_lengths), max(key_lengths)
         self._key_indices = None
-        if key_offsets[-1] != query_offsets[-1]:
-            self._key_indices = torch.from_numpy(np.concatenate(visible)).to(device, non_blocking=True)
+        if (order := list(itertools.chain(*visible))) != list(range(len(lengths))):
+            spans = np.split(np.arange(sum(lengths)), np.cumsum(lengths))
+            indices = np.concatenate([spans[part] for part in order])
+            self._key_indices = torch.from_numpy(indices).to(device, non_blocking=True)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Returns [1, token, head, head_dim]. `key` and `value` start with the past's."""
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        if self._key_indices is not None:
-            key, value = key.index_select(0, self._key_indices), value.index_select(0, self._key_indices)
-        if not _VARLEN_HAS_GQA:
-            key, value = _repeat_kv(key, value, query.shape[1])
-        tensors = (tensor.contiguous() for tensor in (query, key, value))
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, pasts: Sequence[KeysAndValues] = ()
+    ) -> Tensor:
+        """Returns [1, token, head, head_dim]."""
+        key, value = (self._gather(parts) for parts in zip(*pasts, (key, value), strict=True))
         # The kernel aligns a sequence's last query with its last key.
         window = (params.window - 1 if params.window else -1, 0)
-        output = _varlen_attn(*tensors, *self._cu_seqlens, *self._max_seqlens, scale=params.scale, window_size=window)
+        output = _varlen_attn(
+            _by_token(query), key, value, *self._cu_seqlens, *self._max_seqlens, scale=params.scale, window_size=window
+        )
         assert isinstance(output, Tensor)
-        return output[None]
+        return output.unsqueeze(0)
+
+    def _gather(self, parts: Sequence[Tensor]) -> Tensor:
+        tokens = torch.cat([*map(_by_token, parts)]) if len(parts) > 1 else _by_token(parts[0])
+        return tokens if self._key_indices is None else tokens.index_select(0, self._key_indices)
+
+
+def _by_token(heads: Tensor) -> Tensor:
+    """From [1, head, token, head_dim] to [token, head, head_dim]. The kernel takes any strides but a head's own."""
+    tokens = heads.squeeze(0).transpose(0, 1)  # the backward pass of `heads[0]` would fill and copy a whole tensor
+    return tokens if tokens.stride(-1) == 1 else tokens.contiguous()
 
 
 def can_use_varlen(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> bool:
@@ -206,5 +239,5 @@ def _check_varlen(check: KernelCheck, examples: tuple[Tensor, Tensor, Tensor], *
             output = attend(query, key, value, params)
             return [output.detach(), *torch.autograd.grad(output, (query, key, value), grad_output)]
 
-    fast, plain = VarlenAttention(segments, 0, query.device), functools.partial(segment_attention, segments)
+    fast, plain = VarlenAttention(segments, (), query.device), functools.partial(segment_attention, segments)
     return check.run(lambda: output_and_gradients(fast), lambda: output_and_gradients(plain), query.dtype)
