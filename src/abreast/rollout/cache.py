@@ -6,12 +6,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from abreast.model.attention import AttentionParams
 from abreast.model.kernels.attention import KeysAndValues
 from abreast.model.kernels.linear import matmul_float32
+from abreast.model.packing import Prefix
 
 _MIN_GROWTH = 64  # tokens
+
+
+def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    """What a token's keys and values take at most, over all layers."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    widths = [getattr(config, name, None) for name in ("head_dim", "qk_head_dim", "global_head_dim")]
+    head_dim = max(filter(None, widths), default=config.hidden_size // config.num_attention_heads)
+    return 2 * config.num_hidden_layers * heads * head_dim * dtype.itemsize
 
 
 class KVCache:
@@ -21,10 +32,6 @@ class KVCache:
         self.layers: dict[nn.Module, KeysAndValues] = {}
         self.reallocations = 0
 
-    @property
-    def bytes_per_token(self) -> int:
-        return sum(tensor[0, :, :1].nbytes for pair in self.layers.values() for tensor in pair)
-
     def reserve(self, layer: nn.Module, like: KeysAndValues, slots: int, tokens: int) -> KeysAndValues:
         """A view of a layer's first `slots` and `tokens`. A new layer takes its other sizes and dtype from `like`."""
         keys, values = self.layers.get(layer) or (tensor[:0, :, :0] for tensor in like)
@@ -32,6 +39,19 @@ class KVCache:
             keys, values = self.layers[layer] = _grow(keys, slots, tokens), _grow(values, slots, tokens)
             self.reallocations += 1
         return keys[:slots, :, :tokens], values[:slots, :, :tokens]
+
+    def write(self, prefixes: dict[int, Prefix]) -> None:
+        """Store each prefix in its slot, all in one copy for each tensor."""
+        if not prefixes:
+            return
+        lengths = [prefix.length for prefix in prefixes.values()]
+        places = np.stack([np.repeat(list(prefixes), lengths), np.concatenate([*map(np.arange, lengths)])])
+        layers = next(iter(prefixes.values())).layers
+        slots, tokens = torch.from_numpy(places).to(next(iter(layers.values()))[0].device, non_blocking=True)
+        for layer in layers:
+            key, value = (torch.cat([prefix.layers[layer][part] for prefix in prefixes.values()], 2) for part in (0, 1))
+            keys, values = self.reserve(layer, (key, value), max(prefixes) + 1, max(lengths))
+            keys[slots, :, tokens], values[slots, :, tokens] = key[0].transpose(0, 1), value[0].transpose(0, 1)
 
     def read(self, slot: int, tokens: int) -> dict[nn.Module, KeysAndValues]:
         """Views of one slot's first `tokens`, [1, head, token, head_dim]."""

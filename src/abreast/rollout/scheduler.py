@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.network import Policy
 from abreast.model.packing import Prefix
-from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
+from abreast.rollout.cache import DecodeShape, DecodeView, KVCache, bytes_per_token
 from abreast.rollout.graphs import GraphRunner, pad_shape
 from abreast.rollout.prefill import Prefiller
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
@@ -54,7 +54,8 @@ class Scheduler:
         self._completion_cache = KVCache()
         policy = self.policy
         self.prefiller = Prefiller(policy)
-        self._cache_budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
+        budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
+        self._max_cached_tokens = budget / bytes_per_token(policy.model.config, policy.dtype)
         self._graphs = GraphRunner(policy.model, policy.dtype) if policy.device.type == "cuda" else None
 
     def run(self, groups: list[list[Sequence]], on_turn_end: Callable[[Sequence], bool]) -> None:
@@ -62,8 +63,8 @@ class Scheduler:
         waiting = deque((group, self._paused.pop(group[0], None)) for group in groups)
         self._paused.clear()
         while waiting or self.running:
-            while waiting and self._can_admit(waiting[0][0]):
-                self.prefill(*waiting.popleft())
+            if count := self._count_admissible(group for group, _ in waiting):
+                self.admit([waiting.popleft() for _ in range(count)])
                 self.on_progress()
 
             sample_tokens(self.running, self.decode(), self.params)
@@ -74,19 +75,20 @@ class Scheduler:
                 self._remove(set(finished))
             self.on_progress()
 
-    def prefill(self, group: list[Sequence], past: Prefix | None) -> None:
-        """Admit sequences that have the same tokens. What `past` or a running prompt holds is not computed again."""
-        tokens = group[0].all_tokens[:-1]
-        prefix = past.truncate(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
-        if len(tokens) > (prefix.length if prefix else 0):
-            (prefix,) = self.prefiller.compute([(tokens, prefix)])
-        self._groups.append(_Group(list(group), tokens))
-        self.running += group
-        if prefix is None:  # a prompt of one token
-            return
-        for layer, (key, value) in prefix.layers.items():
-            keys, values = self._prompt_cache.reserve(layer, (key, value), len(self._groups), len(tokens))
-            keys[-1], values[-1] = key[0], value[0]
+    def admit(self, groups: list[tuple[list[Sequence], Prefix | None]]) -> None:
+        """Prefill groups together. What a group's own prefix or a running prompt holds is not computed again."""
+        prompts: dict[int, tuple[np.ndarray, Prefix | None]] = {}
+        for slot, (group, past) in enumerate(groups, len(self._groups)):
+            tokens = group[0].all_tokens[:-1]
+            prompts[slot] = tokens, past.truncate(min(past.length, len(tokens))) if past else self._find_prefix(tokens)
+        prefixes = {slot: known for slot, (_, known) in prompts.items() if known}
+        missing = [slot for slot, (tokens, known) in prompts.items() if len(tokens) > (known.length if known else 0)]
+        if missing:
+            prefixes.update(zip(missing, self.prefiller.compute([prompts[slot] for slot in missing]), strict=True))
+        self._prompt_cache.write(prefixes)
+        for (group, _), (tokens, _) in zip(groups, prompts.values(), strict=True):
+            self._groups.append(_Group(list(group), tokens))
+            self.running += group
 
     def decode(self) -> Tensor:
         """The next logits of the running sequences, [sequence, vocabulary]. The next call may overwrite them."""
@@ -125,18 +127,18 @@ class Scheduler:
     def _count_reallocations(self) -> int:
         return self._prompt_cache.reallocations + self._completion_cache.reallocations
 
-    def _can_admit(self, group: list[Sequence]) -> bool:
-        """Whether the group fits, even if every sequence grows to its full length. An empty batch takes any group."""
-        if not self.running:
-            return True
-        rows = len(self.running) + len(group)
-        if rows > self.max_num_seqs:
-            return False
-        if self._cache_budget == math.inf:
-            return True
-        longest_prompt = max(len(group[0].all_tokens), *(len(other.prefilled) for other in self._groups))
-        tokens = rows * self.max_tokens + (len(self._groups) + 1) * longest_prompt
-        return tokens * self._prompt_cache.bytes_per_token <= self._cache_budget
+    def _count_admissible(self, waiting: Iterable[list[Sequence]]) -> int:
+        """How many groups fit, even if every sequence grows to its full length. An empty batch takes any one."""
+        count, rows = 0, len(self.running)
+        longest_prompt = max((len(group.prefilled) for group in self._groups), default=0)
+        for group in waiting:
+            rows += len(group)
+            longest_prompt = max(longest_prompt, len(group[0].prompt) + len(group[0].tokens))
+            tokens = rows * self.max_tokens + (len(self._groups) + count + 1) * longest_prompt
+            if rows > len(group) and (rows > self.max_num_seqs or tokens > self._max_cached_tokens):
+                break
+            count += 1
+        return count
 
     def _find_prefix(self, tokens: np.ndarray) -> Prefix | None:
         """The longest prefix of `tokens` that a recent group has in the cache, if it is worth reusing."""
