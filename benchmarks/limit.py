@@ -19,12 +19,16 @@ class Work(NamedTuple):
     def of(cls, model, method, steps):
         """Each step is a list of (prompt, answer) tokens. A start that texts share counts once."""
         head = 2 * model.get_output_embeddings().weight.numel()
-        body = 2 * sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+        matrices = [weight for weight in model.get_decoder().layers.parameters() if weight.ndim == 2]
+        body = 2 * sum(weight.numel() for weight in matrices)
+        trained_head = head * model.get_output_embeddings().weight.requires_grad
+        trained_body = 2 * sum(weight.numel() for weight in matrices if weight.requires_grad)
         in_bulk = decoding = 0
         for texts in steps:
             answers = sum(len(answer) for _, answer in texts)
-            forward = body * distinct([[*prompt, *answer[:-1]] for prompt, answer in texts]) + head * answers
-            in_bulk += forward * (4 if method == "dpo" else 3)  # a backward pass is two, and DPO has a reference
+            tokens = distinct([[*prompt, *answer[:-1]] for prompt, answer in texts])
+            passes = 3 if method == "dpo" else 2  # forward, the inputs' gradients, and DPO's reference
+            in_bulk += passes * (body * tokens + head * answers) + trained_body * tokens + trained_head * answers
             if method == "grpo":
                 in_bulk += body * distinct([prompt[:-1] for prompt, _ in texts])
                 decoding += (body + head) * answers

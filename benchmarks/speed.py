@@ -18,6 +18,8 @@ CANDIDATES = {
     "grpo-long-completion": [{"micro_batch": 2}, {"micro_batch": 1}],
     "dpo": [{"micro_batch": 1}],
     "sft": [{"micro_batch": 2}, {"micro_batch": 1}, {"micro_batch": 4, "padding_free": True, "max_length": None}],
+    "sft-lora": [{"micro_batch": 2}, {"micro_batch": 4}],
+    "grpo-lora": [{"micro_batch": 2}, {"micro_batch": 1}],
 }
 # Freed memory stays in the process, so that page faults slow neither side.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**37)}
@@ -81,7 +83,7 @@ def save_chart(results, path):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "abreast"})
-    figure, axes = pyplot.subplots(figsize=(7, 2.8), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7, 0.8 + 0.5 * len(results)), layout="constrained")
     positions = range(len(results))
     abreast_speeds = [result.abreast["tokens_per_second"] for result in results]
     trl_speeds = [result.trl["tokens_per_second"] for result in results]

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import datasets
+import peft
 import transformers
 
 from benchmarks.limit import Work
@@ -50,7 +51,7 @@ class TrainerFactory:
     def __post_init__(self):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 
-    def grpo(self, shots, max_completion_length):
+    def grpo(self, shots, max_completion_length, **arguments):
         """Each prompt is `shots` worked examples and then a question."""
 
         def few_shot_row(index):
@@ -68,15 +69,20 @@ class TrainerFactory:
             num_generations=8, max_completion_length=max_completion_length, shuffle_dataset=False, **self.config
         )
         dataset = datasets.Dataset.from_list([few_shot_row(index) for index in range(64)])
-        return self.library.GRPOTrainer(MODEL, checksum_reward, args, dataset)
+        return self.library.GRPOTrainer(MODEL, checksum_reward, args, dataset, **arguments)
 
-    def sft(self):
+    def sft(self, **arguments):
         args = self.library.SFTConfig(train_sampling_strategy="sequential", **self.config)
-        return self.library.SFTTrainer(MODEL, args=args, train_dataset=self._dataset(completion=0))
+        return self.library.SFTTrainer(MODEL, args=args, train_dataset=self._dataset(completion=0), **arguments)
 
     def dpo(self):
         args = self.library.DPOConfig(train_sampling_strategy="sequential", **self.config)
         return self.library.DPOTrainer(MODEL, args=args, train_dataset=self._dataset(chosen=0, rejected=1))
+
+    def lora(self, workload, **arguments):
+        """As people run it: an adapter on every linear layer, and activation checkpointing left at its default."""
+        del self.config["activation_checkpointing"]
+        return workload(self, peft_config=peft.LoraConfig(r=16, target_modules="all-linear"), **arguments)
 
     def _dataset(self, **offsets):
         """Rows with a prompt, and for each keyword a column with the answer to the problem that many rows later."""
@@ -102,6 +108,8 @@ WORKLOADS = {
     "grpo-long-completion": lambda factory: factory.grpo(shots=0, max_completion_length=256),
     "dpo": TrainerFactory.dpo,
     "sft": TrainerFactory.sft,
+    "sft-lora": lambda factory: factory.lora(TrainerFactory.sft),
+    "grpo-lora": lambda factory: factory.lora(TrainerFactory.grpo, shots=1, max_completion_length=128),
 }
 
 
