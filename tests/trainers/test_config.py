@@ -129,7 +129,7 @@ def test_the_log_names_fields_that_have_no_effect(caplog):
 def test_a_config_needs_no_flag_and_survives_copying_and_parsing(config_class):
     config = config_class(use_cpu=True)
     assert config.bf16 is False
-    assert config.activation_checkpointing == config.gradient_checkpointing == (config_class is not abreast.PPOConfig)
+    assert config.activation_checkpointing is config.gradient_checkpointing is None
     assert dataclasses.replace(config, seed=1).seed == 1
     flags = ["--global_batch_size=6", "--gradient_checkpointing=false", '--model_init_kwargs={"dtype": "auto"}']
     (parsed,) = transformers.HfArgumentParser(config_class).parse_args_into_dataclasses(flags)

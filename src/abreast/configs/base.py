@@ -1,11 +1,12 @@
 """The settings that all trainers share."""
 
 import math
+import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from transformers import TrainingArguments
@@ -37,7 +38,6 @@ class Config(TrainingArguments):
         "activation_checkpointing_kwargs",
         "model_init_kwargs",
     ]
-    _CHECKPOINTS_BY_DEFAULT: ClassVar[bool] = True
 
     if TYPE_CHECKING:  # TrainingArguments fills it in
         output_dir: str = ""
@@ -53,13 +53,17 @@ class Config(TrainingArguments):
     bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")  # type: ignore[assignment]
     fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")  # type: ignore[assignment]
     pure_bf16: bool = option(False, "Keep trained weights and moments in bfloat16, with stochastic rounding.")
-    activation_checkpointing: bool | None = option(None, "Save memory by computing twice. On by default.", Use.FREE)
+    activation_checkpointing: bool | None = option(
+        None, "Save memory by computing twice. Unset, only for as many blocks as memory requires.", Use.FREE
+    )
     gradient_checkpointing: bool | None = option(None, "Another name for activation_checkpointing.", Use.FREE)
     activation_checkpointing_kwargs: dict[str, Any] | str | None = option(None, "Takes every_n_layers.", Use.FREE)
     gradient_checkpointing_kwargs: dict[str, Any] | str | None = option(
         None, "Another name for activation_checkpointing_kwargs.", Use.FREE
     )
-    activation_offloading: bool = option(False, "Keep recomputed blocks' inputs in host memory.", Use.FREE)
+    activation_offloading: bool = option(
+        False, "For long rows: keep recomputed blocks' inputs in host memory, and use smaller tiles.", Use.FREE
+    )
     restore_callback_states_from_checkpoint: bool = option(True, "A resume restores callbacks' state.", Use.FREE)
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained.", Use.FREE)
     trust_remote_code: bool = option(False, "Run code that comes with a model.", Use.FREE)
@@ -77,8 +81,10 @@ class Config(TrainingArguments):
         if self.ddp_backend != "mpi":
             device = torch.device("cpu") if self.use_cpu else torch.accelerator.current_accelerator()
             world.join(self.ddp_backend or world.backend_for(device), self.ddp_timeout)
+        checkpointing = self.activation_checkpointing
         with _hiding_engines(self):
             super().__post_init__()
+        self.activation_checkpointing = self.gradient_checkpointing = checkpointing  # it has made None into False
         self._n_gpu = min(self._n_gpu, 1)
         self.validate()
 
@@ -95,6 +101,18 @@ class Config(TrainingArguments):
             raise InputError(
                 f"optim={optimizer!r} is refused: it needs a loop of its own. Use another, such as 'adamw_torch'."
             )
+        self._check_recomputation()
+        self._check_accumulation()
+        sharding.validate(self)
+
+    def unneeded(self) -> dict[str, str]:
+        """The settings that were given and have no effect, with the reason for each."""
+        reasons = options.changed_fields(self, Use.UNNEEDED) | sharding.unneeded(self)
+        if self.activation_checkpointing is False and self.mapping("activation_checkpointing_kwargs"):
+            reasons["activation_checkpointing_kwargs"] = "activation_checkpointing is off"
+        return reasons
+
+    def _check_recomputation(self) -> None:
         given = self.mapping("activation_checkpointing_kwargs")
         if unknown := [
             name for name, value in given.items() if value and name not in ("every_n_layers", "use_reentrant")
@@ -102,12 +120,15 @@ class Config(TrainingArguments):
             raise InputError(
                 f"activation_checkpointing_kwargs: {', '.join(unknown)} is refused. It takes every_n_layers."
             )
-        self._check_accumulation()
-        sharding.validate(self)
-
-    def unneeded(self) -> dict[str, str]:
-        """The settings that were given and have no effect, with the reason for each."""
-        return options.changed_fields(self, Use.UNNEEDED) | sharding.unneeded(self)
+        if not (isinstance(every := given.get("every_n_layers", 1), numbers.Integral) and int(every) >= 0):
+            raise InputError(f"activation_checkpointing_kwargs: every_n_layers={every!r} is refused. Use 1 or more.")
+        if self.activation_offloading and self.recompute_every == 0:
+            raise InputError(
+                "activation_offloading=True is refused with activation_checkpointing=False: it moves the inputs of "
+                "recomputed blocks. Leave activation_checkpointing unset."
+            )
+        if self.activation_offloading and not (self.use_cpu or self._on_cuda()):
+            raise InputError("activation_offloading=True is refused: it needs a CUDA device. Set it to False.")
 
     def _check_accumulation(self) -> None:
         if self.gradient_accumulation_steps > 1 and self.global_batch_size not in (None, self._unpinned_batch_size()):
@@ -119,6 +140,15 @@ class Config(TrainingArguments):
     @property
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    @property
+    def recompute_every(self) -> int | None:
+        """Every n-th block is recomputed, none if 0, and as many as memory requires if None."""
+        # A script may have set either name since the config was made.
+        enabled = self.gradient_checkpointing if self.activation_checkpointing is None else self.activation_checkpointing
+        if enabled is not None and not enabled:
+            return 0
+        return self.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1 if enabled else None)
 
     @property
     def needs_reference(self) -> bool:
@@ -173,13 +203,13 @@ class Config(TrainingArguments):
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * world.size()
 
     def _resolve_aliases(self) -> None:
-        for suffix, default in (("", self._CHECKPOINTS_BY_DEFAULT), ("_kwargs", None)):
+        for suffix in ("", "_kwargs"):
             names = f"activation_checkpointing{suffix}", f"gradient_checkpointing{suffix}"
             new, old = (getattr(self, name) for name in names)
             if None not in (new, old) and new != old:
                 raise InputError(f"{names[0]}={new!r} and {names[1]}={old!r} name one setting. Give only one of them.")
             for name in names:
-                setattr(self, name, next((value for value in (new, old) if value is not None), default))
+                setattr(self, name, old if new is None else new)
 
     def _resolve_device(self) -> None:
         if sharding.is_true(os.environ.get("ACCELERATE_USE_MEGATRON_LM")):

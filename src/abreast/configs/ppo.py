@@ -21,7 +21,6 @@ _NOTE = "A note for the tracker, and for the script."
 class PPOConfig(PolicyGradientConfig):
     """The fields of TRL 0.11's `PPOConfig`, and for `train` those of the other online trainers."""
 
-    _CHECKPOINTS_BY_DEFAULT: ClassVar[bool] = False
     _MIN_GENERATIONS: ClassVar[int] = 1
 
     model_name: str = option("gpt2", "The model to load where the trainer is given none.", Use.FREE)

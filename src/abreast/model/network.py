@@ -5,27 +5,29 @@ import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from abreast.data.plan import input_length
 from abreast.data.sample import Sample
+from abreast.model.activations import Activations
 from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
+from abreast.model.capacity import spare_memory_gauge
 from abreast.model.dtypes import expert_forwards
 from abreast.model.head import Head
-from abreast.model.introspection import find_blocks
+from abreast.model.introspection import find_blocks, vocab_size
 from abreast.model.kernels import Forward, Forwards
 from abreast.model.kernels.attention import Segment
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.kernels.forwards import fast_forwards
 from abreast.model.packing import Prefix, TreeView, pack
+from abreast.model.recomputation import Budget, recomputing_forwards
 
 
 class Routing(NamedTuple):
@@ -99,7 +101,9 @@ class Network(ABC):
         dropout: The model is in training mode while it learns.
         routed: `Outputs.routing` is computed.
         sharded: An engine shards the model. It hooks gradients, so none is added in place, and has no room for copies.
-        recompute_every: Every n-th block uses activation checkpointing, or none if 0.
+        recompute_every: Every n-th block uses activation checkpointing, none if 0, and as many as needed if None.
+        offload: The inputs of those blocks wait in host memory.
+        small_tiles: The MLP and the head take fewer tokens at a time, which is slower and changes their rounding.
         compiler: Compiles each block's forward, for learning.
     """
 
@@ -110,7 +114,9 @@ class Network(ABC):
     dropout: bool = False
     routed: bool = False
     sharded: bool = False
-    recompute_every: int = 0
+    recompute_every: int | None = 0
+    offload: bool = False
+    small_tiles: bool = False
     compiler: Callable[[Forward], Forward] | None = None
 
     in_use: ClassVar[list[nn.Module]] = []  # the models that are `running`
@@ -138,12 +144,14 @@ class Network(ABC):
         return False
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        # With gradients, the cache would hold a copy of every trained weight, even of a block that is recomputed.
+        enabled, cached = self.dtype != torch.float32, not torch.is_grad_enabled()
+        return torch.autocast(self.device.type, self.dtype, enabled, cache_enabled=cached)
 
     @contextmanager
     def running(self, *, learn: bool, decode: DecodingWeights | None = None) -> Iterator[None]:
         """Set the model up for `prefix` and `score` and, with `learn`, their backward passes. All is undone after."""
-        model, blocks = self.model, find_blocks(self.model)
+        model, blocks = self.model, self._blocks
         with ExitStack() as stack:
             self.in_use.append(model)
             stack.callback(self.in_use.remove, model)
@@ -158,20 +166,25 @@ class Network(ABC):
             if self.dtype != torch.float32:
                 stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode is not None)))
             if learn and self.compiler:
-                stack.enter_context(_wrap_forwards(blocks, self.compiler))
+                stack.enter_context(_replace_forwards({block: self.compiler(block.forward) for block in blocks}))
             else:
                 stack.enter_context(_replace_forwards(self._fast_forwards(learn, decode)))
-            if learn and self.recompute_every:
-                stack.enter_context(_wrap_forwards(blocks[:: self.recompute_every], _checkpoint_forward))
             yield
 
-    def prefix(self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False) -> Prefix:
-        """Compute a shared prefix. `after` holds its first tokens. If `scored`, it may hold loss positions."""
+    def prefix(
+        self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False, room_for: int = 0
+    ) -> Prefix:
+        """Compute a shared prefix. `after` holds its first tokens. If `scored`, it may hold loss positions.
+
+        Its activations leave room for passes of `room_for` tokens, which run before its own backward pass.
+        """
         prefix = Prefix(len(tokens))
         start = after.length if after else 0
         view = TreeView([Segment(start, len(tokens) - start, ())], past=after, store_in=prefix)
         output_indices = None if scored else np.zeros(0, np.int64)
-        outputs = self.run_packed(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
+        inputs = self._packed_inputs(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
+        with self._recomputing(inputs, room_for):
+            outputs, _ = self._forward(inputs)
         if scored:
             if after:
                 assert after.outputs is not None
@@ -187,12 +200,47 @@ class Network(ABC):
         output_indices: np.ndarray | None = None,
     ) -> Tensor:
         """One pass over [token] ids. A policy returns its head's input, which is right at least at `output_indices`."""
-        outputs, _ = self._forward(self._packed_inputs(tokens, positions, view, output_indices))
-        return outputs
+        inputs = self._packed_inputs(tokens, positions, view, output_indices)
+        with self._recomputing(inputs):
+            return self._forward(inputs)[0]
+
+    @functools.cached_property
+    def activations(self) -> Activations:
+        return Activations.of(self.model, self.dtype, fused=self.fused)
+
+    @functools.cached_property
+    def _blocks(self) -> list[nn.Module]:
+        return find_blocks(self.model)
+
+    def _recomputing(self, inputs: dict[str, object], room_for: int = 0) -> AbstractContextManager[None]:
+        """A context for one forward pass, which sets up its activation checkpointing."""
+        if self.recompute_every == 0 or not torch.is_grad_enabled():
+            return nullcontext()
+        assert isinstance(input_ids := inputs["input_ids"], Tensor)
+        budget = None if self.recompute_every else self._budget(input_ids.numel(), room_for)
+        blocks = self._blocks[:: self.recompute_every]
+        return _replace_forwards(recomputing_forwards(blocks, budget, offload=self.offload))
+
+    def _budget(self, tokens: int, room_for: int) -> Budget:
+        sizes = self.activations
+        reserve = tokens * sizes.backward + self._head_bytes(max(tokens, room_for))
+        if room_for:  # and for the gradients of the prefix's keys and values
+            reserve += sizes.least(room_for, offloaded=self.offload) + tokens * sizes.num_blocks * sizes.kv
+        reserve += _missing_gradient_bytes(self.model)
+        return Budget(spare_memory_gauge(self.device), reserve, tokens * sizes.block, sizes.num_blocks)
+
+    def _head_bytes(self, tokens: int) -> int:
+        return 0
 
     def _fast_forwards(self, learn: bool, decode: DecodingWeights | None) -> Forwards:
         return fast_forwards(
-            self.model, dtype=self.dtype, fused=self.fused, learn=learn, sharded=self.sharded, decode=decode
+            self.model,
+            dtype=self.dtype,
+            fused=self.fused,
+            learn=learn,
+            sharded=self.sharded,
+            decode=decode,
+            small_tiles=self.small_tiles,
         )
 
     def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
@@ -263,7 +311,8 @@ class Policy(Network):
 
     def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
         batch = self._collate(samples, prefix)
-        hidden, output = self._forward({**batch.inputs, "output_hidden_states": self.valued})
+        with self._recomputing(batch.inputs):
+            hidden, output = self._forward({**batch.inputs, "output_hidden_states": self.valued})
         if prefix and prefix.outputs is not None:
             hidden = torch.cat([hidden, prefix.outputs])
         hidden = hidden.index_select(0, batch.loss_indices)
@@ -295,6 +344,10 @@ class Policy(Network):
             output = self._call_model(inputs)
         return head_inputs[0].flatten(0, -2), output
 
+    def _head_bytes(self, tokens: int) -> int:
+        logits = 4 * tokens * vocab_size(self.model)
+        return 3 * (logits if self.head.linear is None else min(logits, 2**27))
+
     def _routing(self, router_logits: tuple[Tensor, ...], token_indices: list[np.ndarray]) -> Routing:
         indices = self._to_device(np.concatenate(token_indices))
         probabilities = torch.cat([logits.flatten(0, -2)[indices].float().softmax(-1) for logits in router_logits])
@@ -316,12 +369,13 @@ class Scorer(Network):
 
     def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
         batch = self._collate(samples, prefix)
-        if self.is_decoder:
-            token_rewards, _ = self._forward(batch.inputs)
-            rewards = token_rewards[batch.loss_indices].float()
-        else:
-            with self.autocast():
-                rewards = self.model(**batch.inputs).logits[:, 0].float()
+        with self._recomputing(batch.inputs):
+            if self.is_decoder:
+                token_rewards, _ = self._forward(batch.inputs)
+                rewards = token_rewards[batch.loss_indices].float()
+            else:
+                with self.autocast():
+                    rewards = self.model(**batch.inputs).logits[:, 0].float()
         empty = rewards.new_empty(0)
         return Outputs.of(empty, empty)._replace(values=rewards)
 
@@ -378,13 +432,10 @@ def _loss_indices(samples: list[Sample], token_indices: list[np.ndarray]) -> np.
     return np.concatenate([indices[sample.loss_positions] for sample, indices in pairs])
 
 
-def _checkpoint_forward(forward: Forward) -> Forward:
-    # transformers' own activation checkpointing needs training mode, which would turn dropout on with it.
-    return functools.partial(checkpoint, forward, use_reentrant=False)
-
-
-def _wrap_forwards(modules: list[nn.Module], wrap: Callable[[Forward], Forward]) -> AbstractContextManager[None]:
-    return _replace_forwards({module: wrap(module.forward) for module in modules})
+def _missing_gradient_bytes(model: nn.Module) -> int:
+    """Of the gradients that the backward pass has yet to allocate on this rank."""
+    weights = (weight for weight in model.parameters() if weight.requires_grad and weight.grad is None)
+    return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in weights)
 
 
 @contextmanager

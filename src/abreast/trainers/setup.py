@@ -58,6 +58,8 @@ def start_logging(args: Config) -> None:
     logger.info(args.describe_precision())
     for name, reason in args.unneeded().items():
         logger.info(f"{name} has no effect: {reason}.")
+    if args.activation_offloading and args.use_cpu:
+        logger.info("activation_offloading only makes tiles smaller: on a CPU, activations are in host memory already.")
     if args.mapping("activation_checkpointing_kwargs").get("use_reentrant"):
         logger.info("use_reentrant=True has no effect: checkpointing is never reentrant, and gives the same gradients.")
 
@@ -105,12 +107,18 @@ def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrai
         logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
         dropout = False
 
-    recompute = args.activation_checkpointing
+    recompute_every = args.recompute_every
     for module in model.modules():
         if getattr(module, "gradient_checkpointing", False):
-            recompute, vars(module)["gradient_checkpointing"] = True, False  # ours takes the place of the model's
-    if (recompute or args.torch_compile) and not find_blocks(model):
-        raise InputError("This model names no blocks to wrap. Set activation_checkpointing and torch_compile to False.")
+            # Ours takes the place of the model's.
+            recompute_every, vars(module)["gradient_checkpointing"] = recompute_every or 1, False
+    if not find_blocks(model):
+        if recompute_every or args.activation_offloading or args.torch_compile:
+            raise InputError(
+                "This model names no blocks to wrap. "
+                "Set activation_checkpointing, activation_offloading and torch_compile to False."
+            )
+        recompute_every = 0
     compiler = functools.partial(
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
@@ -118,7 +126,9 @@ def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrai
         probe(model),
         dropout=dropout,
         routed=bool(router_coef(model, args)),
-        recompute_every=args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1) if recompute else 0,
+        recompute_every=recompute_every,
+        offload=args.activation_offloading and not args.use_cpu,
+        small_tiles=args.activation_offloading,
         compiler=compiler if args.torch_compile else None,
     )
 
