@@ -114,7 +114,7 @@ def test_the_optional_keys_of_format_1_are_kept():
 )
 def test_only_release_0_2_may_have_the_text_only_fingerprint(saved, expected):
     current = {"run": {"the frozen weights": "all"}, "text_only": {"the frozen weights": "text"}}
-    assert migrate.migrate_identity(saved, current)["run"] == {"the frozen weights": expected}
+    assert migrate.migrate_identity(saved, current)["run"] == {"the frozen weights": expected, "pure_bf16": False}
 
 
 def rewrite_as_release_0_2(checkpoint):

@@ -25,7 +25,7 @@ _PER_TOKEN_NAMES = {
 
 def migrate_identity(saved: _State, current: Identity) -> Identity:
     """The content of an `identity.json`, with every key. What it did not record is then not compared."""
-    run = dict(saved["run"])
+    run = {"pure_bf16": False, **saved["run"]}
     if "parts" not in saved:  # 0.2.0, perhaps with the text-only class
         for name, fingerprint in current["text_only"].items():
             if run.get(name) == fingerprint:

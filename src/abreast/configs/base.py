@@ -21,6 +21,7 @@ from abreast.ranks import world
 
 # These step inside the backward pass, or need to be told when the model is evaluated.
 _UNSERVED_OPTIMIZERS = ("layerwise", "lomo", "schedule_free")
+_TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
 
 
 class Sizes(NamedTuple):
@@ -101,6 +102,8 @@ class Config(TrainingArguments):
             raise InputError(
                 f"optim={optimizer!r} is refused: it needs a loop of its own. Use another, such as 'adamw_torch'."
             )
+        if self.pure_bf16:
+            self._check_pure_bf16(optimizer)
         self._check_recomputation()
         self._check_accumulation()
         sharding.validate(self)
@@ -111,6 +114,16 @@ class Config(TrainingArguments):
         if self.activation_checkpointing is False and self.mapping("activation_checkpointing_kwargs"):
             reasons["activation_checkpointing_kwargs"] = "activation_checkpointing is off"
         return reasons
+
+    def _check_pure_bf16(self, optimizer: str) -> None:
+        conflicts = {
+            "fp16=True: it computes in bfloat16": self.fp16,
+            "bf16=False: it computes in bfloat16": not self.bf16,
+            f"optim={optimizer!r}: only AdamW rounds stochastically": optimizer not in _TORCH_ADAMW,
+            "deepspeed, which keeps float32 weights. fsdp=True works": sharding.uses_deepspeed(self),
+        }
+        if conflict := next((text for text, found in conflicts.items() if found), None):
+            raise InputError(f"pure_bf16=True is refused with {conflict}.")
 
     def _check_recomputation(self) -> None:
         given = self.mapping("activation_checkpointing_kwargs")
@@ -145,7 +158,9 @@ class Config(TrainingArguments):
     def recompute_every(self) -> int | None:
         """Every n-th block is recomputed, none if 0, and as many as memory requires if None."""
         # A script may have set either name since the config was made.
-        enabled = self.gradient_checkpointing if self.activation_checkpointing is None else self.activation_checkpointing
+        enabled = (
+            self.gradient_checkpointing if self.activation_checkpointing is None else self.activation_checkpointing
+        )
         if enabled is not None and not enabled:
             return 0
         return self.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1 if enabled else None)
@@ -180,6 +195,8 @@ class Config(TrainingArguments):
 
     def describe_precision(self) -> str:
         """For the log, since the default depends on the device."""
+        if self.pure_bf16:
+            return "Precision: bf16, also of the trained weights and AdamW's moments, with stochastic rounding."
         if not self.fp16:
             return f"Precision: {'bf16' if self.bf16 else 'float32'}."
         reason = ", since this GPU has no bf16" if self._on_cuda() and not _has_bf16() else ""
@@ -223,7 +240,7 @@ class Config(TrainingArguments):
         if launched == "fp16" and not self.bf16:
             self.fp16 = True
         if self.bf16 is None:
-            self.bf16 = not self.fp16 and (launched == "bf16" or (self._on_cuda() and _has_bf16()))
+            self.bf16 = not self.fp16 and (self.pure_bf16 or launched == "bf16" or (self._on_cuda() and _has_bf16()))
             if self.fp16 is None:
                 self.fp16 = self._on_cuda() and not self.bf16
         self.fp16 = bool(self.fp16)
@@ -252,6 +269,11 @@ class ReferenceConfig(Config):
         super().validate()
         options.within(self, "ref_model_mixup_alpha", 0, 1)
         options.within(self, "ref_model_sync_steps", 1, whole=True)
+        if self.sync_ref_model and self.pure_bf16 and self.ref_model_mixup_alpha <= 0.5:
+            raise InputError(
+                f"pure_bf16=True is refused with ref_model_mixup_alpha={self.ref_model_mixup_alpha}: in bfloat16, "
+                "the reference's small moves would be rounded away. Use more than 0.5."
+            )
         if self.sync_ref_model and not self.needs_reference:
             no_beta = getattr(self, "beta", None) == 0
             reason = "with beta=0 there is no reference. Set beta" if no_beta else "this method has no reference"

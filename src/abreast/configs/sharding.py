@@ -190,6 +190,10 @@ def _validate_fsdp(args: Config) -> None:
 # DeepSpeed
 
 
+def uses_deepspeed(args: Config) -> bool:
+    return bool(args.deepspeed)
+
+
 def zero_optimization(args: Config) -> dict[str, object]:
     """The section of that name in the config that DeepSpeed gets."""
     section = _read_json("deepspeed", args.deepspeed)["zero_optimization"]

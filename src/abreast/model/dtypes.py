@@ -1,4 +1,4 @@
-"""Mixed precision: trained weights are kept in float32, and products are taken in the compute dtype."""
+"""Mixed precision: trained weights are float32, unless `pure_bf16` is set, and products take the compute dtype."""
 
 import functools
 from collections.abc import Callable
@@ -28,11 +28,15 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
+def trained_weights(model: nn.Module) -> list[nn.Parameter]:
+    if trained := [weight for weight in model.parameters() if weight.requires_grad]:
+        return trained
+    raise InputError("The model has no weight with requires_grad. Load an adapter with is_trainable=True.")
+
+
 def upcast_trained_weights(model: nn.Module) -> None:
     """Keep trained weights in float32: in 16 bits, an update under a 500th of a weight is rounded away."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if not trained:
-        raise InputError("The model has no weight with requires_grad. Load an adapter with is_trainable=True.")
+    trained = trained_weights(model)
     if dtype := next((weight.dtype for weight in trained if weight.element_size() < 4), None):
         logger.info(f"Trained weights are kept in float32, not {str(dtype).removeprefix('torch.')}.")
     upcast_weights(model, trained)
@@ -46,8 +50,21 @@ def upcast_weights(model: nn.Module, weights: list[nn.Parameter]) -> None:
     old_dtypes = {weight: weight.dtype for weight in weights if weight.element_size() < 4}
     for weight in old_dtypes:
         weight.data = weight.data.float()
-    if all(weight.element_size() >= 4 for weight in model.parameters()):
-        return
+    if any(weight.element_size() < 4 for weight in model.parameters()):
+        _cast_around(model, old_dtypes)
+
+
+def downcast_weights(model: nn.Module, weights: list[nn.Parameter]) -> None:
+    """Cast some of the model's weights to bfloat16, with the same hooks if others keep another dtype."""
+    old_dtypes = {weight: weight.dtype for weight in weights if weight.dtype != torch.bfloat16}
+    for weight in weights:
+        weight.data = weight.data.bfloat16().contiguous()  # the optimizer updates it through a flat view
+    if any(weight.is_floating_point() and weight.dtype != torch.bfloat16 for weight in model.parameters()):
+        _cast_around(model, old_dtypes)
+
+
+def _cast_around(model: nn.Module, old_dtypes: dict[nn.Parameter, torch.dtype]) -> None:
+    """The modules whose weights have changed dtype take and give tensors of the old one."""
     for module in model.modules():
         changed = [weight for weight in module.parameters(recurse=False) if weight in old_dtypes]
         if changed:

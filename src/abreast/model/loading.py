@@ -36,12 +36,15 @@ _ONE_DEVICE = "A process uses one device: remove device_map, and start a process
 
 
 class _SavedConfig(TypedDict, total=False):
-    """The keys of a `config.json` that decide which class loads it."""
+    """The keys of a `config.json` that decide which class loads it, and in which dtype."""
 
     model_type: str
     architectures: list[str] | None
     auto_map: dict[str, str]
     is_encoder_decoder: bool
+    dtype: str | None
+    torch_dtype: str | None  # its name before transformers 5
+    text_config: "_SavedConfig"
 
 
 def load_model(
@@ -63,6 +66,28 @@ def load_model(
     if find_file(name, "adapter_config.json", options):
         return _load_adapter(name, options, task)
     return _from_pretrained(auto_class(name, options, task), name, options)
+
+
+def stored_dtype(name: str, options: LoadOptions, peft_config: "PeftConfig | None" = None) -> torch.dtype:
+    """The dtype that a checkpoint's config names, or for a saved adapter its base's.
+
+    It is float32 if the adapter, saved or about to be made from `peft_config`, would be rounded by a narrower base.
+    """
+    if find_file(name, "adapter_config.json", options):
+        import peft
+
+        hub_options = _select(options, *_HUB_OPTIONS)
+        peft_config = peft.PeftConfig.from_pretrained(name, **hub_options)
+        # peft loads all else, such as modules_to_save and added tokens, in the base's dtype.
+        if any(".lora_" not in key for key in peft.load_peft_weights(name, "cpu", **hub_options)):
+            return torch.float32
+        name, options = peft_config.base_model_name_or_path, _base_options(peft_config, options)
+    if peft_config is not None and not _is_plain_lora(peft_config):
+        return torch.float32
+    config = _read_config(name, options)
+    sections = config, config.get("text_config") or {}
+    dtype = next(filter(None, (section.get("dtype") or section.get("torch_dtype") for section in sections)), None)
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(dtype), torch.float32)
 
 
 def load_reward_model(name: str, options: dict[str, Any]) -> PreTrainedModel:
@@ -173,9 +198,7 @@ def _load_adapter(name: str, options: LoadOptions, task: Task) -> PreTrainedMode
 
 def _load_base(adapter_name: str, config: "PeftConfig", options: LoadOptions, task: Task) -> PreTrainedModel:
     """The base of a saved adapter, in the class and with the vocabulary that the adapter was trained on."""
-    name = config.base_model_name_or_path
-    base_options = {key: value for key, value in options.items() if key not in (*_ADAPTER_OPTIONS, "subfolder")}
-    base_options["revision"] = config.revision
+    name, base_options = config.base_model_name_or_path, _base_options(config, options)
     auto = auto_class(name, base_options, task)
     multimodal = auto is transformers.AutoModelForMultimodalLM
     if multimodal and _has_text_only_class(name, base_options) and _has_text_only_names(adapter_name, options):
@@ -187,6 +210,17 @@ def _load_base(adapter_name: str, config: "PeftConfig", options: LoadOptions, ta
         if num_tokens > vocab_size(base):
             base.resize_token_embeddings(num_tokens, mean_resizing=False)  # the adapter's file has the new rows
     return base
+
+
+def _base_options(config: "PeftConfig", options: LoadOptions) -> dict[str, object]:
+    shared = {key: value for key, value in options.items() if key not in (*_ADAPTER_OPTIONS, "subfolder")}
+    return {**shared, "revision": config.revision}
+
+
+def _is_plain_lora(config: "PeftConfig") -> bool:
+    """Whether it starts at zero on a base of any dtype. DoRA, PiSSA and others compute their start in the base's."""
+    starts_at_zero = getattr(config, "init_lora_weights", None) in (True, "gaussian")
+    return config.peft_type == "LORA" and starts_at_zero and not config.use_dora
 
 
 def _has_text_only_class(name: str, options: LoadOptions) -> bool:

@@ -17,27 +17,32 @@ from transformers import PreTrainedModel
 from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import count, logger
+from abreast.parallel.bf16_adamw import BF16AdamW
 from abreast.parallel.tensors import local_tensor, shard_like
 
 # Schedulers that follow an evaluation metric, not the step.
 _METRIC_SCHEDULERS = ("ReduceLROnPlateau", "GreedyLR")
 # Optimizers that update each element by itself, and so give the same result on a shard as on the whole weight.
 _ELEMENTWISE_OPTIMIZERS = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
+_NORM_CHUNK_SIZE = 2**24  # elements of a 16-bit gradient that may be copied to float32 at a time
 _SCALE_GROWTH_INTERVAL = 2000  # updates without an overflow, after which the loss scale doubles
 
 
 def create_optimizer(
     model: PreTrainedModel, args: Config, cls_and_kwargs: tuple[Callable[..., Optimizer], Mapping[str, object]] | None
 ) -> Optimizer:
-    optimizer_cls, kwargs = cls_and_kwargs or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-    kwargs = dict(kwargs)
     # transformers' own rule, so that the same weights decay. It reads nothing from `self`.
     decaying = set(transformers.Trainer.get_decay_parameter_names(None, model))  # type: ignore[arg-type]
     trainable = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    groups = [
+    groups: list[dict[str, object]] = [
         {"params": [weight for name, weight in trainable if name in decaying], "weight_decay": args.weight_decay},
         {"params": [weight for name, weight in trainable if name not in decaying], "weight_decay": 0.0},
     ]
+    if args.pure_bf16:
+        names, betas = {weight: name for name, weight in trainable}, (args.adam_beta1, args.adam_beta2)
+        return BF16AdamW(groups, names, seed=args.seed, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
+    optimizer_cls, kwargs = cls_and_kwargs or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+    kwargs = dict(kwargs)
     return optimizer_cls(kwargs.pop("params", groups), **kwargs)
 
 
@@ -48,7 +53,7 @@ def create_scheduler(optimizer: Optimizer, args: Config, steps: int) -> LRSchedu
 
 
 def require_elementwise(optimizer: Optimizer, setting: str) -> None:
-    if not any(isinstance(optimizer, getattr(torch.optim, name)) for name in _ELEMENTWISE_OPTIMIZERS):
+    if not isinstance(optimizer, (BF16AdamW, *(getattr(torch.optim, name) for name in _ELEMENTWISE_OPTIMIZERS))):
         raise InputError(
             f"{setting} with the optimizer {type(optimizer).__name__} is refused: a rank has only part of each weight. "
             f"Use one of torch's {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
@@ -175,7 +180,10 @@ class OptimizerWrapper:
                 group["lr"] = group["initial_lr"] * factor(self.scheduler.last_epoch)
 
     def _total_norm(self, gradients: list[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(gradients)
+        if all(gradient.element_size() >= 4 for gradient in gradients):
+            return torch.nn.utils.get_total_norm(gradients)
+        chunks = [chunk for gradient in gradients for chunk in gradient.reshape(-1).split(_NORM_CHUNK_SIZE)]
+        return torch.stack([torch.linalg.vector_norm(chunk, dtype=torch.float32) for chunk in chunks]).norm()
 
 
 def _load_value(weight: Tensor, value: object) -> object:

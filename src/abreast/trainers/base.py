@@ -36,11 +36,13 @@ from abreast.loader import DataLoader, Order, Preprocessor, create_loader
 from abreast.log import logger
 from abreast.metrics import report
 from abreast.model import loading, probe
+from abreast.model.dtypes import narrowest_dtype
 from abreast.model.introspection import has_adapter
 from abreast.model.network import Network, Policy, Reference
 from abreast.model.restoring import fingerprint
 from abreast.model.tokenizer import load_tokenizer
 from abreast.parallel import create_engine
+from abreast.parallel.bf16_adamw import BF16AdamW
 from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, create_scheduler
 from abreast.parallel.tensors import full_tensor
 from abreast.ranks import interrupts
@@ -64,6 +66,7 @@ class Trainer(ABC, Generic[Item]):
     """A subclass says how rows become items, and which algorithm trains on those."""
 
     config_class: ClassVar[type[Config]]
+    _peft_config: "PeftConfig | None" = None  # of a subclass that adds the adapter itself, in `_load_model`
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class Trainer(ABC, Generic[Item]):
         self._require_same_config("compare the configs")
         if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
             raise InputError("optimizers and optimizer_cls_and_kwargs both give the optimizer. Pass only one.")
+        setup.refuse_optimizers(args, optimizers=optimizers[0], optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
         if eval_dataset is None and args.eval_strategy != "no":
             raise InputError("eval_strategy asks for evaluation, but eval_dataset is missing. Pass one.")
         if not args.needs_reference:
@@ -106,7 +110,9 @@ class Trainer(ABC, Generic[Item]):
         self._engine = create_engine(args)
         self._load_options = {"trust_remote_code": args.trust_remote_code, **args.mapping("model_init_kwargs")}
         quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
-        self.model = self._load_model(model, self._load_options | quantization | self._engine.load_options(model))
+        dtype = setup.default_dtype(model, self._load_options, args, peft_config or self._peft_config)
+        load_options = self._load_options | dtype | quantization | self._engine.load_options(model)
+        self.model = self._load_model(model, load_options)
         self.processing_class = load_tokenizer(processing_class, model, self._trained_model, self._load_options)
         self.accelerator = Accelerator(args, self._engine.device)
 
@@ -287,6 +293,9 @@ class Trainer(ABC, Generic[Item]):
         if source is None:
             return None
         load_options = self._load_options if isinstance(source, str | os.PathLike) else {}
+        if narrowest_dtype(self._trained_model) == self.args.compute_dtype:  # or the two would round differently
+            frozen = has_adapter(self._trained_model)
+            load_options = load_options | setup.default_dtype(source, load_options, self.args, frozen=frozen)
         model = loading.load_model(source, load_options | self._engine.load_options(source))
         setup.match_reference(model, self._trained_model, self.args)
         reference = self._engine.probe(model, self._probe)
@@ -394,6 +403,8 @@ class Trainer(ABC, Generic[Item]):
 
     def _wrap_optimizer(self, optimizer: Optimizer, steps: int) -> OptimizerWrapper:
         """A second `train` keeps the optimizer and starts the schedule anew, as in transformers."""
+        if not isinstance(optimizer, BF16AdamW):  # a script may have set `self.optimizer`
+            setup.refuse_optimizers(self.args, optimizer=optimizer)
         if not self._has_users_scheduler:
             self.lr_scheduler = self._default_scheduler = create_scheduler(optimizer, self.args, steps)
         assert self.lr_scheduler

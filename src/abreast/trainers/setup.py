@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import transformers
@@ -17,10 +17,13 @@ from abreast.configs.base import Config, ReferenceConfig
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model import loading
-from abreast.model.dtypes import upcast_trained_weights, upcast_weights
+from abreast.model.dtypes import downcast_weights, trained_weights, upcast_trained_weights, upcast_weights
 from abreast.model.introspection import find_blocks, has_adapter, has_dropout, vocab_size
 from abreast.model.network import Network
 from abreast.ranks import world
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 N = TypeVar("N", bound=Network)
 C = TypeVar("C", bound=Config)
@@ -64,6 +67,28 @@ def start_logging(args: Config) -> None:
         logger.info("use_reentrant=True has no effect: checkpointing is never reentrant, and gives the same gradients.")
 
 
+def default_dtype(
+    source: ModelOrName,
+    options: loading.LoadOptions,
+    args: Config,
+    peft_config: "PeftConfig | None" = None,
+    *,
+    frozen: bool = False,
+) -> dict[str, object]:
+    """The load option that spares a model passed by name its float32 copy, if `options` name no dtype.
+
+    Weights that are `frozen`, or under an adapter, stay as they are stored when the run computes in that dtype.
+    """
+    if not isinstance(source, str | os.PathLike) or options.get("dtype") or options.get("torch_dtype"):
+        return {}
+    name, dtype = os.fspath(source), args.compute_dtype
+    if dtype == torch.float32:
+        return {}
+    if frozen or peft_config is not None or loading.find_file(name, "adapter_config.json", options):
+        return {"dtype": dtype} if loading.stored_dtype(name, options, peft_config) == dtype else {}
+    return {"dtype": dtype} if args.pure_bf16 else {}
+
+
 def adapt_tokenizer(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: Config, *, adds_adapter: bool
 ) -> None:
@@ -101,7 +126,10 @@ def _borrow_template(
 
 def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrainedModel], N]) -> N:
     """Make the model ready to train. `probe` places it, and finds the fastest way to run it."""
-    upcast_trained_weights(model)
+    if args.pure_bf16:
+        downcast_weights(model, trained_weights(model))
+    else:
+        upcast_trained_weights(model)
     dropout = has_dropout(model)
     if dropout and getattr(args, "disable_dropout", False):
         logger.info("Dropout is off, since outputs are compared. disable_dropout=False turns it on.")
@@ -152,7 +180,8 @@ def match_reference(reference: PreTrainedModel, model: PreTrainedModel, args: Co
     weights = dict(reference.named_parameters())
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     # Or the two would round differently, and the first KL would not be 0.
-    upcast_weights(reference, [weight for name, weight in weights.items() if name in trained])
+    cast = downcast_weights if args.pure_bf16 else upcast_weights
+    cast(reference, [weight for name, weight in weights.items() if name in trained])
     if isinstance(args, ReferenceConfig) and args.sync_ref_model and not trained <= weights.keys():
         raise InputError("sync_ref_model=True needs a ref_model with the model's own weights. Pass None.")
 
@@ -187,6 +216,11 @@ def refuse_overrides(trainer_class: type, base: type) -> None:
                     f"{subclass.__name__}.{name} is refused: abreast has a loop of its own, which would never call it. "
                     "Use loss_fn, a callback, a reward function or rollout_func. See docs/extending.md."
                 )
+
+
+def refuse_optimizers(args: Config, **arguments: object) -> None:
+    if args.pure_bf16:
+        refuse_arguments("pure_bf16=True needs its own AdamW, which rounds stochastically", **arguments)
 
 
 def refuse_collating(data_collator: object, **users_of_logits: object) -> None:
