@@ -258,6 +258,14 @@ def move_to_device(model: PreTrainedModel, device: torch.device) -> None:
         model.to(device)
 
 
+def keep_4bit_layers_differentiable(model: PreTrainedModel) -> None:
+    """On some CPUs, bitsandbytes repacks a layer in eval mode for a kernel that has no backward pass."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+            module.state_dict()  # unpacks a layer that a script has run already
+
+
 def add_stop_tokens(model: PreTrainedModel, *tokens: int | None) -> list[int]:
     """Add to the generation config's end tokens, so that the saved model stops at these too. Returns them all."""
     if not model.can_generate():

@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import count, logger
+from abreast.parallel import quantized_optimizers
 from abreast.parallel.bf16_adamw import BF16AdamW
-from abreast.parallel.tensors import local_tensor, shard_like
+from abreast.parallel.tensors import is_sharded, local_tensor, shard_like
 
 # Schedulers that follow an evaluation metric, not the step.
 _METRIC_SCHEDULERS = ("ReduceLROnPlateau", "GreedyLR")
@@ -43,7 +44,11 @@ def create_optimizer(
         return BF16AdamW(groups, names, seed=args.seed, lr=args.learning_rate, betas=betas, eps=args.adam_epsilon)
     optimizer_cls, kwargs = cls_and_kwargs or transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
     kwargs = dict(kwargs)
-    return optimizer_cls(kwargs.pop("params", groups), **kwargs)
+    optimizer = optimizer_cls(kwargs.pop("params", groups), **kwargs)
+    # An engine that shards refuses the optimizer later, and its weights could not hold this state.
+    if quantized_optimizers.is_bitsandbytes(optimizer) and not any(map(is_sharded, model.parameters())):
+        quantized_optimizers.keep_embeddings_in_32_bits(optimizer, model)
+    return optimizer
 
 
 def create_scheduler(optimizer: Optimizer, args: Config, steps: int) -> LRScheduler:
@@ -54,8 +59,9 @@ def create_scheduler(optimizer: Optimizer, args: Config, steps: int) -> LRSchedu
 
 def require_elementwise(optimizer: Optimizer, setting: str) -> None:
     if not isinstance(optimizer, (BF16AdamW, *(getattr(torch.optim, name) for name in _ELEMENTWISE_OPTIMIZERS))):
+        name = type(optimizer).__name__ + " of bitsandbytes" * quantized_optimizers.is_bitsandbytes(optimizer)
         raise InputError(
-            f"{setting} with the optimizer {type(optimizer).__name__} is refused: a rank has only part of each weight. "
+            f"{setting} with the optimizer {name} is refused: a rank has only part of each weight. "
             f"Use one of torch's {', '.join(_ELEMENTWISE_OPTIMIZERS)}."
         )
 
@@ -172,7 +178,11 @@ class OptimizerWrapper:
         for name, saved in state["weights"].items():
             weight = self.model.get_parameter(name)
             weight_states[indices[name]] = {key: _load_value(weight, value) for key, value in saved.items()}
-        self.optimizer.load_state_dict({"state": weight_states, "param_groups": groups})
+        state_dict: dict[str, object] = {"state": weight_states, "param_groups": groups}
+        if quantized_optimizers.is_bitsandbytes(self.optimizer):
+            quantized_optimizers.load_state_dict(self.optimizer, state_dict)
+        else:
+            self.optimizer.load_state_dict(state_dict)
         self.scheduler.load_state_dict(state["scheduler"])
         if isinstance(self.scheduler, LambdaLR):
             # The saved rate belongs to the old schedule, if the run has been made longer.

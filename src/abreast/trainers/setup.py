@@ -126,6 +126,7 @@ def _borrow_template(
 
 def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrainedModel], N]) -> N:
     """Make the model ready to train. `probe` places it, and finds the fastest way to run it."""
+    loading.keep_4bit_layers_differentiable(model)
     if args.pure_bf16:
         downcast_weights(model, trained_weights(model))
     else:
@@ -177,6 +178,7 @@ def match_reference(reference: PreTrainedModel, model: PreTrainedModel, args: Co
         raise InputError("ref_model is the model itself, so it would train too. Pass None, for a frozen copy.")
     if vocab_size(reference) != vocab_size(model):
         raise InputError("ref_model has another vocabulary than the model. Pass one with the same tokenizer.")
+    loading.keep_4bit_layers_differentiable(reference)  # so that it computes as the model does
     weights = dict(reference.named_parameters())
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     # Or the two would round differently, and the first KL would not be 0.
