@@ -120,7 +120,7 @@ class Config(TrainingArguments):
             "fp16=True: it computes in bfloat16": self.fp16,
             "bf16=False: it computes in bfloat16": not self.bf16,
             f"optim={optimizer!r}: only AdamW rounds stochastically": optimizer not in _TORCH_ADAMW,
-            "deepspeed, which keeps float32 weights. fsdp=True works": sharding.uses_deepspeed(self),
+            "deepspeed at stage 1 or 2, which keeps float32 weights. Use fsdp=True": sharding.uses_deepspeed(self),
         }
         if conflict := next((text for text, found in conflicts.items() if found), None):
             raise InputError(f"pure_bf16=True is refused with {conflict}.")

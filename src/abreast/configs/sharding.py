@@ -1,7 +1,7 @@
 """The fields `fsdp`, `fsdp_config` and `deepspeed`, or what an accelerate config file has put in their place.
 
 Each key works, is refused by name, or is logged as having no effect. The trainer's config decides the batch, the
-precision and the optimizer, so a DeepSpeed file may only agree with it.
+precision and the optimizer, so a DeepSpeed file may only agree with it. A file for ZeRO stage 3 runs on FSDP2.
 """
 
 from __future__ import annotations
@@ -32,7 +32,14 @@ _FSDP_VARIABLES = {
     "FSDP_STATE_DICT_TYPE": "state_dict_type",
 }
 _FSDP_STRATEGY_KEYS = ("reshard_after_forward", "sharding_strategy")
-_FSDP_SUPPORTED = (*_FSDP_STRATEGY_KEYS, "activation_checkpointing", "transformer_layer_cls_to_wrap")
+_FSDP_OFFLOAD_KEYS = ("cpu_offload", "offload_params")
+_FSDP_SUPPORTED = (
+    *_FSDP_STRATEGY_KEYS,
+    *_FSDP_OFFLOAD_KEYS,
+    "dp_replicate_size",
+    "activation_checkpointing",
+    "transformer_layer_cls_to_wrap",
+)
 _FSDP_UNNEEDED = {
     "version": "it is always FSDP2",
     "state_dict_type": "checkpoints have one format",
@@ -43,7 +50,12 @@ _FSDP_UNNEEDED = {
     ),
 }
 # Whether each name for a strategy frees a block's weights after its forward pass.
-_RESHARDS = {"true": True, "full_shard": True, "1": True, "false": False, "shard_grad_op": False, "2": False}
+_RESHARDS = {
+    **dict.fromkeys(("true", "full_shard", "1", "hybrid_shard", "4"), True),
+    **dict.fromkeys(("false", "shard_grad_op", "2", "hybrid_shard_zero2", "5"), False),
+}
+_OFF = ("false", "none", "0", "[]")
+_HYBRID_STRATEGIES = ("hybrid_shard", "4", "hybrid_shard_zero2", "5")
 
 # The keys of `zero_optimization` that DeepSpeed gets as they are.
 _ZERO_SUPPORTED = (
@@ -56,6 +68,23 @@ _ZERO_SUPPORTED = (
     "contiguous_gradients",
     "round_robin_gradients",
 )
+_ZERO3_OFFLOADS = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
+_ZERO3_TUNING = (
+    *(key for key in _ZERO_SUPPORTED if key != "stage"),
+    "sub_group_size",
+    "stage3_prefetch_bucket_size",
+    "stage3_param_persistence_threshold",
+    "stage3_model_persistence_threshold",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+)
+_ZERO3_UNNEEDED = {
+    **{f"zero_optimization.{key}": "FSDP2 communicates a block at a time" for key in _ZERO3_TUNING},
+    **{
+        f"zero_optimization.stage3_gather_{width}_weights_on_model_save": "a model is always saved whole"
+        for width in ("16bit", "fp16")
+    },
+}
 _DEEPSPEED_UNNEEDED = {
     "steps_per_print": "abreast does the logging",
     "wall_clock_breakdown": "each log entry has the step's time by phase",
@@ -103,8 +132,8 @@ def validate(args: Config) -> None:
 def unneeded(args: Config) -> dict[str, str]:
     """The keys that were given and have no effect, with the reason for each."""
     fsdp = {f"fsdp_config's {key}": _FSDP_UNNEEDED[key] for key in _fsdp_config(args) if key in _FSDP_UNNEEDED}
-    keys = _deepspeed_settings(args)
-    return fsdp | {f"deepspeed's {key}": _DEEPSPEED_UNNEEDED[key] for key in keys if key in _DEEPSPEED_UNNEEDED}
+    reasons = _DEEPSPEED_UNNEEDED | (_ZERO3_UNNEEDED if _is_zero3(args) else {})
+    return fsdp | {f"deepspeed's {key}": reasons[key] for key in _deepspeed_settings(args) if key in reasons}
 
 
 def is_true(value: object) -> bool:
@@ -140,6 +169,28 @@ def reshard_after_forward(args: Config) -> bool:
     return all(_RESHARDS[str(config.get(key, True)).lower()] for key in _FSDP_STRATEGY_KEYS)
 
 
+def num_replicas(args: Config) -> int | None:
+    """How many groups of ranks each hold the whole model. None for one on each host."""
+    config = _fsdp_config(args)
+    if size := config.get("dp_replicate_size"):
+        return int(size)
+    return None if any(str(config.get(key)).lower() in _HYBRID_STRATEGIES for key in _FSDP_STRATEGY_KEYS) else 1
+
+
+def cpu_offload(args: Config) -> bool:
+    """Whether shards stay in host memory. FSDP2 cannot offload the optimizer without the weights, or the reverse."""
+    config, settings = _fsdp_config(args), _deepspeed_settings(args)
+    for_zero3 = any(settings.get(f"{section}.device") == "cpu" for section in _ZERO3_OFFLOADS)
+    return for_zero3 or any(is_true(config.get(key)) for key in _FSDP_OFFLOAD_KEYS)
+
+
+def pin_memory(args: Config) -> bool:
+    """Whether offloaded shards are pinned. They are, unless a DeepSpeed file says otherwise."""
+    settings = _deepspeed_settings(args)
+    offloaded = (section for section in _ZERO3_OFFLOADS if settings.get(f"{section}.device") == "cpu")
+    return all(settings.get(f"{section}.pin_memory") is not False for section in offloaded)
+
+
 def layer_classes_to_wrap(args: Config) -> list[str]:
     names = _fsdp_config(args).get("transformer_layer_cls_to_wrap") or []
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
@@ -163,11 +214,17 @@ def _resolve_fsdp(args: Config) -> None:
         # Or transformers would fill the other ranks' empty models with zeros.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         config |= {key: os.environ[variable] for variable, key in _FSDP_VARIABLES.items() if variable in os.environ}
+        config |= _replicas_from_launcher()
     for option in options:
-        if option in ("full_shard", "shard_grad_op"):
+        if option in ("full_shard", "shard_grad_op", "hybrid_shard", "hybrid_shard_zero2"):
             config["reshard_after_forward"] = option
+        elif option == "offload":
+            config["cpu_offload"] = True
         elif option not in ("true", "auto_wrap"):
-            raise InputError(f"fsdp={option!r} is refused. Use True, 'full_shard' or 'shard_grad_op'.")
+            raise InputError(
+                f"fsdp={option!r} is refused. Use True, or 'full_shard', 'shard_grad_op', 'hybrid_shard' or "
+                "'hybrid_shard_zero2', with or without 'offload'."
+            )
     config |= {key.removeprefix("fsdp_"): value for key, value in _fsdp_config(args).items()}
     args.fsdp = True  # type: ignore[assignment]  # transformers accepts a bool, but annotates only a str
     args.fsdp_config = config
@@ -175,15 +232,31 @@ def _resolve_fsdp(args: Config) -> None:
         args.activation_checkpointing = args.gradient_checkpointing = True
 
 
+def _replicas_from_launcher() -> dict[str, object]:
+    """accelerate's `parallelism_config`, which is how it asks FSDP2 for hybrid sharding."""
+    if not is_true(os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG")):
+        return {}
+
+    def size(kind: str) -> int:
+        return int(os.environ.get(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE", "1"))
+
+    if kind := next((kind for kind in ("tp", "cp", "sp") if size(kind) > 1), None):
+        raise InputError(f"parallelism_config: {kind}_size={size(kind)} is refused. Only rows are split among ranks.")
+    return {"dp_replicate_size": size("dp_replicate")} if size("dp_replicate") > 1 else {}
+
+
 def _validate_fsdp(args: Config) -> None:
     for key, value in _fsdp_config(args).items():
         refusal, text = f"fsdp_config: {key}={value!r} is refused", str(value).lower()
         if key in _FSDP_STRATEGY_KEYS and text not in _RESHARDS:
-            raise InputError(f"{refusal}. Use true or false: sharding spans all ranks.")
+            raise InputError(f"{refusal}. Use true, false, 'hybrid_shard' or 'hybrid_shard_zero2'.")
+        if key in _FSDP_OFFLOAD_KEYS and not is_true(value) and text not in _OFF:
+            raise InputError(f"{refusal}. Use true or false.")
+        if key == "dp_replicate_size" and value and not (type(value) is int and value > 0):
+            raise InputError(f"{refusal}. Use a whole number of at least 1.")
         if key == "auto_wrap_policy" and text != "transformer_based_wrap":
             raise InputError(f"{refusal}: the model is sharded block by block.")
-        is_off = text in ("false", "none", "0", "[]")
-        if key not in (*_FSDP_SUPPORTED, *_FSDP_UNNEEDED, "auto_wrap_policy") and not is_off:
+        if key not in (*_FSDP_SUPPORTED, *_FSDP_UNNEEDED, "auto_wrap_policy") and text not in _OFF:
             raise InputError(f"{refusal}. It takes {', '.join(_FSDP_SUPPORTED)}.")
 
 
@@ -191,7 +264,7 @@ def _validate_fsdp(args: Config) -> None:
 
 
 def uses_deepspeed(args: Config) -> bool:
-    return bool(args.deepspeed)
+    return bool(args.deepspeed) and not _is_zero3(args)
 
 
 def zero_optimization(args: Config) -> dict[str, object]:
@@ -199,6 +272,10 @@ def zero_optimization(args: Config) -> dict[str, object]:
     section = _read_json("deepspeed", args.deepspeed)["zero_optimization"]
     supported = {key: value for key, value in section.items() if key in _ZERO_SUPPORTED and value != "auto"}
     return {key: int(value) if key.endswith("_size") else value for key, value in supported.items()}
+
+
+def _is_zero3(args: Config) -> bool:
+    return _deepspeed_settings(args).get("zero_optimization.stage") == 3
 
 
 def _deepspeed_settings(args: Config) -> dict[str, object]:
@@ -250,10 +327,15 @@ def _deepspeed_from_launcher() -> str | dict[str, object]:
 
 def _validate_deepspeed(args: Config) -> None:
     settings = _deepspeed_settings(args)
-    if (stage := settings.get("zero_optimization.stage")) not in (1, 2):
-        remedy = "Use fsdp=True, which also shards the weights" if stage == 3 else "Use stage 1 or 2"
-        raise InputError(f"deepspeed: zero_optimization.stage={stage} is refused. {remedy}.")
+    if (stage := settings.get("zero_optimization.stage")) not in (1, 2, 3):
+        raise InputError(f"deepspeed: zero_optimization.stage={stage} is refused. Use stage 1, 2 or 3.")
     accepted = {*(f"zero_optimization.{key}" for key in _ZERO_SUPPORTED), *_DEEPSPEED_UNNEEDED}
+    if stage == 3:
+        offloaded = [section for section in _ZERO3_OFFLOADS if settings.get(f"{section}.device") == "cpu"]
+        accepted |= {
+            *_ZERO3_UNNEEDED,
+            *(f"{section}.{key}" for section in offloaded for key in ("device", "pin_memory")),
+        }
     derived = _derive_deepspeed_settings(args)
     for key, value in settings.items():
         if value == "auto" or key in accepted:
@@ -269,7 +351,7 @@ def _validate_deepspeed(args: Config) -> None:
                 )
         elif not is_off:
             raise InputError(f"deepspeed: {key}={value!r} is refused. See docs/engines.md for the keys that work.")
-    if importlib.util.find_spec("deepspeed") is None:
+    if stage != 3 and importlib.util.find_spec("deepspeed") is None:
         raise InputError('deepspeed is not installed. Install the extra: pip install ".[deepspeed]" in a clone.')
 
 

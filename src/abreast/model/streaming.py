@@ -19,7 +19,7 @@ from abreast.model.introspection import find_blocks
 Fetch = Callable[[str], Tensor]  # returns the full weight or buffer of that name
 
 BLOCK_LOADER = "abreast_loader"  # the attribute of a streamed block that `loaded` calls
-QUANTIZED_REFUSAL = "fsdp with a quantized model is refused. Use deepspeed, or load the model in bfloat16."
+QUANTIZED_REFUSAL = "fsdp with a quantized model is refused. Use ZeRO stage 2, or load the model in bfloat16."
 
 
 def is_streamed(model: nn.Module) -> bool:

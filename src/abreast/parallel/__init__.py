@@ -1,5 +1,6 @@
 """Training on several processes: one `Engine` interface, implemented with replicas, FSDP2 or DeepSpeed."""
 
+from abreast.configs import sharding
 from abreast.configs.base import Config
 from abreast.log import logger
 from abreast.parallel.deepspeed import DeepSpeedEngine
@@ -17,4 +18,9 @@ def create_engine(args: Config) -> Engine:
     if world.size() == 1:
         logger.info(f"{'fsdp' if args.fsdp else 'deepspeed'} has no effect: one process has nobody to share with.")
         return ReplicatedEngine(args)
-    return FSDPEngine(args) if args.fsdp else DeepSpeedEngine(args)
+    if sharding.uses_deepspeed(args):
+        return DeepSpeedEngine(args)
+    if args.deepspeed:
+        offload = ", which offloads weights, gradients and the optimizer together" * sharding.cpu_offload(args)
+        logger.info(f"DeepSpeed's ZeRO stage 3 runs on FSDP2{offload}. What the docs say of fsdp applies.")
+    return FSDPEngine(args)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,6 +33,7 @@ from abreast.model.saving import SpillFile
 from abreast.model.streaming import QUANTIZED_REFUSAL, Fetch, PartialLoader
 from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, require_same_model
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
+from abreast.parallel.mesh import create_mesh
 from abreast.parallel.optimizer import OptimizerWrapper, require_elementwise
 from abreast.parallel.tensors import full_tensor, is_sharded, local_tensor
 from abreast.parallel.unsharded import NetworkSpec, UnshardedCopy, locate, named_tensors
@@ -86,6 +87,8 @@ class FSDPEngine(Engine):
     def prepare(self, policy: N, reference: Reference | None, optimizer: Optimizer | None) -> N:
         if self.device.type == "cpu":
             _return_freed_memory_to_system()
+            if sharding.cpu_offload(self.args):
+                logger.info("Offloading moves nothing: on a CPU, the shards are in host memory already.")
         model = policy.model
         self._temporary_copy = UnshardedCopy(model)
         self._paused_copy = UnshardedCopy(model)
@@ -109,7 +112,8 @@ class FSDPEngine(Engine):
 
     def wrap_optimizer(self, optimizer: Optimizer, scheduler: LRScheduler) -> OptimizerWrapper:
         require_elementwise(optimizer, "fsdp")
-        return FSDPOptimizer(self.policy.model, optimizer, scheduler, self.args.max_grad_norm)
+        replicas = self._mesh.size() // self._mesh.shape[-1]
+        return FSDPOptimizer(self.policy.model, optimizer, scheduler, self.args.max_grad_norm, replicas)
 
     def begin_training(self) -> None:
         self._unpause()  # a resume may change the weights
@@ -168,9 +172,17 @@ class FSDPEngine(Engine):
         self._unpause()
         return FSDPGradientSum(self.policy.model, loss_scale)
 
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        return create_mesh(self.args, self.device)
+
     def _shard(self, network: Network) -> None:
+        args, offload = self.args, OffloadPolicy()
+        if sharding.cpu_offload(args):
+            offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu" and sharding.pin_memory(args))
+        reshard = sharding.reshard_after_forward(args)
         with guard.watch("sharding the model"):
-            shard_model(network.model, self.device, network.dtype, reshard=sharding.reshard_after_forward(self.args))
+            shard_model(network.model, self._mesh, self.device, network.dtype, reshard=reshard, offload=offload)
         network.model.register_forward_pre_hook(_refuse_direct_call, prepend=True)
 
     def _gatherer(self, extra: Mapping[str, Tensor] = {}, *, dtype: torch.dtype | None = None) -> Fetch:
@@ -276,16 +288,26 @@ class FSDPGradientSum(GradientSum):
                 self._gathered_names[weight] = name
 
 
+@dataclasses.dataclass(eq=False)
 class FSDPOptimizer(OptimizerWrapper):
+    replicas: int  # how many ranks hold each shard
+
     def _total_norm(self, gradients: list[Tensor]) -> Tensor:
         square = super()._total_norm(gradients).double().square()
         all_reduce([square], label="reduce the gradient's norm")
-        return square.sqrt().float()
+        return (square / self.replicas).sqrt().float()
 
 
-def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, reshard: bool) -> None:
+def shard_model(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    reshard: bool,
+    offload: OffloadPolicy,
+) -> None:
     """Shard a block at a time, each from the rank that loaded it. Weights are gathered in `dtype` to compute."""
-    mesh = init_device_mesh(device.type, (world.size(),))
     owners = _find_owners(named_tensors(model, remove_duplicate=False))
     prefixes = {module: name for name, module in model.named_modules()}
     precision = MixedPrecisionPolicy()
@@ -296,7 +318,9 @@ def shard_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, r
         _materialize(model, named_tensors(module, prefixes[module], remove_duplicate=False), owners, device)
         # What lies outside the blocks stays gathered after a forward pass, because the head runs after it.
         reshard_module = reshard and module is not model
-        sharded = fully_shard(module, mesh=mesh, reshard_after_forward=reshard_module, mp_policy=precision)
+        sharded = fully_shard(
+            module, mesh=mesh, reshard_after_forward=reshard_module, mp_policy=precision, offload_policy=offload
+        )
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
@@ -334,7 +358,7 @@ def _broadcast_from(owner: int, tensor: Tensor, device: torch.device) -> Tensor:
 def _require_shardable(model: PreTrainedModel, classes_to_wrap: list[str]) -> None:
     block_classes = {type(block).__name__ for block in find_blocks(model)}
     if not block_classes:
-        raise InputError("fsdp is refused: this model names no blocks to shard one by one. Use deepspeed.")
+        raise InputError("fsdp is refused: this model names no blocks to shard one by one. Use ZeRO stage 2.")
     if classes_to_wrap and set(classes_to_wrap) != block_classes:
         raise InputError(
             f"fsdp_config: transformer_layer_cls_to_wrap={classes_to_wrap} is refused. The blocks are {block_classes}."
