@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.model.kernels.decoding import prepack
+from abreast.model.kernels.decoding import DecodingWeights
+from abreast.model.kernels.projections import Projection
 
 
 class Work(NamedTuple):
@@ -52,7 +53,7 @@ def distinct(texts):
 def rates():
     """Operations a second at many rows and at few, by the faster kernel, on more weights than the cache holds."""
     layers = [torch.nn.Linear(576, 3072, bias=False) for _ in range(60)]
-    packed = [prepack([layer], torch.float32) for layer in layers]
+    packed = [DecodingWeights().product([Projection(layer)], torch.float32) or layer for layer in layers]
 
     @torch.no_grad()
     def rate(kernels, rows):

@@ -103,6 +103,8 @@ PACKED = {
     "cohere": {**_LLAMA, "logit_scale": 0.5},
     "granite": {**_LLAMA, "logits_scaling": 3.0, "attention_multiplier": 0.2},
     "olmo2": _LLAMA,
+    "glm4": {**_LLAMA, "head_dim": 8},
+    "smollm3": {**_LLAMA, "no_rope_layers": [1, 0]},
     "mixtral": {**_LLAMA, **_EXPERTS},
     "gpt_oss": {**_LLAMA, **_MIXED, **_EXPERTS},
 }

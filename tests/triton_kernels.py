@@ -42,23 +42,23 @@ def interpreted():
 
 
 def assert_matches_twin(kernel, *args, **kwargs):
-    """Integers are equal, and other results differ by a few roundings of their largest. A real GPU is used if any."""
+    """Results differ by a few roundings of their largest. Where there is a real GPU, the arguments are on it."""
     expected = kernel.results(kernel.plain, *args, **kwargs)
     if torch.cuda.is_available():
-        actual = kernel.results(kernel.launch, *map(_to_gpu, args), **{k: _to_gpu(v) for k, v in kwargs.items()})
+        actual = kernel.results(kernel.launch, *args, **kwargs)
     else:
         with interpreted():
             actual = kernel.results(kernel.launch, *args, **kwargs)
     precision = max(1e-5, 2 * torch.finfo(coarsest_dtype((*args, *kwargs.values()))).eps)
     for result, twin in zip(actual, expected, strict=True):
         largest = twin.nan_to_num(0, 0, 0).abs().max().item() if twin.is_floating_point() and twin.numel() else 0
-        torch.testing.assert_close(result.cpu(), twin, atol=precision * largest, rtol=0, equal_nan=True)
+        torch.testing.assert_close(result, twin, atol=precision * largest, rtol=0, equal_nan=True)
 
 
 def assert_compiles(kernel, make_args):
     """`make_args(dtype)` gives a call's arguments, in fp16 for sm_75 and in bf16 for the others.
 
-    Nothing runs, so they may be of real sizes on the meta device. Returns the compiled kernels.
+    Nothing runs. Returns the compiled kernels.
     """
     compiled, run = [], jit.JITFunction.run
 
@@ -79,9 +79,3 @@ def assert_compiles(kernel, make_args):
         assert binary.asm["cubin"]
         assert binary.metadata.shared <= SHARED_MEMORY[binary.metadata.target.arch], binary.metadata
     return compiled
-
-
-def _to_gpu(arg):
-    if not isinstance(arg, torch.Tensor):
-        return arg
-    return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="cuda").copy_(arg)

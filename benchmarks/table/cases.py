@@ -5,7 +5,7 @@ import gc
 import math
 import statistics
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 from unittest import mock
 
@@ -45,10 +45,10 @@ class Result(NamedTuple):
     figures: dict[str, float]
     cost: Cost | None = None
     job: Job | None = None
+    note: str = ""
 
 
-@dataclass(frozen=True)
-class Bench:
+class Bench(NamedTuple):
     """Where the cases run. A rehearsal has smaller models, and divides counts of tokens and of prompts by `shrink`."""
 
     loop: Abreast | Plain
@@ -65,7 +65,7 @@ class Bench:
         return [self.rows(lengths)] * (2 + self.meter.timed_steps)
 
     def costs(self, job, start, stop, **options):
-        """Yields nothing and returns the cost between two of the loop's events, for each step."""
+        """The cost between two of the loop's events, for each step."""
         costs = []
 
         def listen(event):

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import abreast
+from abreast.callbacks.display import Display
 from abreast.rollout.generator import LocalGenerator
 from benchmarks.table.checkpoints import checkpoint
 
@@ -118,6 +119,7 @@ class Abreast:
                 peft_config=job.peft_config(),
                 quantization_config=job.quantization_config(),
             )
+            trainer.remove_callback(Display)
             on_model(trainer.model)
             trainer.train()
         return trainer.state.log_history[:-1]

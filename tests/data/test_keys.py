@@ -1,6 +1,7 @@
 import collections
 
 import numpy as np
+import torch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,4 +28,4 @@ def test_keyed_numbers_never_change():
     """Checkpoints depend on them: a resumed run must meet the same order and the same noise."""
     assert key(42, "order", 0) == 6974187527090028977
     assert permutation(range(4), 300_000_000, 42) == [110150942, 127864507, 152018216, 172165404]
-    assert uniform(np.array([7]), np.array([3])).tolist() == [0.5829302930280781]
+    assert uniform(torch.tensor([7]), torch.tensor([3])).tolist() == [0.5829302930280781]

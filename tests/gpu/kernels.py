@@ -57,6 +57,10 @@ def _matmul_with_out_dtype(left, right, out_dtype):
     return left.to(out_dtype) @ right.to(out_dtype)
 
 
+def _add_matmul_with_out_dtype(total, left, right, out_dtype, *, out):
+    return out.copy_(total + _matmul_with_out_dtype(left, right, out_dtype))
+
+
 def _softmax(scores, dim, half_to_float):
     return scores.softmax(dim, torch.float32 if half_to_float else None)
 
@@ -69,6 +73,7 @@ KERNELS = {
     torch.ops.torch_attn._varlen_attn.default: _varlen,
     torch.ops.torch_attn._varlen_attn_backward.default: _varlen_backward,
     aten.mm.dtype: _matmul_with_out_dtype,
+    aten.addmm.dtype_out: _add_matmul_with_out_dtype,
     aten.bmm.dtype: _matmul_with_out_dtype,
     aten._softmax.default: _softmax,
     aten._softmax_backward_data.default: _softmax_backward,

@@ -8,8 +8,7 @@ import cloudpickle
 from tests import processes
 
 
-def prepare(driver):
-    os.environ["SIMULATED_CUDA_DRIVER"] = str(driver)
+def prepare():
     # peft imports bitsandbytes where it is installed, which must not find a GPU and look for its kernels.
     multiprocessing.set_forkserver_preload(["tests.gpu.driver", "tests.preload", "bitsandbytes", "tests.gpu.device"])
 

@@ -2,16 +2,19 @@
 
 import dataclasses
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from abreast.model import probe
-from abreast.model.kernels import linear
-from abreast.rollout import graphs, scheduler
+from abreast.model.kernels import blocks, linear
+from abreast.rollout import decoder, graphs, scheduler
+from abreast.rollout.generator import LocalGenerator, generate
 from tests import tiny
 from tests.gpu.watching import cuda, warnings_from_now
-from tests.rollout.test_sampler import PARAMS, complete, complete_without_cache
+from tests.model.test_blocks import with_lora
+from tests.rollout.test_sampler import PARAMS, complete, complete_without_cache, requests
 
 LONG = dataclasses.replace(PARAMS, max_new_tokens=150, stop_tokens=frozenset(range(3)))
 SHORT = dataclasses.replace(LONG, max_new_tokens=6)
@@ -27,6 +30,12 @@ def decode(device, prepare=lambda _: None):
     policy = probe.probe_policy(model)
     prepare(model)
     return [tokens(complete(policy, SHORT, max_num_seqs=7)) for _ in range(2)], logged
+
+
+def after_last_norm(model, act):
+    """As a model's own code. A hook would turn graphs off."""
+    forward = model.model.norm.forward
+    model.model.norm.forward = lambda hidden: (output := forward(hidden), act(output))[0]
 
 
 def on_cpu():
@@ -56,6 +65,63 @@ def test_a_wrong_graph_is_detected_before_it_picks_a_token(gpu):
     assert "CUDA graphs is off" in warning
 
 
+@pytest.mark.slow
+def test_a_users_hook_fires_for_every_token(gpu):
+    def work(device):
+        calls = []
+        got, _ = decode(device, lambda model: model.model.norm.register_forward_hook(lambda *_: calls.append(1)))
+        return got, len(calls), device.recordings
+
+    got, calls, recordings = gpu(work)
+    assert (got, recordings) == (on_cpu(), 0) and calls > 2 * SHORT.max_new_tokens
+
+
+def change_weights(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data.mul_(1.5)
+
+
+def change_a_constant(model):
+    for module in model.modules():
+        if hasattr(module, "layer_idx"):
+            module.scaling *= 3
+
+
+def move_weights(model):
+    for weight in model.parameters():
+        weight.data = 1.5 * weight.data
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("change", [change_weights, change_a_constant, move_weights])
+@pytest.mark.slow
+def test_graphs_serve_the_next_batch_unless_they_are_stale(change, lora, gpu):
+    def two_batches(name, count_recordings=lambda: 0):
+        model = with_lora(tiny.model()) if lora else tiny.model()
+        policy = dataclasses.replace(probe.probe_policy(model.to(name)), recompute_every=None)
+        generator = LocalGenerator(dataclasses.replace(SHORT, max_new_tokens=12), 100, lambda: None)
+        generate(generator, policy, 2 * requests())
+        change(model)
+        before = count_recordings()
+        return [tokens(group) for group in generate(generator, policy, requests())], before, count_recordings() - before
+
+    got, first, second = gpu(lambda device: two_batches(device.name, lambda: device.recordings))
+    assert got == two_batches("cpu")[0]
+    assert first and bool(second) == (change is not change_weights)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_an_adapter_is_merged_where_memory_allows_and_that_changes_no_token(kind, monkeypatch):
+    policy, results = probe.probe_policy(with_lora(tiny.model(kind))), []
+    for memory in (0, 2**30):
+        monkeypatch.setattr(decoder, "total_memory", lambda _, memory=memory: memory)
+        with mock.patch.object(blocks, "project", wraps=blocks.project) as project:
+            assert tokens(complete(policy)) == tokens(complete_without_cache(policy.model))
+        results.append(any(layer.lora for call in project.call_args_list for layer in call.args[0]))
+    assert results == [True, False]
+
+
 WAITS = {
     "item": lambda output: output.sum().item(),
     "tolist": lambda output: output.tolist(),
@@ -69,7 +135,7 @@ WAITS = {
 def test_a_model_that_waits_for_the_device_is_never_captured(wait, gpu):
     def prepare(model):
         torch.cuda.graph = None
-        model.model.norm.register_forward_hook(lambda _, __, output: (WAITS[wait](output), None)[1])
+        after_last_norm(model, WAITS[wait])
 
     got, (warning,) = gpu(lambda device: decode(device, prepare=prepare))
     assert got == on_cpu()
@@ -77,9 +143,7 @@ def test_a_model_that_waits_for_the_device_is_never_captured(wait, gpu):
 
 
 def while_capturing(act):
-    return lambda model: model.model.norm.register_forward_hook(
-        lambda _, __, output: act(output) if torch.cuda.is_current_stream_capturing() else None
-    )
+    return lambda model: after_last_norm(model, lambda output: torch.cuda.is_current_stream_capturing() and act(output))
 
 
 @pytest.mark.slow
@@ -108,7 +172,7 @@ def test_recording_leaves_the_warning_filters_alone(gpu):
         def record_filters(*_):
             same.add((warnings.filters, warnings._showwarnmsg_impl) == before)
 
-        return decode(device, prepare=lambda model: model.model.norm.register_forward_hook(record_filters))[1], same
+        return decode(device, prepare=lambda model: after_last_norm(model, record_filters))[1], same
 
     assert gpu(work) == ([], {True})
 
@@ -137,7 +201,7 @@ def test_real_graphs_pass_their_check_and_change_no_token(kind, device):
 @pytest.mark.parametrize("device", [cuda])
 def test_a_model_that_waits_for_the_device_decodes_without_graphs(device, caplog):
     model = tiny.model().to(device)
-    model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() * 0 + 1))
+    after_last_norm(model, WAITS["item"])
     assert tokens(complete(probe.probe_policy(model), LONG)) == tokens(complete_without_cache(model, LONG))
     assert "waits for the device" in caplog.text
     assert torch.rand(1, device=device) < 1

@@ -28,7 +28,7 @@ def use_small_tiles(monkeypatch):
     """Several tiles and a short last one. Some are saved for the backward pass, and some computed again."""
     monkeypatch.setattr(head, "TILE_ELEMENTS", dict.fromkeys(head.TILE_ELEMENTS, 0))
     monkeypatch.setattr(head, "MIN_TILE_WIDTH", 70)
-    monkeypatch.setattr(head, "MAX_SAVED_LOGITS", 4000)
+    monkeypatch.setattr(head, "MAX_SAVED_BYTES", 16_000)
 
 
 def objective(log_probs, entropy, min_weight):

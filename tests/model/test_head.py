@@ -102,7 +102,7 @@ def test_saving_logits_or_computing_them_again_gives_the_same_bits(monkeypatch):
     head, hidden = Head(nn.Linear(HIDDEN, 200), softcap=2.0), torch.randn(9, HIDDEN, requires_grad=True)
     gradients = []
     for budget in (0, 10**6):
-        monkeypatch.setattr(head_module, "MAX_SAVED_LOGITS", budget)
+        monkeypatch.setattr(head_module, "MAX_SAVED_BYTES", budget)
         log_probs, entropy, *_ = head.score(hidden, torch.arange(9) * 20, 0.7, in_place=False)
         gradients.append(torch.autograd.grad((log_probs + entropy).sum(), [hidden, *head.linear.parameters()]))
     torch.testing.assert_close(*gradients, atol=0, rtol=0)

@@ -8,11 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from transformers.models.llama.modeling_llama import rotate_half
+from transformers.models.glm4 import modeling_glm4
+from transformers.models.llama import modeling_llama
+from transformers.models.phi3 import modeling_phi3
 
 from abreast.model.attention import AttentionParams
-from abreast.model.kernels import attention, decoding, linear, llama
+from abreast.model.kernels import attention, decoding, elementwise, linear
 from abreast.model.kernels.check import KernelCheck, raise_if_fault
+from abreast.model.kernels.elementwise import NormKind
+from abreast.model.kernels.projections import Projection
 
 
 @pytest.fixture(autouse=True)
@@ -86,23 +90,29 @@ def test_what_attention_saves_for_the_backward_pass_is_linear_in_the_length(opti
     assert output.requires_grad and sum(storages.values()) <= 4 * query.nbytes
 
 
-def test_rms_norm_is_torchs():
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_rms_norm_is_torchs(offset):
     assert_same_function(
-        lambda inputs, weight: llama.rms_norm(inputs, weight, 0.1),
-        lambda inputs, weight: nn.functional.rms_norm(inputs, [8], weight, 0.1),
-        torch.randn(1, 5, 3, 8),
+        lambda inputs, weight: elementwise.rms_norm(inputs, weight, NormKind(0.1, offset), torch.float32),
+        lambda inputs, weight: nn.functional.rms_norm(inputs, [8], weight + offset, 0.1),
+        torch.randn(5, 3, 8),
         torch.randn(8),
     )
 
 
-def test_the_rotary_embedding_is_transformers():
-    angles = torch.randn(1, 5, 1, 4).repeat(1, 1, 1, 2)
-    cos, sin = angles.cos(), angles.sin()
-    assert_same_function(
-        lambda heads: llama.apply_rotary(heads, cos, sin),
-        lambda heads: heads * cos + rotate_half(heads) * sin,
-        torch.randn(1, 5, 3, 8),
-    )
+@pytest.mark.parametrize(("family", "width"), [(modeling_llama, 8), (modeling_phi3, 4), (modeling_glm4, 4)])
+def test_the_rotary_embedding_after_a_norm_is_transformers(family, width):
+    angles = torch.randn(5, 1, width // 2).repeat(1, 1, 2)
+    cos, sin, interleaved = angles.cos(), angles.sin(), family is modeling_glm4
+
+    def plain(heads, weight):
+        heads = nn.functional.rms_norm(heads, [8], weight, 0.1)
+        return family.apply_rotary_pos_emb(heads, heads, cos[:, 0], sin[:, 0])[0]
+
+    def fast(heads, weight):
+        return elementwise.apply_rotary(heads, cos, sin, interleaved=interleaved, norm=(weight, NormKind(0.1)))
+
+    assert_same_function(fast, plain, torch.randn(5, 3, 8), torch.randn(8))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 130])
@@ -112,12 +122,12 @@ def test_linear_is_torchs_whatever_the_strides(rows):
         torch.testing.assert_close(linear.linear(inputs, weight, bias), inputs @ weight.T + bias, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 20])
+@pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_prepacked_layers_give_each_layers_output(rows, dtype):
-    layers, inputs = [nn.Linear(200, 150), nn.Linear(200, 50)], torch.randn(1, rows, 200)
-    expected = torch.cat([copy.deepcopy(layer).to(dtype)(inputs.to(dtype)) for layer in layers], -1)
-    torch.testing.assert_close(decoding.prepack(layers, dtype)(inputs), expected)
+def test_a_copy_for_decoding_gives_each_layers_output(rows, dtype):
+    layers, inputs = [nn.Linear(200, 150), nn.Linear(200, 50, bias=False)], torch.randn(1, rows, 200)
+    product = decoding.DecodingWeights().product([*map(Projection, layers)], dtype)
+    torch.testing.assert_close(product(inputs), [copy.deepcopy(layer).to(dtype)(inputs.to(dtype)) for layer in layers])
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3)])

@@ -33,7 +33,7 @@ def test_scores_and_gradients_are_those_of_a_plain_forward_pass(kind, device, mo
         policy = probe_policy(tiny.model(kind).to(device))
     assert policy.head.linear is not None
     assert policy.packed == (kind in tiny.PACKED) == ("padded path" not in caplog.text)
-    assert policy.fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
+    assert policy.fused == policy.packed
     assert_policy_matches_plain(dataclasses.replace(policy, temperature=0.7))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import abreast
-from abreast.model.kernels import llama
+from abreast.model.kernels import blocks
 from abreast.ranks import rank
 from tests import runs, tiny
 from tests.parallel import cases
@@ -127,7 +127,7 @@ def test_fsdp_without_resharding_trains_after_an_evaluation(folder):
 def test_fsdp_keeps_the_fused_blocks():
     def count_fused_calls():
         trainer = runs.sft(max_steps=1, fsdp=True)
-        with mock.patch.object(llama, "apply_rotary", wraps=llama.apply_rotary) as apply_rotary:
+        with mock.patch.object(blocks, "apply_rotary", wraps=blocks.apply_rotary) as apply_rotary:
             trainer.train()
         return apply_rotary.call_count
 

@@ -8,8 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
+Integers = TypeVar("Integers", np.ndarray, Tensor)
 
 _FEISTEL_ROUNDS = 6
 
@@ -20,9 +22,9 @@ def key(*identity: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
-def uniform(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    """Return a number strictly between 0 and 1 for each pair of key and counter. The two arrays broadcast."""
-    return ((_splitmix64(keys, counters) >> np.uint64(12)) + 0.5) / 2**52
+def uniform(keys: Tensor, counters: Tensor) -> Tensor:
+    """Return a float64 strictly between 0 and 1 for each pair of key and counter. The two tensors broadcast."""
+    return (_shift_right(_splitmix64(keys, counters), 12).double() + 0.5) / 2**52
 
 
 def permutation(positions: range, total: int, seed: int) -> list[int]:
@@ -31,9 +33,9 @@ def permutation(positions: range, total: int, seed: int) -> list[int]:
     A Feistel network permutes the next power of four, and is applied again to whatever lands past the end.
     """
     half_bits = max(3, ((total - 1).bit_length() + 1) // 2)
-    shift, mask = np.uint64(half_bits), np.uint64(2**half_bits - 1)
+    shift, mask = half_bits, 2**half_bits - 1
     round_keys = [key(seed, index) for index in range(_FEISTEL_ROUNDS)]
-    values = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    values = np.arange(positions.start, positions.stop, dtype=np.int64)
     pending = np.ones(len(values), bool)
     while pending.any():
         left, right = values[pending] >> shift, values[pending] & mask
@@ -64,9 +66,17 @@ def fork_rng(seed: int, device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def _splitmix64(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
-    """Return output number `counter` of the SplitMix64 stream that starts at `key`, for each pair."""
-    x = np.asarray(keys, np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def _splitmix64(keys: Integers | int, counters: Integers) -> Integers:
+    """Return output number `counter` of the SplitMix64 stream that starts at `key`, for each pair.
+
+    Its bits are those of the unsigned algorithm, since signed 64-bit products wrap alike.
+    """
+    x = keys + (counters + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    x = (x ^ _shift_right(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _shift_right(x, 27)) * (0x94D049BB133111EB - 2**64)
+    return x ^ _shift_right(x, 31)
+
+
+def _shift_right(x: Integers, bits: int) -> Integers:
+    """With zeros coming in, not the sign."""
+    return (x >> bits) & (2 ** (64 - bits) - 1)

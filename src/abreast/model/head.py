@@ -6,15 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from abreast.model.capacity import spare_memory_gauge, total_memory
 from abreast.model.kernels import AutogradContext
-from abreast.model.kernels.linear import add_weight_grad, ensure_grad, has_grad_hooks, linear, matmul_float32
+from abreast.model.kernels.compiled import fused
+from abreast.model.kernels.linear import add_linear, add_weight_grad, ensure_grad, has_grad_hooks, linear
 
-# Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps it busy.
-TILE_ELEMENTS = {"cpu": 2**20, "other": 2**24}
+# Logits in one tile: on a CPU what stays in cache, and on a GPU what keeps launches few, or else memory low.
+TILE_ELEMENTS = {"cpu": 2**20, "other": 2**27, "small": 2**24}
 # Narrower tiles would spend their time on adding up the hidden states' gradient.
 MIN_TILE_WIDTH = 512
-# Logits saved for the backward pass, which computes the rest again.
-MAX_SAVED_LOGITS = 3 * 2**24
+# The backward pass computes again what is not saved: on a CPU all past so many bytes, and on a GPU past this share.
+MAX_SAVED_BYTES, MAX_SAVED_SHARE = 3 * 2**26, 1 / 16
 
 _ALL = slice(None)
 _TokenScores = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -24,7 +26,8 @@ _TokenScores = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 class Head:
     """Logits are `softcap * tanh(scale * linear(hidden) / softcap)`, with the product taken in `dtype`.
 
-    Without `linear`, the model computes whole logits itself, and `hidden` is those. `detailed` is for `score`.
+    Without `linear`, the model computes whole logits itself, and `hidden` is those. `detailed` is for `score`. With
+    `small_tiles`, it takes as little memory as it can.
     """
 
     linear: nn.Linear | None
@@ -32,6 +35,7 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     detailed: bool = False
+    small_tiles: bool = False
 
     def score(self, hidden: Tensor, targets: Tensor, temperature: float, *, in_place: bool) -> _TokenScores:
         """From [token, hidden] and [token] to the first five fields of `Outputs`, each [token].
@@ -41,34 +45,40 @@ class Head:
         """
         weight, bias = (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
         in_place = in_place and weight is not None and not has_grad_hooks(weight)
-        return _TiledScore.apply(hidden, weight, bias, targets, self, temperature, in_place, torch.is_grad_enabled())
+        budget = self._saving_budget(hidden.device) if torch.is_grad_enabled() else 0
+        return _TiledScore.apply(hidden, weight, bias, targets, self, temperature, in_place, budget)
 
     def logits(self, hidden: Tensor, tile: slice = _ALL, temperature: float = 1.0) -> Tensor:
         """From [token, hidden] to a new float32 [token, tile of the vocabulary]. Not differentiable."""
-        if self.linear is None:
-            logits = hidden.detach()[:, tile].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
-        else:
-            logits = self._project(self.linear, hidden, tile)
-            if self.softcap:
-                logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
-            elif self.scale != 1:
-                logits.mul_(self.scale)
-        return logits if temperature == 1 else logits.div_(temperature)
+        return _to_logits(self.products(hidden, tile), self.scale, self.softcap, temperature)
 
-    def tiles(self, hidden: Tensor) -> list[slice]:
-        vocab_size = hidden.shape[1] if self.linear is None else self.linear.out_features
-        elements = TILE_ELEMENTS.get(hidden.device.type, TILE_ELEMENTS["other"])
-        width = max(MIN_TILE_WIDTH, elements // max(hidden.shape) // 64 * 64)
-        return [slice(start, min(start + width, vocab_size)) for start in range(0, vocab_size, width)]
-
-    def _project(self, layer: nn.Linear, hidden: Tensor, tile: slice) -> Tensor:
+    def products(self, hidden: Tensor, tile: slice) -> Tensor:
+        """A tile of the linear layer's output."""
+        if (layer := self.linear) is None:
+            return hidden.detach()[:, tile].float().clamp(min=-1e30)  # so that 0 * log 0 is 0
         in_16_bits = self.dtype != torch.float32
         with torch.no_grad(), torch.autocast(hidden.device.type, self.dtype, enabled=in_16_bits):
             hidden = hidden.to(self.dtype)
             if tile == _ALL and (in_16_bits or layer.weight.dtype == self.dtype):
-                return layer.forward(hidden).float()  # while decoding, this has a prepacked weight
+                return layer.forward(hidden)  # while decoding, this has a copy of the weight
             bias = None if layer.bias is None else layer.bias[tile].to(self.dtype)
-            return linear(hidden, layer.weight[tile].to(self.dtype), bias).float()
+            return linear(hidden, layer.weight[tile].to(self.dtype), bias)
+
+    def tiles(self, hidden: Tensor) -> list[slice]:
+        vocab_size = hidden.shape[1] if self.linear is None else self.linear.out_features
+        width = max(MIN_TILE_WIDTH, self.tile_elements(hidden.device) // max(hidden.shape) // 64 * 64)
+        return [slice(start, min(start + width, vocab_size)) for start in range(0, vocab_size, width)]
+
+    def tile_elements(self, device: torch.device) -> int:
+        return TILE_ELEMENTS["cpu" if device.type == "cpu" else "small" if self.small_tiles else "other"]
+
+    def _saving_budget(self, device: torch.device) -> int:
+        """In bytes. It changes no number."""
+        if self.small_tiles or self.linear is None:
+            return 0
+        if device.type != "cuda":
+            return MAX_SAVED_BYTES
+        return min(int(MAX_SAVED_SHARE * (total_memory(device) or 0)), spare_memory_gauge(device)() // 4)
 
 
 @torch.no_grad()
@@ -90,7 +100,7 @@ class _ScoreContext(AutogradContext, Protocol):
     head: Head
     temperature: float
     in_place: bool
-    saved_logits: dict[int, Tensor]  # by the start of their tile
+    saved_products: dict[int, Tensor]  # by the start of their tile
 
 
 class _TiledScore(torch.autograd.Function):
@@ -106,41 +116,32 @@ class _TiledScore(torch.autograd.Function):
         head: Head,
         temperature: float,
         in_place: bool,
-        grad_enabled: bool,
+        budget: int,
     ) -> _TokenScores:
-        ctx.head, ctx.temperature, ctx.in_place, ctx.saved_logits = head, temperature, in_place, {}
-        budget = MAX_SAVED_LOGITS if grad_enabled else 0
+        ctx.head, ctx.temperature, ctx.in_place, ctx.saved_products = head, temperature, in_place, {}
         tiles = head.tiles(hidden)
         if head.linear is not None:
             hidden = hidden.to(head.dtype)
 
-        # Each tile's sums are relative to its own greatest logit.
-        target_logits = hidden.new_zeros((), dtype=torch.float32)
         tile_stats = []
         for tile in tiles:
-            logits = head.logits(hidden, tile, temperature)
-            columns, in_tile = _locate_targets(targets, tile)
-            target_logits = torch.where(in_tile, logits.gather(1, columns), target_logits)
-            tile_max, tile_argmax = logits.max(-1)
-            shifted = logits - tile_max[:, None]
-            exp = shifted.exp()
-            stats = [tile_max, tile_argmax + tile.start, exp.sum(-1), shifted.mul_(exp).sum(-1)]
-            if head.detailed:
-                stats += [logits.sum(-1), exp.square_().sum(-1)]
-            tile_stats.append(stats)
-            budget -= logits.numel()
+            products, columns = head.products(hidden, tile), targets[:, None] - tile.start
+            tile_stats.append(_tile_stats(products, columns, head.scale, head.softcap, temperature, head.detailed))
+            budget -= products.nbytes
             if budget >= 0:
-                ctx.saved_logits[tile.start] = logits
+                ctx.saved_products[tile.start] = products
 
         # Each is [tile, token]. Rescale them to the greatest logit of all.
-        maxima, argmaxima, exp_sums, weighted_sums, *details = map(torch.stack, zip(*tile_stats, strict=True))
+        target_logits, is_best, maxima, exp_sums, weighted_sums, *details = map(
+            torch.stack, zip(*tile_stats, strict=True)
+        )
         max_logit, best_tile = maxima.max(0)
         offsets = maxima - max_logit
         scales = offsets.exp()
         exp_sum = (scales * exp_sums).sum(0)
-        log_probs = target_logits[:, 0] - max_logit - exp_sum.log()
+        log_probs = target_logits.sum(0) - max_logit - exp_sum.log()
         entropy = exp_sum.log() - (scales * (weighted_sums + exp_sums * offsets)).sum(0) / exp_sum
-        correct = argmaxima.gather(0, best_tile[None])[0] == targets
+        correct = is_best.gather(0, best_tile[None])[0]
         mean_logit, collision = max_logit.new_empty(0), max_logit.new_empty(0)
         if head.detailed:
             logit_sums, square_sums = details
@@ -154,8 +155,11 @@ class _TiledScore(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _ScoreContext, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_log_probs, grad_entropy = grad_outputs[:2]
-        head, layer, hidden = ctx.head, ctx.head.linear, ctx.saved_tensors[0]
+        head, layer = ctx.head, ctx.head.linear
+        hidden, targets, *row_stats = ctx.saved_tensors
+        grad_log_probs = torch.zeros_like(row_stats[0]) if grad_outputs[0] is None else grad_outputs[0]
+        grad_entropy = None if grad_outputs[1] is None else grad_outputs[1][:, None]
+        by_row = torch.stack([grad_log_probs, *row_stats], 1)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = grad_bias = None
         if layer is not None and ctx.needs_input_grad[1]:
@@ -164,44 +168,74 @@ class _TiledScore(torch.autograd.Function):
             grad_bias = torch.zeros_like(layer.bias)
 
         for tile in head.tiles(hidden):
-            grad_logits = _grad_logits(ctx, tile, grad_log_probs, grad_entropy)
+            products = ctx.saved_products.pop(tile.start, None)
+            products = head.products(hidden, tile) if products is None else products
+            columns = targets[:, None] - tile.start
+            grad = _tile_gradient(products, columns, by_row, grad_entropy, head.scale, head.softcap, ctx.temperature)
             if layer is None:
-                grad_hidden[:, tile] = grad_logits
+                grad_hidden[:, tile] = grad
                 continue
             if grad_bias is not None:
-                grad_bias[tile] = grad_logits.sum(0)
-            grad_logits = grad_logits.to(head.dtype)
-            grad_hidden += matmul_float32(grad_logits, layer.weight[tile].to(head.dtype))
+                grad_bias[tile] = grad.sum(0, dtype=torch.float32)
+            add_linear(grad_hidden, grad, layer.weight[tile].to(head.dtype).T)
             if grad_weight is not None:
-                add_weight_grad(grad_weight[tile], grad_logits, hidden)
+                add_weight_grad(grad_weight[tile], grad, hidden)
         return grad_hidden, None if ctx.in_place else grad_weight, grad_bias, None, None, None, None, None
 
 
-def _grad_logits(ctx: _ScoreContext, tile: slice, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Tensor:
-    """The gradient at a tile of the linear layer's output, [token, tile].
+def _to_logits(products: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
+    logits = products.float()
+    if softcap:
+        logits = (logits * (scale / softcap)).tanh_().mul_(softcap)
+    elif scale != 1:
+        logits = logits * scale
+    return logits if temperature == 1 else logits / temperature
+
+
+@fused
+def _tile_stats(
+    products: Tensor, columns: Tensor, scale: float, softcap: float | None, temperature: float, detailed: bool
+) -> tuple[Tensor, ...]:
+    """For each token, whose target is at `columns` [token, 1], which may lie outside the tile:
+
+    The target's logit or 0, whether it is the tile's best, the greatest logit, and sums relative to that.
+    """
+    logits = _to_logits(products, scale, softcap, temperature)
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    target_logits = torch.where(inside == columns, logits.gather(1, inside), 0)[:, 0]
+    tile_max, tile_argmax = logits.max(-1)
+    shifted = logits - tile_max[:, None]
+    exp = shifted.exp()
+    stats = target_logits, tile_argmax == columns[:, 0], tile_max, exp.sum(-1), shifted.mul_(exp).sum(-1)
+    return (*stats, logits.sum(-1), exp.square_().sum(-1)) if detailed else stats
+
+
+@fused
+def _tile_gradient(
+    products: Tensor,
+    columns: Tensor,
+    by_row: Tensor,
+    grad_entropy: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    temperature: float,
+) -> Tensor:
+    """The gradient of `products`.
 
     With p the softmax, a log-prob's derivative is `onehot(target) - p`, and the entropy's is `-p * (log p + entropy)`.
     """
-    head = ctx.head
-    hidden, targets, max_logit, exp_sum, entropy = ctx.saved_tensors
-    logits = ctx.saved_logits.pop(tile.start, None)
-    if logits is None:
-        logits = head.logits(hidden, tile, ctx.temperature)
-    tanh_slope = 1 - (logits * (ctx.temperature / head.softcap)).square_() if head.softcap else None
-    slope = head.scale / ctx.temperature
-
-    grad_target = (torch.zeros_like(max_logit) if grad_log_probs is None else grad_log_probs * slope)[:, None]
-    shifted = logits.sub_(max_logit[:, None])
+    grad_log_probs, max_logit, exp_sum, entropy = by_row.split(1, 1)
+    logits, slope = _to_logits(products, scale, softcap, temperature), scale / temperature
+    shifted, grad_target = logits - max_logit, grad_log_probs * slope
     factor = -grad_target  # of p
     if grad_entropy is not None:
-        factor = factor - (grad_entropy * slope)[:, None] * (shifted + (entropy - exp_sum.log())[:, None])
-    columns, in_tile = _locate_targets(targets, tile)
-    grad_logits = shifted.exp_().mul_(factor / exp_sum[:, None]).scatter_add_(1, columns, grad_target * in_tile)
-    return grad_logits if tanh_slope is None else grad_logits.mul_(tanh_slope)
-
-
-def _locate_targets(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in the tile, clamped, and whether it lies in the tile. Both are [token, 1]."""
-    offsets = targets[:, None] - tile.start
-    columns = offsets.clamp(0, tile.stop - tile.start - 1)
-    return columns, columns == offsets
+        factor = factor - grad_entropy * slope * (shifted + (entropy - exp_sum.log()))
+    grad = shifted.exp_().mul_(factor / exp_sum)
+    if grad.is_cpu:
+        inside = columns.clamp(0, grad.shape[1] - 1)
+        grad.scatter_add_(1, inside, grad_target * (inside == columns))
+    else:  # a scatter would be a kernel of its own
+        grad = grad + grad_target * (torch.arange(grad.shape[1], device=grad.device) == columns)
+    if softcap:
+        grad.mul_(1 - (logits * (temperature / softcap)).square_())
+    return grad.to(products.dtype)

@@ -70,8 +70,15 @@ def has_custom_forward(module: nn.Module) -> bool:
 
 def is_unmodified(module: nn.Module) -> bool:
     """Whether calling the module runs its class's forward and nothing else, so that a fused kernel may bypass it."""
-    registries = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    hooks = (hook for registry in registries for hook in registry.values())
     # transformers leaves hooks of its own, which only collect outputs.
-    has_user_hooks = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return not has_user_hooks and not has_custom_forward(module)
+    return _hook_packages(module) <= {"transformers"} and not has_custom_forward(module)
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    return bool(_hook_packages(module) - {"transformers", "abreast"})
+
+
+def _hook_packages(module: nn.Module) -> set[str]:
+    registries = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    hooks = (getattr(hook, "func", hook) for registry in registries for hook in registry.values())
+    return {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}

@@ -19,13 +19,15 @@ from abreast.data.sample import Sample
 from abreast.model.activations import Activations
 from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
 from abreast.model.capacity import spare_memory_gauge
+from abreast.model.devices import compute_device
 from abreast.model.dtypes import expert_forwards
 from abreast.model.head import Head
 from abreast.model.introspection import find_blocks, vocab_size
 from abreast.model.kernels import Forward, Forwards
 from abreast.model.kernels.attention import Segment
+from abreast.model.kernels.blocks import Fuser
 from abreast.model.kernels.decoding import DecodingWeights
-from abreast.model.kernels.forwards import fast_forwards
+from abreast.model.kernels.linear import embedding_forwards
 from abreast.model.packing import Prefix, TreeView, pack
 from abreast.model.recomputation import Budget, recomputing_forwards
 
@@ -96,7 +98,7 @@ class Network(ABC):
 
     Attributes:
         packed: Samples are packed into a prefix tree, not padded.
-        fused: Blocks are replaced by those of `kernels.blocks`.
+        fused: The modules that `kernels.blocks` recognises run its forwards.
         dtype: The dtype of autocast.
         dropout: The model is in training mode while it learns.
         routed: `Outputs.routing` is computed.
@@ -131,7 +133,7 @@ class Network(ABC):
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+        return compute_device(self.model)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -233,15 +235,9 @@ class Network(ABC):
         return 0
 
     def _fast_forwards(self, learn: bool, decode: DecodingWeights | None) -> Forwards:
-        return fast_forwards(
-            self.model,
-            dtype=self.dtype,
-            fused=self.fused,
-            learn=learn,
-            sharded=self.sharded,
-            decode=decode,
-            small_tiles=self.small_tiles,
-        )
+        fuser = Fuser(self.dtype, self.sharded, decode, self.small_tiles)
+        forwards = fuser.forwards(self.model) if self.fused and self.packed else fuser.plain_layer_forwards(self.model)
+        return forwards | embedding_forwards(self.model) if learn and not self.sharded else forwards
 
     def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
@@ -322,12 +318,8 @@ class Policy(Network):
             last_hidden = output.hidden_states[-1].flatten(0, -2)
             values = self.model.get_submodule("v_head")(last_hidden[batch.loss_indices])[:, 0]
         routing = self._routing(output.router_logits, batch.token_indices) if self.routed else None
-        scores = self.head.score(hidden, targets, self.temperature, in_place=not self.sharded)
+        scores = self._sized_head.score(hidden, targets, self.temperature, in_place=not self.sharded)
         return Outputs(*scores, hidden, values, routing)
-
-    def next_logits(self, tokens: Tensor, positions: Tensor, view: AttentionView) -> Tensor:
-        """One decoding step, from [row] tokens and positions to [row, vocabulary]. `view` holds each row's past."""
-        return self.head.logits(self.run_packed(tokens, positions, view))
 
     def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
         if self.head.linear is None:
@@ -345,8 +337,12 @@ class Policy(Network):
         return head_inputs[0].flatten(0, -2), output
 
     def _head_bytes(self, tokens: int) -> int:
-        logits = 4 * tokens * vocab_size(self.model)
-        return 3 * (logits if self.head.linear is None else min(logits, 2**27))
+        logits = tokens * vocab_size(self.model)
+        return 12 * logits if self.head.linear is None else 8 * min(logits, self._sized_head.tile_elements(self.device))
+
+    @property
+    def _sized_head(self) -> Head:
+        return dataclasses.replace(self.head, small_tiles=self.small_tiles)
 
     def _routing(self, router_logits: tuple[Tensor, ...], token_indices: list[np.ndarray]) -> Routing:
         indices = self._to_device(np.concatenate(token_indices))

@@ -18,7 +18,6 @@ from abreast.model.attention import UnsupportedAttentionError, use_attention
 from abreast.model.dtypes import narrowest_dtype
 from abreast.model.head import Head
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
-from abreast.model.kernels.llama import can_fuse_blocks
 from abreast.model.network import Network, Policy, Scorer
 from abreast.model.packing import Prefix
 
@@ -73,11 +72,9 @@ def _choose_path(network: N, plain: N, dtype: torch.dtype) -> N:
         f"with abreast's attention in place of attn_implementation={implementation!r}."
     )
 
-    fused = can_fuse_blocks(model)
-    if fused and (reason := _find_mismatch(replace(packed, fused=True), baseline)):
+    if reason := _find_mismatch(replace(packed, fused=True), baseline):
         logger.warning(f"This {model_type} model keeps its own blocks, which are slower. With fused ones, {reason}.")
-        fused = False
-    fastest = replace(packed, fused=fused, dtype=dtype)
+    fastest = replace(packed, fused=not reason, dtype=dtype)
     if dtype != network.dtype and network.device.type == "cuda":
         # A kernel's check at first use waits for the device, so it takes place here and not in the first micro-batch.
         _find_mismatch(fastest, baseline)

@@ -1,6 +1,5 @@
 """The KV cache, and decode attention over it. A prompt is stored once, and read once for all its completions."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,10 @@ from transformers import PreTrainedConfig
 
 from abreast.model.attention import AttentionParams
 from abreast.model.kernels.attention import KeysAndValues
-from abreast.model.kernels.linear import matmul_float32
+from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
 from abreast.model.packing import Prefix
 
-_MIN_GROWTH = 64  # tokens
+_GROWTH = 64  # tokens
 
 
 def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -31,6 +30,10 @@ class KVCache:
     def __init__(self) -> None:
         self.layers: dict[nn.Module, KeysAndValues] = {}
         self.reallocations = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for pair in self.layers.values() for tensor in pair)
 
     def reserve(self, layer: nn.Module, like: KeysAndValues, slots: int, tokens: int) -> KeysAndValues:
         """A view of a layer's first `slots` and `tokens`. A new layer takes its other sizes and dtype from `like`."""
@@ -69,7 +72,7 @@ class KVCache:
 def _grow(old: Tensor, slots: int, tokens: int) -> Tensor:
     old_slots, heads, old_tokens, head_dim = old.shape
     slots = old_slots if slots <= old_slots else max(slots, old_slots * 5 // 4)
-    tokens = old_tokens if tokens <= old_tokens else max(tokens + _MIN_GROWTH, old_tokens * 3 // 2)
+    tokens = old_tokens if tokens <= old_tokens else max(-(-tokens // _GROWTH) * _GROWTH, old_tokens * 3 // 2)
     # Zeros, because a masked NaN would still spoil the weighted sum.
     new = old.new_zeros(slots, heads, tokens, head_dim)
     new[:old_slots, :, :old_tokens] = old
@@ -87,63 +90,16 @@ class DecodeShape(NamedTuple):
 
 
 class DecodeView:
-    """Attention for one new token a row. Row `i` has slot `i` of `completions`, and its group's slot of `prompts`.
+    """Attention for one new token a row. Row `i` has slot `i` of `completions`, and its group's slot of `prompts`."""
 
-    The rows are laid out in a grid of [group, member], so that one matrix product reads a prompt for all its rows.
-    Three tensors of shape [row] describe them: `cells` is the flat index in that grid, `prompt_lengths` the number of
-    tokens in the prompt's slot, and `offsets` the index of the new token in the row's own slot.
-    """
+    def __init__(self, prompts: KVCache, completions: KVCache, shape: DecodeShape, grid: DecodeGrid) -> None:
+        self._prompts, self._completions, self._shape, self._grid = prompts, completions, shape, grid
 
-    def __init__(
-        self,
-        prompts: KVCache,
-        completions: KVCache,
-        shape: DecodeShape,
-        cells: Tensor,
-        prompt_lengths: Tensor,
-        offsets: Tensor,
-    ) -> None:
-        self._prompts = prompts
-        self._completions = completions
-        self._shape = shape
-        self._cells = cells
-        self._offsets = offsets
-        self._rows = torch.arange(shape.rows, device=cells.device)
-        # Padding rows claim cell 0 too. They come last, so the lowest row wins.
-        self._row_of_cell = cells.new_full([shape.groups * shape.group_size], shape.rows - 1)
-        self._row_of_cell.scatter_reduce_(0, cells, self._rows, "amin")
-        # How far each cached token lies behind the new one. It is negative where the cache holds nothing for the row.
-        in_prompt = prompt_lengths[:, None] - torch.arange(shape.prompt_tokens, device=cells.device)
-        in_completion = offsets[:, None] - torch.arange(shape.completion_tokens, device=cells.device)
-        distances = torch.cat([torch.where(in_prompt > 0, in_prompt + offsets[:, None], -1), in_completion], 1)
-        self._distances = distances[:, None, None]
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Cache the new keys and values, and attend. From [1, head, row, head_dim] to [1, row, head, head_dim]."""
-        shape, heads = self._shape, query.shape[1]
-        keys, values = self._completions.reserve(layer, (key, value), shape.rows, shape.completion_tokens)
-        keys[self._rows, :, self._offsets] = key[0].transpose(0, 1)
-        values[self._rows, :, self._offsets] = value[0].transpose(0, 1)
-        prompt_keys, prompt_values = self._prompts.reserve(layer, (key, value), shape.groups, shape.prompt_tokens)
-
-        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # [row, key head, its query heads, head_dim]
-        scores = torch.cat([self._by_group(matmul_float32, query, prompt_keys.mT), matmul_float32(query, keys.mT)], -1)
-        weights = rule.softmax(scores.view(shape.rows, heads, 1, -1), self._mask(rule.window))
-        weights = weights.to(value.dtype).view(scores.shape)
-        on_prompt, on_completion = weights.tensor_split([shape.prompt_tokens], -1)
-        output = self._by_group(torch.matmul, on_prompt, prompt_values) + on_completion @ values
-        return output.reshape(1, shape.rows, heads, -1)
-
-    def _mask(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            visible = (self._distances >= 0) & (self._distances < (window or np.iinfo(np.int64).max))
-            self._masks[window] = torch.where(visible, 0.0, -torch.inf)
-        return self._masks[window]
-
-    def _by_group(self, matmul: Callable[[Tensor, Tensor], Tensor], rows: Tensor, prompts: Tensor) -> Tensor:
-        """Multiply each of `rows` [row, head, m, k] by its group's matrix in `prompts` [group, head, k, n]."""
-        groups, group_size = self._shape.groups, self._shape.group_size
-        grid = rows.index_select(0, self._row_of_cell).unflatten(0, (groups, group_size))
-        product = matmul(grid.transpose(1, 2).flatten(2, 3), prompts).unflatten(2, (group_size, -1))
-        return product.transpose(1, 2).flatten(0, 1).index_select(0, self._cells)
+        shape, grid = self._shape, self._grid
+        completions = self._completions.reserve(layer, (key, value), shape.rows, shape.completion_tokens)
+        for cache, new in zip(completions, (key, value), strict=True):
+            cache[grid.rows, :, grid.offsets] = new[0].transpose(0, 1)
+        prompts = self._prompts.reserve(layer, (key, value), shape.groups, shape.prompt_tokens)
+        return decode_attention(query[0].transpose(0, 1), prompts, completions, grid, params)[None]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -11,8 +11,8 @@ import transformers
 from torch import Tensor
 
 from abreast.model.introspection import base_model
-from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.network import Policy
+from abreast.rollout.decoder import Decoder
 from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
 from abreast.rollout.scheduler import Scheduler
 
@@ -66,18 +66,23 @@ class LocalGenerator:
     params: SamplingParams
     max_num_seqs: int
     on_progress: Callable[[], None]
+    kept: list[Decoder] = field(default_factory=list)  # the last batch's, if it may serve the next
 
     @contextmanager
     def session(self, policy: Policy, sequences: list[Sequence]) -> Iterator[RunTurn]:
+        decoder = self.kept[0] if self.kept and self.kept[0].resume(policy) else Decoder(policy)
+        self.kept.clear()
         # One autocast around the session, so that the weights are cast once and not for every token.
-        with policy.running(learn=False, decode=DecodingWeights()), policy.autocast():
+        with policy.running(learn=False, decode=decoder.weights), policy.autocast():
             run_turn: RunTurn
             if policy.packed:
                 max_tokens = max((sequence.max_tokens(self.params) for sequence in sequences), default=0)
-                run_turn = Scheduler(policy, self.params, self.max_num_seqs, max_tokens, self.on_progress).run
+                run_turn = Scheduler(decoder, self.params, self.max_num_seqs, max_tokens, self.on_progress).run
             else:
                 run_turn = functools.partial(self._run_unpacked, policy)
             yield lambda groups, on_turn_end: run_turn(self._split_large(groups), on_turn_end)
+        if decoder.is_worth_keeping():
+            self.kept.append(decoder)
 
     def _split_large(self, groups: list[list[Sequence]]) -> list[list[Sequence]]:
         size = self.max_num_seqs

@@ -1,6 +1,6 @@
 """CUDA graphs of the decode step, whose kernels take longer to launch one by one than to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,14 +13,25 @@ from abreast.model.kernels.check import UNSUPPORTED_ERRORS, KernelCheck, raise_i
 from abreast.rollout.cache import DecodeShape
 
 Forward = Callable[[DecodeShape, Tensor], Tensor]
+_MIN_ROWS = 16  # fewer take a GPU as long
 _trials: WeakKeyDictionary[nn.Module, KernelCheck] = WeakKeyDictionary()
 
 
 def pad_shape(shape: DecodeShape) -> DecodeShape:
     """Round the sizes up, so that one graph serves many steps."""
-    counts = (_round_up(size, max(1, 2 ** (size.bit_length() - 2))) for size in shape[:3])
+    groups, group_size = map(_pad_count, shape[1:3])
     lengths = (_round_up(size, max(128, 2 ** (size.bit_length() - 3))) for size in shape[3:])
-    return DecodeShape(*counts, *lengths)
+    return DecodeShape(_pad_count(max(_MIN_ROWS, shape.rows)), groups, group_size, *lengths)
+
+
+def with_fewer_rows(shape: DecodeShape) -> list[DecodeShape]:
+    """The padded shapes that a batch may come to as its rows finish."""
+    counts = {_pad_count(rows) for rows in range(_MIN_ROWS, shape.rows)} - {shape.rows}
+    return [shape._replace(rows=rows) for rows in sorted(counts, reverse=True)]
+
+
+def _pad_count(size: int) -> int:
+    return _round_up(size, max(1, 2 ** (size.bit_length() - 2)))
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -31,58 +42,76 @@ class _Graph(NamedTuple):
     """A captured step, and the buffers that it reads and writes."""
 
     inputs: Tensor
-    replay: Callable[[], None]
+    graph: torch.cuda.CUDAGraph
     output: Tensor
 
     def run(self, inputs: Tensor) -> Tensor:
         self.inputs.copy_(inputs)
-        self.replay()
+        self.graph.replay()
         return self.output
 
 
 class GraphRunner:
-    """Runs a new shape eagerly, captures it when it comes again, and replays it from then on.
+    """Runs a new shape eagerly, captures it, and replays it from then on. Its graphs share their temporaries.
 
     A model's first graph is checked against the eager step. If it differs or cannot be captured, graphs are turned off.
+    A graph holds addresses, so all are dropped when `reallocations()` changes.
     """
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, reallocations: Callable[[], int]) -> None:
         self._trial = _trials.setdefault(model, KernelCheck("Decoding with CUDA graphs"))
-        self._dtype = dtype
-        self._key: tuple[DecodeShape, int] | None = None
-        self._graph: _Graph | None = None
+        self._dtype, self._reallocations = dtype, reallocations
+        self._graphs: dict[DecodeShape, _Graph] = {}
+        self._recorded_at = reallocations()
+        self._may_be_stale = False
 
     @property
     def enabled(self) -> bool:
         return self._trial.passed is not False
 
-    def run(self, forward: Forward, shape: DecodeShape, inputs: Tensor, reallocations: Callable[[], int]) -> Tensor:
-        """`forward` must be idempotent. A graph holds addresses, so it is dropped when `reallocations()` changes."""
-        if not self.enabled or self._key != (shape, reallocations()):
+    def distrust(self) -> None:
+        """Check the next replay. A script may have changed something that a graph has frozen, such as a scale."""
+        self._may_be_stale = bool(self._graphs)
+
+    def run(self, forward: Forward, shape: DecodeShape, inputs: Tensor, ahead: Sequence[DecodeShape] = ()) -> Tensor:
+        """`forward` must be idempotent, also on the first rows of `inputs` [column, row].
+
+        A new shape is captured together with those `ahead`, which have fewer rows.
+        """
+        self._drop_if_reallocated()
+        if not (self.enabled and (graph := self._graphs.get(shape))):
             output = forward(shape, inputs)
-            self._key, self._graph = (shape, reallocations()), None
+            self._drop_if_reallocated()
+            for new in (shape, *ahead):
+                if self.enabled and new not in self._graphs:
+                    self._try_capture(forward, new, inputs[:, : new.rows].clone())
             return output
 
-        graph = self._graph
-        if graph is None:
-            graph = self._graph = self._try_capture(forward, shape, inputs.clone())
-        elif self._trial.passed is None:
+        if self._trial.passed is None:
             # One step after the capture, so that the check finds any input that was frozen into the graph.
-            run = graph.run
-            self._trial.run(lambda: [run(inputs)], lambda: [forward(shape, inputs)], self._dtype)
-        return graph.run(inputs) if graph and self._trial.passed else forward(shape, inputs)
+            self._trial.run(lambda: [graph.run(inputs)], lambda: [forward(shape, inputs)], self._dtype)
+        elif self._may_be_stale and not torch.equal(graph.run(inputs), forward(shape, inputs)):
+            self._graphs.clear()
+        self._may_be_stale = False
+        return graph.run(inputs) if self.enabled and self._graphs else forward(shape, inputs)
 
-    def _try_capture(self, forward: Forward, shape: DecodeShape, inputs: Tensor) -> _Graph | None:
+    def _drop_if_reallocated(self) -> None:
+        if self._recorded_at != self._reallocations():
+            self._graphs.clear()
+            self._recorded_at = self._reallocations()
+
+    def _try_capture(self, forward: Forward, shape: DecodeShape, inputs: Tensor) -> None:
+        sharing = next((each.graph for each in self._graphs.values()), None)
         try:
-            return _Graph(inputs, *record(lambda: forward(shape, inputs)))
+            self._graphs[shape] = _Graph(inputs, *record(lambda: forward(shape, inputs), sharing))
         except UNSUPPORTED_ERRORS as error:
             raise_if_fault(error, unless="captur")  # the driver's word for work that a graph cannot hold
             self._trial.fail(f"recording raises {error!r}")
-            return None
 
 
-def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-    """Capture `work`. Returns the function that replays it, and the tensor that then holds its result."""
+def record(work: Callable[[], Tensor], sharing: torch.cuda.CUDAGraph | None) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """Capture `work`, in the memory of the graph `sharing`. Returns the graph, and the tensor that gets its result."""
+    work()  # a kernel's check at first use waits for the device
     with _ForbidSync():
         work()
     graph = torch.cuda.CUDAGraph()
@@ -93,12 +122,12 @@ def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     torch.set_autocast_cache_enabled(False)
     try:
         # Other threads, such as a reward function's, may go on using the device.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, sharing.pool() if sharing else None, capture_error_mode="thread_local"):
             output = work()
     finally:
         torch.set_autocast_cache_enabled(cache_enabled)
         torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
-    return graph.replay, output
+    return graph, output
 
 
 class _ForbidSync(TorchDispatchMode):
@@ -106,6 +135,10 @@ class _ForbidSync(TorchDispatchMode):
 
     Such an operator makes a capture fail, which may leave the device's random generator unusable.
     """
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from abreast.data.keys import uniform
+from abreast.model.kernels.compiled import fused
 
 
 @dataclass(frozen=True)
@@ -89,20 +90,12 @@ class Sequence:
 
 def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingParams) -> None:
     """Append a token to each sequence, from `logits` [sequence, vocabulary]. Synchronises with the device once."""
-    max_logits = logits.amax(-1, keepdim=True)
-    shifted = logits - max_logits
-    if params.temperature != 1:
-        shifted /= params.temperature
-    weights = shifted.exp()  # unnormalised probabilities, which is all that sampling needs
-    total = weights.sum(-1)
-    log_total = total.log()
-    entropies = log_total - shifted.mul_(weights).sum(-1) / total
-
+    weights, max_logits, log_total, entropies = _softmax(logits, params.temperature)
     filtered = _filter_logits(sequences, logits, params)
     if filtered is not None:
         weights = filtered.softmax(-1)
     tokens = _gumbel_max(sequences, weights) if params.do_sample else weights.argmax(-1)
-    log_probs = (logits.gather(1, tokens[:, None]) - max_logits)[:, 0] / params.temperature - log_total
+    log_probs = (logits.gather(1, tokens[:, None])[:, 0] - max_logits) / params.temperature - log_total
 
     results = torch.stack([tokens.float(), entropies, log_probs], 1).tolist()
     for sequence, (token, entropy, log_prob) in zip(sequences, results, strict=True):
@@ -113,6 +106,18 @@ def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingPar
         sequence.log_probs.append(log_prob)
 
 
+@fused
+def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Unnormalised probabilities, which is all that sampling needs. Then a row's greatest logit, log-sum and entropy."""
+    max_logits = logits.amax(-1)
+    shifted = logits - max_logits[:, None]
+    if temperature != 1:
+        shifted /= temperature
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    return weights, max_logits, total.log(), total.log() - shifted.mul_(weights).sum(-1) / total
+
+
 def _gumbel_max(sequences: list[Sequence], weights: Tensor) -> Tensor:
     """Draw a token [sequence] in proportion to `weights` [sequence, vocabulary].
 
@@ -121,10 +126,10 @@ def _gumbel_max(sequences: list[Sequence], weights: Tensor) -> Tensor:
     """
     vocab_size = weights.shape[1]
     block_size = math.isqrt(vocab_size - 1) + 1
-    keys, positions = np.array([(sequence.key, len(sequence.tokens)) for sequence in sequences], np.int64).T[:, :, None]
+    streams = np.array([(sequence.key, len(sequence.tokens) * 2 * block_size) for sequence in sequences], np.int64)
+    columns = torch.arange(2 * block_size, device=weights.device)
     # The largest p / Exp(1) is the largest log p + Gumbel.
-    noise = -np.log(uniform(keys, positions * 2 * block_size + np.arange(2 * block_size)))
-    block_noise, token_noise = _to_device(noise.astype(np.float32), weights.device).split(block_size, 1)
+    block_noise, token_noise = _exponential_noise(_to_device(streams, weights.device), columns).split(block_size, 1)
 
     split = vocab_size // block_size * block_size
     full_blocks = weights[:, :split].unflatten(1, (-1, block_size)).sum(-1)
@@ -132,9 +137,15 @@ def _gumbel_max(sequences: list[Sequence], weights: Tensor) -> Tensor:
     block_weights = torch.cat([full_blocks, last_block], 1)[:, :block_size]
     block_start = (block_weights / block_noise[:, : block_weights.shape[1]]).argmax(-1) * block_size
 
-    candidates = block_start[:, None] + torch.arange(block_size, device=weights.device)
+    candidates = block_start[:, None] + columns[:block_size]
     token_weights = weights.gather(1, candidates.clamp(max=vocab_size - 1)) * (candidates < vocab_size)
     return block_start + (token_weights / token_noise).argmax(-1)
+
+
+@fused
+def _exponential_noise(streams: Tensor, columns: Tensor) -> Tensor:
+    """[sequence, column], from each sequence's key and its first counter."""
+    return -uniform(streams[:, :1], streams[:, 1:] + columns).log().float()
 
 
 def _filter_logits(sequences: list[Sequence], logits: Tensor, params: SamplingParams) -> Tensor | None:

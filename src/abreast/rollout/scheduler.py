@@ -12,10 +12,9 @@ from torch import Tensor
 
 from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
-from abreast.model.network import Policy
 from abreast.model.packing import Prefix
-from abreast.rollout.cache import DecodeShape, DecodeView, KVCache, bytes_per_token
-from abreast.rollout.graphs import GraphRunner, pad_shape
+from abreast.rollout.cache import DecodeShape, KVCache, bytes_per_token
+from abreast.rollout.decoder import Decoder
 from abreast.rollout.prefill import Prefiller
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
 
@@ -40,7 +39,7 @@ class Scheduler:
     `running[i]` has slot `i` of the completion cache, and group `j` has slot `j` of the prompt cache.
     """
 
-    policy: Policy
+    decoder: Decoder
     params: SamplingParams
     max_num_seqs: int
     max_tokens: int
@@ -50,13 +49,11 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._groups: list[_Group] = []
         self._paused: dict[Sequence, Prefix] = {}  # the keys and values of sequences that are between two turns
-        self._prompt_cache = KVCache()
-        self._completion_cache = KVCache()
-        policy = self.policy
+        policy = self.decoder.policy
+        self._prompt_cache, self._completion_cache = self.decoder.prompt_cache, self.decoder.completion_cache
         self.prefiller = Prefiller(policy)
-        budget = _free_bytes(policy.device) * _CACHE_MEMORY_FRACTION
+        budget = (_free_bytes(policy.device) + self.decoder.cache_bytes) * _CACHE_MEMORY_FRACTION
         self._max_cached_tokens = budget / bytes_per_token(policy.model.config, policy.dtype)
-        self._graphs = GraphRunner(policy.model, policy.dtype) if policy.device.type == "cuda" else None
 
     def run(self, groups: list[list[Sequence]], on_turn_end: Callable[[Sequence], bool]) -> None:
         """Generate a turn of each sequence. If `on_turn_end` returns True, keep its keys and values for another."""
@@ -91,7 +88,7 @@ class Scheduler:
             self.running += group
 
     def decode(self) -> Tensor:
-        """The next logits of the running sequences, [sequence, vocabulary]. The next call may overwrite them."""
+        """The next logits of the running sequences, [sequence, vocabulary]."""
         running = self.running
         grid = {
             sequence: (slot, member)
@@ -110,22 +107,7 @@ class Scheduler:
             prompt_tokens=int(prompt_lengths.max()),
             completion_tokens=int(offsets.max()) + 1,
         )
-        if self._graphs and self._graphs.enabled:
-            shape = pad_shape(shape)
-        table = np.zeros((4, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
-        table[:, : len(running)] = tokens, slots * shape.group_size + members, prompt_lengths, offsets
-        inputs = torch.from_numpy(table).to(self.policy.device, non_blocking=True)
-        if not self._graphs:
-            return self._forward(shape, inputs)
-        return self._graphs.run(self._forward, shape, inputs, self._count_reallocations)[: len(running)]
-
-    def _forward(self, shape: DecodeShape, inputs: Tensor) -> Tensor:
-        tokens, cells, prompt_lengths, offsets = inputs
-        view = DecodeView(self._prompt_cache, self._completion_cache, shape, cells, prompt_lengths, offsets)
-        return self.policy.next_logits(tokens, prompt_lengths + offsets, view)
-
-    def _count_reallocations(self) -> int:
-        return self._prompt_cache.reallocations + self._completion_cache.reallocations
+        return self.decoder.step(shape, np.array([tokens, slots, members, prompt_lengths, offsets]), self.max_tokens)
 
     def _count_admissible(self, waiting: Iterable[list[Sequence]]) -> int:
         """How many groups fit, even if every sequence grows to its full length. An empty batch takes any one."""

@@ -30,8 +30,13 @@ def raise_if_fault(error: BaseException, unless: str | None = None) -> None:
     if not isinstance(error, RuntimeError) or (unless and unless in str(error)):
         return
     # torch has subclasses for running out of memory, and for the errors of devices and of process groups.
-    if type(error).__module__.startswith("torch") or _FAULT_MESSAGE.search(str(error)):
+    is_torchs = type(error).__module__.startswith("torch") and not is_compiler_error(error)
+    if is_torchs or _FAULT_MESSAGE.search(str(error)):
         raise error
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton"))
 
 
 class KernelCheck:

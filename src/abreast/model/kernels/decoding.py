@@ -1,4 +1,7 @@
-"""Copies of linear layers' weights for decoding. A trained weight has no gradient then, which leaves room for one."""
+"""Copies of linear layers' weights for decoding: cast, concatenated and with any adapter merged, once for all tokens.
+
+Autocast has a cache of its own, but another thread may empty that under a CUDA graph.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -6,45 +9,76 @@ import torch
 from torch import Tensor, nn
 
 from abreast.model.kernels.linear import suits_onednn
+from abreast.model.kernels.projections import Projection
 
-Product = Callable[[Tensor], Tensor]
 _PREPACKED_BATCH_SIZE = 16  # prepacked weights serve any other batch size too
 
 
 class DecodingWeights:
-    """Casts, concatenates and prepacks each weight once, for all tokens.
+    """A trained weight has no gradient now, which leaves room for its copy. Others need `copies_frozen`."""
 
-    Autocast has a cache of its own, but another thread may empty that under a CUDA graph.
-    """
+    def __init__(self, *, copies_frozen: bool = False) -> None:
+        self._copies_frozen = copies_frozen
+        self._copies: dict[tuple[tuple[Projection, ...], torch.dtype], _Copy | None] = {}
 
-    def __init__(self) -> None:
-        self._products: dict[tuple[tuple[nn.Module, ...], torch.dtype], Product | None] = {}
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies.values() if copy)
 
-    def product(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> Product | None:
-        """The layers as one product in `dtype`, with their outputs concatenated. None if they must run as they are."""
+    def product(
+        self, layers: Sequence[Projection], dtype: torch.dtype, *, sharded: bool = False
+    ) -> Callable[[Tensor], Sequence[Tensor]] | None:
+        """What gives each layer's output in one product, or None if they run as they are.
+
+        A `sharded` model has room only for the copies that its products could not do without.
+        """
         key = tuple(layers), dtype
-        if key not in self._products:
-            plain = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.requires_grad]
-            self._products[key] = prepack(plain, dtype) if len(plain) == len(layers) else None
-        return self._products[key]
+        if key not in self._copies:
+            weights = [layer.base.weight for layer in layers]
+            has_room = all(weight.requires_grad for weight in weights) or (self._copies_frozen and not sharded)
+            needs_cast = weights[0].dtype != dtype
+            gains = len(layers) > 1 or layers[0].lora or suits_onednn(weights[0])
+            self._copies[key] = _Copy(layers, dtype) if has_room and (needs_cast or (gains and not sharded)) else None
+        return self._copies[key]
+
+    def refresh(self) -> None:
+        """Copy a GPU's weights again, to the same addresses, so that CUDA graphs that read them still hold."""
+        for copy in self._copies.values():
+            if copy:
+                copy.fill()
 
 
-def prepack(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Product:
-    weight = _concat([layer.weight for layer in layers], dtype)
-    bias = None if layers[0].bias is None else _concat([layer.bias for layer in layers], dtype)
-    if not suits_onednn(weight):
-        return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
-    prepacked = torch.ops.mkldnn._reorder_linear_weight(weight, _PREPACKED_BATCH_SIZE)
-    out_features = len(weight)
+class _Copy:
+    def __init__(self, layers: Sequence[Projection], dtype: torch.dtype) -> None:
+        self._layers, self._sizes = layers, [layer.out_features for layer in layers]
+        base = layers[0].base
+        self._weight = torch.empty(sum(self._sizes), base.in_features, dtype=dtype, device=base.weight.device)
+        has_bias = any(layer.base.bias is not None for layer in layers)
+        self._bias = self._weight.new_zeros(len(self._weight)) if has_bias else None
+        self.nbytes = self._weight.nbytes
+        self.fill()
+        if suits_onednn(self._weight):
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _PREPACKED_BATCH_SIZE)
 
-    def forward(inputs: Tensor) -> Tensor:
-        if not inputs.numel():
-            return inputs.new_empty(*inputs.shape[:-1], out_features)
-        return torch.ops.mkldnn._linear_pointwise.default(inputs.to(dtype), prepacked, bias, "none", [], "")
+    def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
+        inputs = inputs.to(self._weight.dtype)
+        if self._weight.is_mkldnn:
+            output = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+        else:
+            output = nn.functional.linear(inputs, self._weight, self._bias)
+        return output.split(self._sizes, -1) if len(self._sizes) > 1 else [output]
 
-    return forward
-
-
-def _concat(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    weights = [weight.detach().to(dtype) for weight in weights]
-    return weights[0] if len(weights) == 1 else torch.cat(weights)
+    @torch.no_grad()
+    def fill(self) -> None:
+        for index, layer in enumerate(self._layers):
+            weight, bias, lora_a, lora_b = layer.weights()
+            if lora_a is not None and lora_b is not None:
+                with torch.autocast(weight.device.type, enabled=False):  # so that the sum is rounded once
+                    weight = layer.unpack(weight, torch.float32).addmm(
+                        lora_b.float(), lora_a.float(), alpha=layer.scale
+                    )
+            elif layer.is_4bit:
+                weight = layer.unpack(weight, self._weight.dtype)
+            self._weight.split(self._sizes)[index].copy_(weight)
+            if self._bias is not None and bias is not None:
+                self._bias.split(self._sizes)[index].copy_(bias)

@@ -5,7 +5,6 @@ them never rests on a timing, so that every rank rounds alike.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -31,10 +30,20 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return nn.functional.linear(inputs, weight, bias)
 
 
+def add_linear(output: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """`output += inputs @ weight.T`, for matrices. The output may be float32 where the operands have 16 bits."""
+    if output.dtype == inputs.dtype:
+        onednn = suits_onednn(weight) and inputs.numel()
+        return output.add_(_onednn_linear(inputs, weight, None)) if onednn else output.addmm_(inputs, weight.T)
+    if output.dtype == torch.float32 and _supports_out_dtype(inputs.device, inputs.dtype):
+        return torch.addmm(output, inputs, weight.T, out_dtype=torch.float32, out=output)
+    return output.add_(matmul_float32(inputs, weight.T))
+
+
 def add_weight_grad(grad_weight: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
     """`grad_weight += grad_output.T @ inputs`, for [out, in], [token, out] and [token, in]."""
     if inputs.dtype != grad_weight.dtype:
-        grad_weight += matmul_float32(grad_output.T, inputs)
+        add_linear(grad_weight, grad_output.T, inputs.T)
     elif HAS_AVX512 and suits_onednn(grad_weight) and len(inputs):
         grad_weight += _onednn_linear(grad_output.T, inputs.T, None)
     else:
@@ -90,11 +99,13 @@ def _supports_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     square = torch.ones(1, 8, 8, dtype=dtype, device=device)
     try:
-        torch.mm(square[0], square[0], out_dtype=torch.float32)
-        torch.bmm(square, square, out_dtype=torch.float32)
+        total = torch.mm(square[0], square[0], out_dtype=torch.float32)
+        torch.addmm(total, square[0], square[0], out_dtype=torch.float32, out=total)
+        if not torch.equal(total, 2 * torch.bmm(square, square, out_dtype=torch.float32)[0]):
+            raise ValueError("the sums are wrong")
     except UNSUPPORTED_ERRORS as error:
         raise_if_fault(error, unless="NOT_SUPPORTED")
-        logger.warning(f"Attention scores and the head's gradient take float32 copies, which is slower: {error!r:.200}")
+        logger.warning(f"Attention scores and weights' gradients take float32 copies, which is slower: {error!r:.200}")
         return False
     return True
 
@@ -112,47 +123,6 @@ def ensure_grad(weight: Tensor) -> Tensor:
 def has_grad_hooks(weight: Tensor) -> bool:
     """Whether a hook, such as one that masks some tokens' rows, would miss a gradient that is added in place."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
-
-
-def onednn_forwards(model: nn.Module, *, in_place: bool) -> Forwards:
-    """Forwards for the linear layers. With `in_place`, the backward pass adds to each weight's `grad` by itself."""
-    return {layer: functools.partial(_onednn_forward, layer, layer.forward, in_place) for layer in plain_layers(model)}
-
-
-def _onednn_forward(layer: nn.Linear, fallback: Callable[[Tensor], Tensor], in_place: bool, inputs: Tensor) -> Tensor:
-    in_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (in_float32 and inputs.numel() and suits_onednn(layer.weight)):
-        return fallback(inputs)
-    operands = inputs.flatten(0, -2), layer.weight, layer.bias
-    outputs = _Linear.apply(*operands, in_place) if torch.is_grad_enabled() else linear(*operands)
-    return outputs.unflatten(0, inputs.shape[:-1])
-
-
-class _LinearContext(AutogradContext, Protocol):
-    in_place_weight: Tensor | None  # the parameter itself: a saved tensor may be a copy
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: _LinearContext, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_place: bool) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.in_place_weight = weight if in_place and weight.is_leaf and not has_grad_hooks(weight) else None
-        return linear(inputs, weight, bias)
-
-    @staticmethod
-    def backward(ctx: _LinearContext, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_output,) = grad_outputs
-        inputs, weight = ctx.saved_tensors
-        needs_input_grad, needs_weight_grad, needs_bias_grad, _ = ctx.needs_input_grad
-        grad_weight = None
-        if needs_weight_grad and ctx.in_place_weight is not None:
-            add_weight_grad(ensure_grad(ctx.in_place_weight), grad_output, inputs)
-        elif needs_weight_grad:
-            grad_weight = torch.zeros_like(weight)
-            add_weight_grad(grad_weight, grad_output, inputs)
-        grad_input = linear(grad_output, weight.T) if needs_input_grad else None
-        grad_bias = grad_output.sum(0) if needs_bias_grad else None
-        return grad_input, grad_weight, grad_bias, None
 
 
 def embedding_forwards(model: PreTrainedModel) -> Forwards:
@@ -183,7 +153,3 @@ class _Embedding(torch.autograd.Function):
             grad_output = grad_output * (ctx.ids != ctx.embedding.padding_idx)[:, None]
         ensure_grad(ctx.embedding.weight).index_add_(0, ctx.ids, grad_output)
         return None, None, None
-
-
-def plain_layers(model: nn.Module) -> list[nn.Linear]:
-    return [module for module in model.modules() if type(module) is nn.Linear and not has_custom_forward(module)]
