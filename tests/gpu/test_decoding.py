@@ -215,7 +215,7 @@ def test_in_bfloat16_each_matrix_is_cast_once_for_all_tokens(kind):
         with torch.profiler.profile(record_shapes=True) as profile:
             complete(policy, dataclasses.replace(PARAMS, max_new_tokens=length))
         matrices = [list(weight.shape) for weight in policy.model.parameters() if weight.ndim == 2]
-        casts.append(sum(e.name == "aten::_to_copy" and e.input_shapes[0] in matrices for e in profile.events()))
+        casts.append(sum(e.name == "aten::copy_" and e.input_shapes[0] in matrices for e in profile.events()))
     assert 0 < casts[0] == casts[1] <= len(matrices)
 
 

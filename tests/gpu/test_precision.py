@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from abreast.model import head
+from abreast.model.kernels.blocks import Fuser
 from abreast.model.probe import probe_policy
 from tests import runs, tiny
 from tests.gpu import kernels
@@ -94,7 +95,8 @@ def test_experts_with_float32_weights_compute_in_bf16(options, gpu):
     assert distance(runs.outcome(experts_trainer(**options)), actual) < 0.05
 
 
-def test_experts_compute_in_bf16_in_a_compiled_block_too():
+def test_experts_compute_in_bf16_in_a_compiled_block_too(monkeypatch):
+    monkeypatch.setattr(Fuser, "forwards", lambda *_: {})  # a compiled block runs the model's own code
     expected = runs.outcome(experts_trainer(lora=False, bf16=True))
     actual = runs.outcome(experts_trainer(lora=False, bf16=True, torch_compile=True, torch_compile_backend="eager"))
     assert distance(expected, actual) < 1e-4

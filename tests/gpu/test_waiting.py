@@ -25,9 +25,9 @@ CASES = {
 
 
 def stalls(device, method, prepare=lambda _: None, **config):
-    """The lines that waited in a run with micro-batches of one row, and in one with micro-batches of eight."""
+    """The functions that waited in a run with micro-batches of one row, and in one with micro-batches of eight."""
     results = []
-    for rows in (1, 8):
+    for rows in (8, 1, 8):  # a kernel's check at first use waits
         sizes = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
         trainer = create_trainer(method, **{"max_steps": 1, "use_cpu": False, **sizes, **config})
         prepare(trainer)
@@ -35,7 +35,7 @@ def stalls(device, method, prepare=lambda _: None, **config):
         device.busy = False
         trainer.train()
         results.append(dict(device.stalls))
-    return results
+    return results[1:]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,7 +76,8 @@ def test_a_real_gpu_reports_no_wait_in_a_micro_batch(case, device, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Passes, "run_micro_batch", checked_batch)
     method, config = CASES[case]
+    create_trainer(method, **{"max_steps": 1, "use_cpu": False, **config}).train()  # for the checks at first use
+    monkeypatch.setattr(Passes, "run_micro_batch", checked_batch)
     create_trainer(method, **{"max_steps": 1, "use_cpu": False, **config}).train()
     assert calls

@@ -3,11 +3,13 @@
 import dataclasses
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
+from abreast.data.sample import Sample
 from abreast.model.kernels import anatomy, projections, tiles
 from abreast.model.probe import probe_policy
 from tests import tiny
@@ -22,10 +24,10 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
-def gradients(policy):
+def gradients(policy, samples=None):
     torch.manual_seed(0)
     with policy.running(learn=True):
-        policy.score(branching_samples()).log_probs.sum().backward()
+        policy.score(samples or branching_samples()).log_probs.sum().backward()
     return pop_gradients(policy.model)
 
 
@@ -68,7 +70,8 @@ def test_other_adapters_give_pefts_gradients(options):
 
 def test_lora_dropout_draws_what_peft_draws():
     policy = dataclasses.replace(probe_policy(with_lora(tiny.model(), lora_dropout=0.3)), dropout=True)
-    assert_same_gradients(gradients(policy), gradients(dataclasses.replace(policy, fused=False)))
+    samples = [Sample.of(np.arange(5, 25), np.arange(20) > 0)]  # so that the last block skips no token
+    assert_same_gradients(gradients(policy, samples), gradients(dataclasses.replace(policy, fused=False), samples))
 
 
 def test_4_bit_weights_give_bitsandbytes_gradients(tmp_path):

@@ -52,6 +52,10 @@ class Head:
         """From [token, hidden] to a new float32 [token, tile of the vocabulary]. Not differentiable."""
         return _to_logits(self.products(hidden, tile), self.scale, self.softcap, temperature)
 
+    def sampling_logits(self, hidden: Tensor) -> Tensor:
+        """As `logits`, but left in 16 bits where that loses nothing."""
+        return self.logits(hidden) if self.softcap or self.scale != 1 else self.products(hidden, _ALL)
+
     def products(self, hidden: Tensor, tile: slice) -> Tensor:
         """A tile of the linear layer's output."""
         if (layer := self.linear) is None:

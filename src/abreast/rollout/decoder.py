@@ -75,7 +75,7 @@ class Decoder:
         padded[:, :rows] = tokens, groups * shape.group_size + members, prompt_lengths, offsets
         inputs = torch.from_numpy(padded).to(self.policy.device, non_blocking=True)
         hidden = graphs.run(self._forward, shape, inputs, ahead) if graphs else self._forward(shape, inputs)
-        return self.policy.head.logits(hidden[:rows])
+        return self.policy.head.sampling_logits(hidden[:rows])
 
     def _grow(self, shape: DecodeShape, max_tokens: int) -> DecodeShape:
         """The kernel reads only the tokens that rows have. So sizes other than the rows only double, and seldom."""

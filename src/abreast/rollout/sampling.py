@@ -109,6 +109,7 @@ def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingPar
 @fused
 def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Unnormalised probabilities, which is all that sampling needs. Then a row's greatest logit, log-sum and entropy."""
+    logits = logits.float()
     max_logits = logits.amax(-1)
     shifted = logits - max_logits[:, None]
     if temperature != 1:
@@ -162,7 +163,7 @@ def _filter_logits(sequences: list[Sequence], logits: Tensor, params: SamplingPa
         return None
 
     device, vocab_size = logits.device, logits.shape[1]
-    logits = logits / params.temperature
+    logits = logits.float() / params.temperature
     if params.repetition_penalty != 1:
         penalize: Callable[..., Tensor] = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
         logits = penalize(_to_device(_stack_histories(sequences), device), logits)

@@ -28,6 +28,11 @@ class DecodeGrid:
         self.row_of_cell.scatter_reduce_(0, cells, self.rows, "amin")
         self._masks: dict[int | None, Tensor] = {}
 
+    @functools.cached_property
+    def has_prompt(self) -> Tensor:
+        """[row, 1, 1, 1]. A padding row has none."""
+        return (self.prompt_lengths > 0)[:, None, None, None]
+
     def mask(self, prompt_tokens: int, completion_tokens: int, window: int | None) -> Tensor:
         """[row, 1, 1, prompt and completion]: 0 where the new token sees a cached one, and -inf where not."""
         if window not in self._masks:
@@ -61,5 +66,5 @@ def decode_attention(
     mask = grid.mask(prompt_keys.shape[2], keys.shape[2], params.window)
     weights = params.softmax(scores.view(rows, heads, 1, -1), mask).to(values.dtype).view(scores.shape)
     on_prompt, on_completion = weights.tensor_split([prompt_keys.shape[2]], -1)
-    output = grid.by_group(torch.matmul, on_prompt, prompt_values) + on_completion @ values
+    output = (on_completion @ values).addcmul_(grid.by_group(torch.matmul, on_prompt, prompt_values), grid.has_prompt)
     return output.reshape(rows, heads, -1)

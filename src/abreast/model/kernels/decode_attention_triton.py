@@ -152,7 +152,7 @@ def attend_pieces(
         k = tl.load(key_start + tokens[:, None] * KEY_DIM + key_dims, cached & (key_dims < KEY_DIM), 0.0)
         v = tl.load(value_start + tokens[:, None] * VALUE_DIM + value_dims, cached & (value_dims < VALUE_DIM), 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             x = scores / SOFTCAP  # near 0, a tanh from exponentials would cancel its digits away
             scores = SOFTCAP * tl.where(tl.abs(x) < 0.03, x - x * x * x / 3, 1 - 2 / (tl.exp(2 * x) + 1))
         visible = tokens[None, :] < end

@@ -62,7 +62,9 @@ class Projection(NamedTuple):
         down, up, dropout = (modules[names[0]] for modules in (layer.lora_A, layer.lora_B, layer.lora_dropout))
         if not (type(down) is nn.Linear and type(up) is nn.Linear and up.bias is None):
             return None
-        if (dropout.training and getattr(dropout, "p", 0)) or not all(map(is_unmodified, (base.base, down, up))):
+        if dropout.training and getattr(dropout, "p", 0):
+            return None
+        if not all(map(is_unmodified, (base.base, down, up, dropout))):
             return None
         return cls(base.base, (down, up), layer.scaling[names[0]])
 
