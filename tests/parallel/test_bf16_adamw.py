@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.data import keys
 from abreast.parallel import bf16_adamw
@@ -86,3 +87,27 @@ def test_the_update_compiles_to_one_graph_for_all_sizes_and_draws_the_same_noise
         with torch._dynamo.config.patch(error_on_recompile=index > 0):
             for got, expected in zip(compiled(*inputs), bf16_adamw.adamw_update(*inputs), strict=True):
                 assert (got != expected).sum() < 5  # a fused multiply-add may tip a rare one over
+
+
+def test_a_step_makes_nothing_wider_than_bf16_of_a_whole_weight(monkeypatch):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            result = operation(*arguments, **(options or {}))
+            if (options or {}).get("dtype") == torch.float32 and isinstance(arguments[0], torch.Tensor):
+                sizes.append(arguments[0].numel())  # a reduction may copy its input
+            if isinstance(result, torch.Tensor) and result.element_size() > 2:
+                sizes.append(result.numel())
+            return result
+
+    monkeypatch.setattr(bf16_adamw, "_CPU_CHUNK_SIZE", 1000)
+    monkeypatch.setattr("abreast.parallel.optimizer._NORM_CHUNK_SIZE", 1000)
+    model = torch.nn.Linear(300, 300, bias=False).bfloat16()
+    model.weight.grad = torch.ones_like(model.weight)
+    optimizer = BF16AdamW([{"params": [model.weight]}], {model.weight: "weight"}, seed=0, lr=1e-3)
+    wrapper = OptimizerWrapper(model, optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer), 1.0)
+    with Watch():
+        wrapper.clip_grad_norm()
+        wrapper.step()
+    assert max(sizes) == 1000
