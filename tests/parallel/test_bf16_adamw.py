@@ -79,7 +79,7 @@ def test_the_norm_of_a_bf16_gradient_has_float32s_precision():
 
 @pytest.mark.slow
 def test_the_update_compiles_to_one_graph_for_all_sizes_and_draws_the_same_noise():
-    compiled = torch.compile(bf16_adamw.adamw_update.__wrapped__, dynamic=True, fullgraph=True)
+    compiled = bf16_adamw.adamw_update.launch
     coefficients = bf16_adamw._coefficients(1e-3, 0.9, 0.999, 1e-8, 0.1, 3, torch.device("cpu"))
     for index, size in enumerate((SIZE, SIZE + 13)):
         tensors = [torch.rand(size, generator=torch.Generator().manual_seed(seed)).bfloat16() for seed in range(4)]
