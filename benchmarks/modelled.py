@@ -1,4 +1,4 @@
-"""The table of GPU figures, counted on a simulated H100: `python -m benchmarks.modelled`. It exits 1 on a missed target.
+"""The GPU table, counted on a simulated H100: `python -m benchmarks.modelled`. It exits 1 on a missed target.
 
 These figures are modelled, not measured. `tests/gpu/counting/costs.py` has the model. It needs a CPU build of torch, a
 C++ compiler, triton, peft and bitsandbytes.

@@ -36,7 +36,7 @@ class Meter(Protocol):
     def start(self, *, count: bool) -> None: ...
     def stop(self) -> Cost: ...
     def memory(self, size: int) -> AbstractContextManager[None]:
-        """Make the device one of `size` bytes."""
+        """Make the device one of `size` bytes, or as near as it gets."""
 
 
 class Result(NamedTuple):
@@ -55,6 +55,7 @@ class Bench(NamedTuple):
     meter: Meter
     small: transformers.PretrainedConfig = checkpoints.QWEN3_06B
     large: transformers.PretrainedConfig = checkpoints.LLAMA_8B
+    tuned: transformers.PretrainedConfig = checkpoints.LLAMA_8B  # in full
     shrink: int = 1
 
     def rows(self, lengths):
@@ -184,9 +185,34 @@ def full_tuning(bench, *, pure_bf16):
     """A whole step of two rows of 512 tokens, with AdamW."""
     settings = {"activation_checkpointing": True, "pure_bf16": pure_bf16}
     dtype = torch.bfloat16 if pure_bf16 else torch.float32
-    job = Job(bench.large, bench.steps([512] * 2)[:2], 1, settings, plain_dtype=dtype)
-    cost = bench.cost(job, "step", "updated")
+    job = Job(bench.tuned, bench.steps([512] * 2)[:2], 1, settings, plain_dtype=dtype)
+    with bench.meter.memory(200 * GB):
+        cost = bench.cost(job, "step", "updated")
     yield Result({"bytes a weight": cost.peak / checkpoints.count_weights(job.model)}, cost, job)
+
+
+def prediction(bench):
+    """How far `abreast check` is from the peak, at worst, over jobs whose memory goes to different things."""
+    if not isinstance(bench.loop, Abreast):
+        return
+    recomputed, steps = {"activation_checkpointing": True}, lambda *lengths: bench.steps(lengths)[:2]
+    jobs = {
+        "recomputed": (80, Job(bench.small, steps(*[1024] * 16), 8, recomputed)),
+        "kept": (80, Job(bench.small, steps(*[1024] * 16), 8)),
+        "partly kept": (24, Job(bench.small, steps(*[1024] * 16), 8)),
+        "pure_bf16": (80, Job(bench.small, steps(*[2048] * 16), 8, recomputed | {"pure_bf16": True})),
+        "GRPO": (80, Job(bench.small, steps(*[200] * 32), 8, sampling=Sampling(64, trained_groups=2))),
+        "LoRA": (80, Job(bench.large, steps(4096), 1, lora_rank=16)),
+        "long QLoRA": (24, Job(bench.large, steps(60_000), 1, {"activation_offloading": True}, None, 32, True)),
+    }
+    errors, lines = [], []
+    for name, (gigabytes, job) in jobs.items():
+        with bench.meter.memory(gigabytes * GB):
+            predicted = bench.loop.predict(job, gigabytes * GB)
+            cost = bench.costs(job, "step", "updated")[-1]
+        errors.append(100 * abs(predicted / cost.peak - 1))
+        lines.append(f"{name}, in {gigabytes} GB: {predicted / GB:.1f} GB predicted for {cost.peak / GB:.1f}")
+    yield Result({"% off at worst": max(errors)}, note="\n".join(lines))
 
 
 def lora(bench):

@@ -4,10 +4,13 @@ Both tell a listener where they are: "step", then in GRPO "token 1", "token 2"..
 a step has several micro-batches) and "updated".
 """
 
+import io
 import itertools
+import json
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +18,7 @@ import torch
 import transformers
 
 import abreast
+from abreast import cli
 from abreast.callbacks.display import Display
 from abreast.rollout.generator import LocalGenerator
 from benchmarks.table.checkpoints import checkpoint
@@ -102,9 +106,6 @@ class Abreast:
         # All of a step's substeps end together, after its last backward pass.
         callback.on_substep_end = lambda *_, **__: listen("backward") if next(substeps) == 1 else None
 
-        def reward(trained, **_):
-            return [float(index % 2 and flag) for index, flag in enumerate(trained)]
-
         kind, rewards = ("GRPO", [reward]) if job.sampling else ("SFT", [])
         quiet = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "log_level": "warning"}
         with checkpoint(job.model, self.device) as name, tempfile.TemporaryDirectory() as folder, _watch_tokens(listen):
@@ -123,6 +124,25 @@ class Abreast:
             on_model(trainer.model)
             trainer.train()
         return trainer.state.log_history[:-1]
+
+    def predict(self, job, memory):
+        """The peak that `abreast check` gives for a device of `memory` bytes."""
+        flags = job.config() | {"memory": f"{memory / 10**9}GB", "json": True, "samples": 0}
+        if job.lora_rank:
+            flags |= {"use_peft": True, "lora_r": job.lora_rank, "lora_dropout": 0, "lora_target_modules": "all-linear"}
+        flags |= {"load_in_4bit": True, "use_bnb_nested_quant": True} if job.four_bit else {}
+        flags |= {"reward": f"{__name__}.reward"} if job.sampling else {}
+        with checkpoint(job.model, self.device) as name, redirect_stdout(io.StringIO()) as printed:
+            rows = Path(name, "rows.jsonl")
+            rows.write_text("".join(json.dumps(row) + "\n" for row in job.dataset()))
+            flags |= {"model_name_or_path": name, "dataset_name": str(rows), "output_dir": f"{name}/out"}
+            argv = [f"--{flag}={it if isinstance(it, str) else json.dumps(it)}" for flag, it in flags.items()]
+            cli.main(["check", "grpo" if job.sampling else "sft", *argv])
+        return json.loads(printed.getvalue())["memory"]["peak"]
+
+
+def reward(trained, **_):
+    return [float(index % 2 and flag) for index, flag in enumerate(trained)]
 
 
 @contextmanager
@@ -151,7 +171,7 @@ def _watch_tokens(listen):
 
 @dataclass(frozen=True)
 class Plain:
-    """Padded rows, SDPA, autocast, fused AdamW and `generate`. Every layer is recomputed, unless the job says not to."""
+    """Padded rows, SDPA, autocast, fused AdamW and `generate`. Layers are recomputed, unless the job says not to."""
 
     device: torch.device
     liger: bool = False

@@ -29,7 +29,7 @@ def _longest_row(gigabytes, target):
 
 
 def _full_tuning(pure_bf16, target):
-    title = f"Full tuning, Llama 3.1 8B, {'with' if pure_bf16 else 'without'} `pure_bf16`"
+    title = f"Full tuning, {'with' if pure_bf16 else 'without'} `pure_bf16`"
     return Row(title, functools.partial(cases.full_tuning, pure_bf16=pure_bf16), {"bytes a weight": target})
 
 
@@ -46,6 +46,7 @@ ROWS = {
     "pure": _full_tuning(True, 8.5),
     "full": _full_tuning(False, 16.5),
     "lora": Row("LoRA, Llama 3.1 8B stored in bf16, default settings", cases.lora, {"bytes a frozen weight": 2}),
+    "check": Row("`abreast check`'s peak, for seven jobs", cases.prediction, {"% off at worst": 15}),
 }
 
 
@@ -59,7 +60,8 @@ def print_table(names, benches, *, profile=False):
         cells = [row.title, *map(_describe, results), _join(row.targets) + ("" if is_met else ": **missed**")]
         print(f"| {' | '.join(cells)} |", flush=True)
         met &= is_met
-        profiles += [f"\n{row.title}\n{results[0].cost.profile}"] if results[0].cost and (profile or not is_met) else []
+        if profile or not is_met:
+            profiles.append(f"\n{row.title}\n{results[0].cost.profile if results[0].cost else results[0].note}")
     print(*profiles, sep="\n")
     return met
 

@@ -101,6 +101,27 @@ def test_memory_follows_what_is_trained(capsys):
     assert 0 < lora["reference"] == lora["gradients"] < size / 20
 
 
+def test_a_run_that_does_not_fit_is_told_the_flags_with_which_it_would(capsys):
+    tiny.saved(tiny.model(hidden_size=256, intermediate_size=1024), "model")
+    rows, given = [{"text": f"{number} cat " * 50} for number in range(8)], "--optim adamw_torch --bf16 --memory"
+    roomy = check(capsys, "sft", rows, f"{given} 1GiB")["memory"]
+    assert (roomy["limit"], roomy["fits_with"]) == (2**30, []) and roomy["least_peak"] < roomy["peak"]
+
+    given += f" {0.7 * roomy['least_peak'] / 10**6:.1f}MB"
+    tight = check(capsys, "sft", rows, given)["memory"]
+    assert tight["peak"] == tight["least_peak"] > tight["limit"] and len(tight["fits_with"]) == 3
+    for suggestion in tight["fits_with"]:
+        followed = check(capsys, "sft", rows, f"{given} {' '.join(suggestion['flags'])}")["memory"]
+        assert followed["least_peak"] <= followed["limit"]
+
+
+@pytest.mark.parametrize("size", ["lots", "0", "-8GB", "8TB"])
+def test_a_memory_that_is_no_size_is_refused(size, capsys):
+    with pytest.raises(SystemExit):
+        check(capsys, "sft", [{"text": "the cat"}], f"--memory={size}")
+    assert "Give a size such as 24GB" in capsys.readouterr().err
+
+
 def test_control_characters_are_escaped_and_advice_is_given(capsys):
     text = "[bold]a[/] :smile: \x1b]0;title\x07\x9b\u202e\r"
     Path("flat.py").write_text("def same(completions):\n    print('noise')\n    return [0] * len(completions)\n")

@@ -1,8 +1,7 @@
 import collections
 
-import numpy as np
-import torch
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -116,6 +116,8 @@ class Runtime(TorchDispatchMode):
     def pin(self, tensor):
         """torch rounds pinned memory up to a power of two."""
         storage = tensor.untyped_storage()
+        if hasattr(storage, "block"):  # or it would count twice
+            storage.block = None
         storage.pinned = self.host_memory.take(1 << max(0, storage.nbytes() - 1).bit_length(), place())
         return tensor
 

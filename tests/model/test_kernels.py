@@ -130,6 +130,15 @@ def test_a_copy_for_decoding_gives_each_layers_output(rows, dtype):
     torch.testing.assert_close(product(inputs), [copy.deepcopy(layer).to(dtype)(inputs.to(dtype)) for layer in layers])
 
 
+def test_an_adapter_that_is_far_below_a_rounding_survives_its_merge_in_bf16():
+    base, down, up = nn.Linear(512, 256, bias=False).bfloat16(), nn.Linear(512, 1), nn.Linear(1, 256)
+    layer, unit = Projection(base, (down, up), scale=0.003), torch.eye(512)
+    (merged,) = decoding.DecodingWeights().product([layer], torch.bfloat16)(unit)
+    wanted, got = layer.scale * (up.weight @ down.weight).T, merged.float() - base.weight.T
+    assert (wanted.abs().median() < 2**-9 * base.weight.abs().median()).item()
+    assert ((got * wanted).sum() / wanted.square().sum()).item() == pytest.approx(1, abs=0.02)
+
+
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_a_product_of_16_bit_operands_is_not_rounded(batch):
     left, right = (torch.randn(*batch, *shape).bfloat16().requires_grad_() for shape in [(5, 8), (8, 7)])

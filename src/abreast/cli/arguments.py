@@ -104,6 +104,7 @@ class CheckArguments:
     json: bool = argument(False, "Print JSON, for scripts.")
     rows: int = argument(3, "How many rows to show.")
     samples: int = argument(2, "How many prompts to complete and score, where the method has rewards.")
+    memory: str | None = argument(None, "A GPU's memory to plan for, such as 24GB. By default, this machine's.")
 
 
 _HELP_TITLES = {

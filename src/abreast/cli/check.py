@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from abreast.cli import check_output as output
+from abreast.cli import memory
 from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
 from abreast.cli.report import finite_or_none
 from abreast.cli.train import TrainerInputs, configure_logging, locate_reward_errors, prepare_inputs
-from abreast.configs.online import OnlineConfig
 from abreast.data import answers
 from abreast.data.plan import Unit
 from abreast.data.rows import RowDataset
@@ -23,21 +23,19 @@ from abreast.data.sample import Row, Sample, count_targets, count_tokens
 from abreast.errors import InputError
 from abreast.loader import SKIPPED
 from abreast.log import logger
-from abreast.rollout.reward_model import RewardModel
 from abreast.trainers.preview import EncodedRow, Preview, on_processes, without_running
 
 _MAX_MEASURED_ROWS = 10_000
 _HISTOGRAM_BINS = 8
 # These would need other processes, a server or a tracker.
 _UNTRIED_SETTINGS = ("fsdp", "fsdp_config", "deepspeed", "use_vllm", "report_to", "log_with", "tracker_kwargs")
-# Bytes of state for each weight, by a word in the optimizer's name.
-_OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4}
-_ADAM_BYTES = 8
 
 
 def check_job(job: Job) -> output.CheckResult:
     if min(job.check.rows, job.check.samples) < 0:
         raise InputError("--rows and --samples need whole numbers of at least 0.")
+    if job.check.memory is not None:
+        memory.parse_size(job.check.memory)
     if not job.do_train:
         raise InputError("--do_train false leaves nothing to check: check looks at the rows that are trained on.")
     configure_logging(verbose=True)
@@ -65,7 +63,7 @@ def check_job(job: Job) -> output.CheckResult:
         "lengths": _measure_lengths(rows),
         "truncation": _measure_truncation(rows, preview.max_length),
         "plan": _describe_plan(preview, batch, rank_units),
-        "memory": _estimate_memory(job, preview, batch, rank_units, longest_row),
+        "memory": memory.estimate(job, preview, batch, [*itertools.chain(*rank_units)], longest_row),
         "samples": samples,
         "skipped": preview.skipped,
         "warnings": warnings + _give_advice(preview, rows[0], samples or []),
@@ -241,86 +239,3 @@ def _sample_completions(preview: Preview, num_prompts: int) -> list[output.Sampl
 
 def _last_message_text(prompt: str | list[dict[str, object]]) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1].get("content", prompt[-1]))
-
-
-# Memory
-
-
-def _estimate_memory(
-    job: Job, preview: Preview, batch: list[Row], rank_units: list[list[Unit]], longest_row: int
-) -> output.Memory:
-    """Estimate one process's bytes from the model's sizes and the first update."""
-    args, parameters = preview.args, list(preview.model.parameters())
-    num_trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-    optimizer_name = str(args.optim).lower()
-    optimizer_bytes = next((size for word, size in _OPTIMIZER_BYTES.items() if word in optimizer_name), _ADAM_BYTES)
-    keeps_reference = args.needs_reference and not getattr(args, "precompute_ref_log_probs", False)
-    unit_tokens = [_largest_micro_batch(unit, batch) for units in rank_units for unit in units]
-    num_tokens = max([longest_row + preview.longest_completion, *unit_tokens])
-    reward_funcs = preview.reward_functions().values() if preview.generates else []
-    reward_models = [function.model for function in reward_funcs if isinstance(function, RewardModel)]
-    parts: dict[output.MemoryPart, int] = {
-        "weights": 4 * num_trained + _frozen_weight_bytes(job, preview.model),
-        "gradients": (12 if args.full_determinism else 4) * num_trained,
-        "optimizer": optimizer_bytes * num_trained,
-        "reference": 4 * num_trained if keeps_reference else 0,
-        "reward_models": sum(model.get_memory_footprint() for model in reward_models),
-        "activations": _activation_bytes(preview, num_tokens),
-        "sampler": _kv_cache_bytes(preview, longest_row) if preview.generates else 0,
-    }
-    return {
-        "parameters": sum(parameter.numel() for parameter in parameters),
-        "trained_parameters": num_trained,
-        "micro_batch_tokens": num_tokens,
-        "sharded": bool(job.config.get("fsdp") or job.config.get("deepspeed")),
-        "parts": parts,
-        # Sampling and the backward pass take turns, so only the larger of the two counts.
-        "peak": sum(parts.values()) - min(parts["activations"], parts["sampler"]),
-    }
-
-
-def _largest_micro_batch(unit: Unit, batch: list[Row]) -> int:
-    """Return its number of tokens, with the shared prefix counted once."""
-    micro_batches = [[batch[index] for index in indices] for indices in unit.micro_batches]
-    suffix_tokens = [count_tokens(rows) - unit.prefix_length * sum(map(len, rows)) for rows in micro_batches]
-    return unit.prefix_length + max(suffix_tokens)
-
-
-def _frozen_weight_bytes(job: Job, model: PreTrainedModel) -> int:
-    # Only a model that samples was really quantised. For the others, count what that would do to all but embeddings.
-    to_quantize = (job.model.load_in_4bit or job.model.load_in_8bit) and not job.method.generates
-    quantized_bits = 4 if job.model.load_in_4bit else 8
-    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-    embedding_ids = {id(getattr(module, "weight", None)) for module in embeddings}
-    total = 0
-    for parameter in model.parameters():
-        if not parameter.requires_grad:
-            is_quantized = to_quantize and id(parameter) not in embedding_ids
-            total += parameter.numel() * (quantized_bits if is_quantized else 8 * parameter.element_size()) // 8
-    return total
-
-
-def _activation_bytes(preview: Preview, num_tokens: int) -> int:
-    """A layer keeps about ten vectors of the hidden size for each token, and three of the intermediate size."""
-    args, config = preview.args, preview.model.config.get_text_config()
-    hidden_size, num_layers = config.hidden_size, config.num_hidden_layers
-    intermediate_size = getattr(config, "intermediate_size", None) or 4 * hidden_size
-    active_experts = getattr(config, "num_experts_per_tok", 1) or 1
-    layer_bytes = (10 * hidden_size + 3 * intermediate_size * active_experts) * args.compute_dtype.itemsize
-    every_n_layers = args.mapping("activation_checkpointing_kwargs").get("every_n_layers", 1)
-    num_recomputed = math.ceil(num_layers / every_n_layers) if args.activation_checkpointing else 0
-    return num_tokens * ((num_layers - num_recomputed + 2) * layer_bytes + num_recomputed * hidden_size * 4)
-
-
-def _kv_cache_bytes(preview: Preview, prompt_length: int) -> int:
-    """The cache holds each prompt once, and each completion."""
-    args, config = preview.args, preview.model.config.get_text_config()
-    assert isinstance(args, OnlineConfig)
-    num_heads = getattr(config, "num_attention_heads", 1)
-    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    token_bytes = 2 * config.num_hidden_layers * num_kv_heads * head_dim * args.compute_dtype.itemsize
-    prompts_per_rank = math.ceil(preview.sizes.items / preview.processes)
-    num_completions = min(args.max_rows_in_flight, prompts_per_rank * args.num_generations)
-    num_prompts = math.ceil(num_completions / args.num_generations)
-    return (num_prompts * prompt_length + num_completions * preview.longest_completion) * token_bytes

@@ -89,11 +89,21 @@ class Plan(TypedDict):
     trained_tokens: int
 
 
-MemoryPart = Literal["weights", "gradients", "optimizer", "reference", "reward_models", "activations", "sampler"]
+MemoryPart = Literal[
+    "weights", "gradients", "optimizer", "reference", "reward_models", "context", "activations", "sampler"
+]
+
+
+class Suggestion(TypedDict):
+    flags: list[str]
+    least_peak: int
 
 
 class Memory(TypedDict):
-    """`parts` and `peak` are bytes in one process, before any sharding."""
+    """Sizes are bytes in one process, before any sharding.
+
+    A run takes `peak` on a device of `limit`, where it spends spare memory on speed, and can do with `least_peak`.
+    """
 
     parameters: int
     trained_parameters: int
@@ -101,6 +111,9 @@ class Memory(TypedDict):
     sharded: bool
     parts: dict[MemoryPart, int]
     peak: int
+    least_peak: int
+    limit: int
+    fits_with: list[Suggestion]
 
 
 class SampledCompletion(TypedDict):
@@ -238,6 +251,14 @@ def _format_memory(memory: Memory) -> Iterator[str]:
     yield ", ".join(f"{name.replace('_', ' ')} {_format_bytes(size)}" for name, size in memory["parts"].items() if size)
     if memory["sharded"]:
         yield "That is before sharding, which divides weights, gradients or optimizer between the processes."
+    fits = memory["least_peak"] <= memory["limit"]
+    if memory["limit"]:
+        least, limit = _format_bytes(memory["least_peak"]), _format_bytes(memory["limit"])
+        yield f"It needs at least {least}, and {'fits' if fits else 'does not fit'} in {limit}."
+    for suggestion in memory["fits_with"]:
+        yield f"It would fit with {' '.join(suggestion['flags'])} ({_format_bytes(suggestion['least_peak'])})."
+    if memory["limit"] and not (fits or memory["fits_with"]):
+        yield "No setting makes it fit one device. Shard it with --fsdp, or lower --max_length."
 
 
 def _format_bytes(size: int) -> str:

@@ -6,14 +6,18 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
+from abreast.model.introspection import find_blocks
+from abreast.model.kernels.tiles import NUM_TILES
+
 
 @dataclass(frozen=True)
 class Activations:
-    """Sizes are in bytes for one token and one block.
+    """Sizes are in bytes, for one block and, but for `block_weights`, one token.
 
     Attributes:
         block_input: All that a recomputed block keeps for the backward pass.
         block: What any other block keeps.
+        block_weights: The copies of its weights in autocast's dtype, which it keeps too.
         backward: What a block's backward pass needs on top of that.
         kv: Its keys and values.
     """
@@ -21,23 +25,33 @@ class Activations:
     num_blocks: int
     block_input: int
     block: int
+    block_weights: int
     backward: int
     kv: int
 
     @classmethod
-    def of(cls, model: PreTrainedModel, dtype: torch.dtype, *, fused: bool) -> Self:
-        """`dtype` is that of autocast. The weights may be on the meta device."""
-        config = model.config.get_text_config()
+    def of(cls, model: PreTrainedModel, dtype: torch.dtype, *, fused: bool, tiled: bool) -> Self:
+        """`dtype` is that of autocast. With `tiled`, the MLP is. The weights may be on the meta device."""
+        config, size = model.config.get_text_config(), dtype.itemsize
         hidden, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 1)
         head_dim = getattr(config, "head_dim", None) or hidden // heads
         query, kv = heads * head_dim, 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-        mlp = getattr(config, "intermediate_size", None) or 4 * hidden
-        mlp *= getattr(config, "num_experts_per_tok", None) or 1
-        residual = hidden * model.get_input_embeddings().weight.element_size()
-        block = 2 * residual + (2 * hidden + 2 * query + kv + 4 * mlp) * dtype.itemsize
-        backward = 2 * residual + 3 * mlp * dtype.itemsize
-        return cls(config.num_hidden_layers, residual, block * (1 if fused else 2), backward, kv * dtype.itemsize)
+        experts = getattr(config, "num_experts_per_tok", None)
+        mlp = (getattr(config, "intermediate_size", None) or 4 * hidden) * (experts or 1)
+        mlp //= NUM_TILES if tiled and fused and not experts else 1
+        residual = hidden * next(model.get_input_embeddings().parameters()).element_size()
+        # Two norms' outputs and the attention's. Queries and keys before and after rotation. The gate and its factors.
+        block = residual + (3 * hidden + 3 * query + 3 * kv // 2 + 3 * mlp) * size
+        backward = 2 * residual + max(hidden + 2 * mlp, 5 * query) * size
+        weights = [weight for first in find_blocks(model)[:1] for weight in first.parameters()]
+        copies = sum(weight.numel() * size for weight in weights if weight.element_size() > size)
+        return cls(config.num_hidden_layers, residual, block * (1 if fused else 2), copies, backward, kv * size)
 
-    def least(self, tokens: int, *, offloaded: bool) -> int:
-        """The peak when every block is recomputed."""
-        return tokens * ((1 if offloaded else self.num_blocks) * self.block_input + self.block + self.backward)
+    def held(self, tokens: int, *, kept: int, offloaded: bool) -> int:
+        """When the forward pass ends, if `kept` blocks are not recomputed."""
+        inputs = 0 if offloaded else self.num_blocks - kept
+        return tokens * (inputs * self.block_input + kept * self.block) + kept * self.block_weights
+
+    def peak(self, tokens: int, *, kept: int, offloaded: bool) -> int:
+        """In the backward pass of the last block."""
+        return self.held(tokens, kept=max(kept, 1), offloaded=offloaded) + tokens * self.backward

@@ -208,7 +208,7 @@ class Network(ABC):
 
     @functools.cached_property
     def activations(self) -> Activations:
-        return Activations.of(self.model, self.dtype, fused=self.fused)
+        return Activations.of(self.model, self.dtype, fused=self.fused, tiled=self.small_tiles)
 
     @functools.cached_property
     def _blocks(self) -> list[nn.Module]:
@@ -218,7 +218,8 @@ class Network(ABC):
         """A context for one forward pass, which sets up its activation checkpointing."""
         if self.recompute_every == 0 or not torch.is_grad_enabled():
             return nullcontext()
-        assert isinstance(input_ids := inputs["input_ids"], Tensor)
+        input_ids = inputs["input_ids"]
+        assert isinstance(input_ids, Tensor)
         budget = None if self.recompute_every else self._budget(input_ids.numel(), room_for)
         blocks = self._blocks[:: self.recompute_every]
         return _replace_forwards(recomputing_forwards(blocks, budget, offload=self.offload))
@@ -227,9 +228,11 @@ class Network(ABC):
         sizes = self.activations
         reserve = tokens * sizes.backward + self._head_bytes(max(tokens, room_for))
         if room_for:  # and for the gradients of the prefix's keys and values
-            reserve += sizes.least(room_for, offloaded=self.offload) + tokens * sizes.num_blocks * sizes.kv
+            reserve += sizes.peak(room_for, kept=0, offloaded=self.offload) + tokens * sizes.num_blocks * sizes.kv
         reserve += _missing_gradient_bytes(self.model)
-        return Budget(spare_memory_gauge(self.device), reserve, tokens * sizes.block, sizes.num_blocks)
+        return Budget(
+            spare_memory_gauge(self.device), reserve, tokens * sizes.block + sizes.block_weights, sizes.num_blocks
+        )
 
     def _head_bytes(self, tokens: int) -> int:
         return 0

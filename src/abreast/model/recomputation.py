@@ -57,7 +57,7 @@ def _forward(
         return forward(*args, **kwargs)
     # transformers' own activation checkpointing needs training mode, which would turn dropout on with it.
     if not (offloader and args and isinstance(hidden := args[0], Tensor) and hidden.is_contiguous()):
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
     others = args[1:]
     with offloader.offloading(hidden):
         return checkpoint(lambda hidden: forward(hidden, *others, **kwargs), hidden, use_reentrant=False)

@@ -108,7 +108,7 @@ def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingPar
 
 @fused
 def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Unnormalised probabilities, which is all that sampling needs. Then a row's greatest logit, log-sum and entropy."""
+    """Unnormalised probabilities, which suffice for sampling. Then a row's greatest logit, log-sum and entropy."""
     logits = logits.float()
     max_logits = logits.amax(-1)
     shifted = logits - max_logits[:, None]

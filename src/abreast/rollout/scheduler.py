@@ -107,7 +107,8 @@ class Scheduler:
             prompt_tokens=int(prompt_lengths.max()),
             completion_tokens=int(offsets.max()) + 1,
         )
-        return self.decoder.step(shape, np.array([tokens, slots, members, prompt_lengths, offsets]), self.max_tokens)
+        table = np.array([tokens, slots, members, prompt_lengths, offsets])
+        return self.decoder.step(shape, table, max(self.max_tokens, self.params.max_new_tokens))
 
     def _count_admissible(self, waiting: Iterable[list[Sequence]]) -> int:
         """How many groups fit, even if every sequence grows to its full length. An empty batch takes any one."""

@@ -54,7 +54,7 @@ def operator_cost(operator, args, kwargs, results, written):
         left, right = find_tensors(args)[-2:]
         unread = size(args[0]) if kwargs.get("beta") == 0 else 0
         return Cost(everything - unread, 2 * left.numel() * right.shape[-1])
-    if name.startswith("_foreach_") or name.startswith("_fused_adam"):
+    if name.startswith(("_foreach_", "_fused_adam")):
         return _foreach(name, args, everything)
     if name.startswith("_scaled_dot_product_"):
         return _sdpa(name, named(operator, args, kwargs), everything)

@@ -5,10 +5,10 @@ allocations and its launches. Only the kernels are not built.
 """
 
 import functools
-import inspect
 import math
 import os
 import re
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -81,8 +81,8 @@ class _InductorKernel:
 
 
 def _fused_name():
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), CompiledKernel):
+    frame = sys._getframe(1)
+    while frame and frame.f_code is not CompiledKernel.launch.__code__:
         frame = frame.f_back
     return frame.f_locals["self"].name if frame else "compiled"
 

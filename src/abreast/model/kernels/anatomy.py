@@ -64,12 +64,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def block_layout(module: nn.Module) -> BlockLayout | None:
-    names = _names_used(type(module))
+    names = _names_used(module)
     return next((layout for layout in _BLOCK_LAYOUTS if names == {"self_attn", "mlp", *filter(None, layout)}), None)
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
-    return _names_used(type(module)) in _GATED_MLPS
+    return _names_used(module) in _GATED_MLPS
 
 
 def activation(module: nn.Module) -> Activation | None:
@@ -77,20 +77,23 @@ def activation(module: nn.Module) -> Activation | None:
 
 
 def is_rotary_attention(module: nn.Module) -> bool:
-    names = _names_used(type(module))
+    names = _names_used(module)
     if not {"o_proj", "apply_rotary_pos_emb"} <= names <= _ATTENTION_NAMES:
         return False
-    return has_interleaved_rotary(type(module)) is not None
+    return has_interleaved_rotary(module) is not None
 
 
 def attribute_used(module: nn.Module, name: str) -> bool:
-    return name in _names_used(type(module))
+    return name in _names_used(module)
+
+
+def has_interleaved_rotary(attention: nn.Module) -> bool | None:
+    """None if its rotary embedding is of neither kind."""
+    return _try_rotary(inspect.unwrap(type(attention).forward).__globals__["apply_rotary_pos_emb"])
 
 
 @functools.cache
-def has_interleaved_rotary(attention_class: type[nn.Module]) -> bool | None:
-    """None if its rotary embedding is of neither kind."""
-    rotate = inspect.unwrap(attention_class.forward).__globals__["apply_rotary_pos_emb"]
+def _try_rotary(rotate: Callable[..., tuple[Tensor, Tensor]]) -> bool | None:
     heads, angles = _known_numbers(3, 2, 8), _known_numbers(3, 1, 4).repeat(1, 1, 2)
     cos, sin = angles.cos(), angles.sin()
 
@@ -109,7 +112,7 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     if not (isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1):
         return None
     if (key := (type(module), eps)) not in _norm_kinds:
-        _norm_kinds[key] = _try_norm(module, eps) if set() < _names_used(type(module)) <= _NORM_NAMES else None
+        _norm_kinds[key] = _try_norm(module, eps) if set() < _names_used(module) <= _NORM_NAMES else None
     return _norm_kinds[key]
 
 
@@ -125,11 +128,10 @@ def _try_norm(norm: nn.Module, eps: float) -> NormKind | None:
     return next((kind for kind in kinds if _gives(theirs, rms_norm(inputs, weight, kind, torch.float32))), None)
 
 
-@functools.cache
-def _names_used(module_class: type[nn.Module]) -> frozenset[str]:
+def _names_used(module: nn.Module) -> set[str]:
     """The attributes and globals in a forward of transformers' own. Any other forward has none."""
-    forward = inspect.unwrap(module_class.forward)
-    return frozenset(forward.__code__.co_names if forward.__module__.startswith("transformers.models.") else ())
+    forward = inspect.unwrap(type(module).forward)
+    return set(forward.__code__.co_names if forward.__module__.startswith("transformers.models.") else ())
 
 
 def _known_numbers(*shape: int) -> Tensor:

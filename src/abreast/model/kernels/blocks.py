@@ -159,7 +159,7 @@ class _Attention:
         self._qkv_proj, self._o_proj = fuser.linears(layer, *names), layer.get_submodule("o_proj")
         self._norms = [layer.get_submodule(name) if used(name) else None for name in ("q_norm", "k_norm")]
         self._norm_kinds = [norm and _bypassed_norm(norm) for norm in self._norms]
-        self._rotates, self._interleaved = used("use_rope", True), bool(anatomy.has_interleaved_rotary(type(layer)))
+        self._rotates, self._interleaved = used("use_rope", True), bool(anatomy.has_interleaved_rotary(layer))
         self._softcap, self._has_sinks = used("attn_logit_softcapping"), used("sinks") is not None
 
     def __call__(

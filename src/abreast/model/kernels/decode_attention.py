@@ -1,4 +1,4 @@
-"""Attention for one new token a row, over the row's own cache and a prompt that it shares with the rest of its group."""
+"""Attention for one new token a row, over the row's own cache and a prompt that it shares with its group."""
 
 import functools
 from collections.abc import Callable

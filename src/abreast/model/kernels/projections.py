@@ -39,6 +39,7 @@ class Projection(NamedTuple):
     base: nn.Linear
     lora: tuple[nn.Linear, nn.Linear] | None = None
     scale: float = 1.0
+    dropout: float = 0.0  # on the adapter's input
 
     @classmethod
     def of(cls, layer: nn.Module, dtype: torch.dtype) -> Self | None:
@@ -62,11 +63,9 @@ class Projection(NamedTuple):
         down, up, dropout = (modules[names[0]] for modules in (layer.lora_A, layer.lora_B, layer.lora_dropout))
         if not (type(down) is nn.Linear and type(up) is nn.Linear and up.bias is None):
             return None
-        if dropout.training and getattr(dropout, "p", 0):
-            return None
         if not all(map(is_unmodified, (base.base, down, up, dropout))):
             return None
-        return cls(base.base, (down, up), layer.scaling[names[0]])
+        return cls(base.base, (down, up), layer.scaling[names[0]], getattr(dropout, "p", 0.0) * dropout.training)
 
     @property
     def is_4bit(self) -> bool:
@@ -98,14 +97,20 @@ def project(layers: Sequence[Projection], inputs: Tensor, *, in_place: bool) -> 
     """Each layer's output, in autocast's dtype. With `in_place`, the backward pass adds to each `grad` by itself."""
     rows, learns = inputs.reshape(-1, inputs.shape[-1]).to(autocast_dtype(inputs)), torch.is_grad_enabled()
     originals = [layer.weights() for layer in layers]
+    dropped = [nn.functional.dropout(rows, layer.dropout) if layer.dropout else None for layer in layers]
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
         stacked, operands = _cast(originals, rows.dtype)
         pairs = [*zip(layers, operands, strict=True)]
-        reduced = [None if own.lora_a is None else linear(rows, own.lora_a).mul_(layer.scale) for layer, own in pairs]
+        reduced = [
+            None if own.lora_a is None else linear(rows if part is None else part, own.lora_a).mul_(layer.scale)
+            for (layer, own), part in zip(pairs, dropped, strict=True)
+        ]
         if learns:
             # Before the products: activation checkpointing stops at the last saved tensor, and so skips a block's last.
             with torch.enable_grad():
-                nodes = _Project.apply(layers, in_place, operands, reduced, rows, *itertools.chain(*originals))
+                nodes = _Project.apply(
+                    layers, in_place, operands, reduced, rows, *dropped, *itertools.chain(*originals)
+                )
         if stacked is None:
             outputs = [linear(rows, layer.unpack(own.weight, rows.dtype), own.bias) for layer, own in pairs]
         else:
@@ -125,7 +130,10 @@ class _ProjectContext(AutogradContext, Protocol):
 
 
 class _Project(torch.autograd.Function):
-    """Its outputs have only a shape, until `project` gives them their data. `tensors` are all layers' `Weights`."""
+    """Its outputs have only a shape, until `project` gives them their data.
+
+    `tensors` are each adapter's input where dropout has changed it, and then each layer's `Weights`.
+    """
 
     @staticmethod
     def forward(
@@ -137,8 +145,11 @@ class _Project(torch.autograd.Function):
         inputs: Tensor,
         *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.layers, ctx.originals, ctx.in_place = layers, _by_layer(tensors), in_place
-        saved = ((own.weight, own.lora_a, own.lora_b, part) for own, part in zip(operands, reduced, strict=True))
+        ctx.layers, ctx.originals, ctx.in_place = layers, _by_layer(tensors[len(layers) :]), in_place
+        saved = (
+            (own.weight, own.lora_a, own.lora_b, low_rank, dropped)
+            for own, low_rank, dropped in zip(operands, reduced, tensors, strict=False)
+        )
         ctx.save_for_backward(inputs if any(ctx.needs_input_grad[5:]) else None, *itertools.chain(*saved))
         ctx.set_materialize_grads(False)
         return tuple(inputs.new_empty_strided((len(inputs), layer.out_features), (0, 0)) for layer in layers)
@@ -147,6 +158,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: _ProjectContext, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, *saved = ctx.saved_tensors
         grad_input: Tensor | None = None
+        grad_dropped: list[Tensor | None] = [None] * len(ctx.layers)
         grad_weights: list[Tensor | None] = []
 
         def add_input_grad(grad: Tensor, weight: Tensor) -> None:
@@ -155,22 +167,24 @@ class _Project(torch.autograd.Function):
 
         weight_grad = functools.partial(_weight_grad, in_place=ctx.in_place)
         for index, (layer, own, grad) in enumerate(zip(ctx.layers, ctx.originals, grad_outputs, strict=True)):
-            weight, lora_a, lora_b, reduced = saved[4 * index : 4 * index + 4]
+            weight, lora_a, lora_b, reduced, dropped = saved[5 * index : 5 * index + 5]
             if grad is None:
                 grad_weights += [None] * len(own)
                 continue
             grad_reduced = linear(grad, lora_b.T).mul_(layer.scale) if layer.lora else grad
             if ctx.needs_input_grad[4]:
                 add_input_grad(grad, layer.unpack(weight, grad.dtype))
-                if layer.lora:
+                if layer.dropout:
+                    grad_dropped[index] = linear(grad_reduced, lora_a.T)
+                elif layer.lora:
                     add_input_grad(grad_reduced, lora_a)
             grad_weights += [
                 weight_grad(own.weight, grad, inputs),
                 grad.sum(0, dtype=own.bias.dtype) if own.bias is not None and own.bias.requires_grad else None,
-                weight_grad(own.lora_a, grad_reduced, inputs),
+                weight_grad(own.lora_a, grad_reduced, dropped if layer.dropout else inputs),
                 weight_grad(own.lora_b, grad, reduced),
             ]
-        return None, None, None, None, grad_input, *grad_weights
+        return None, None, None, None, grad_input, *grad_dropped, *grad_weights
 
 
 def _weight_grad(weight: Tensor | None, grad_output: Tensor, inputs: Tensor, *, in_place: bool) -> Tensor | None:

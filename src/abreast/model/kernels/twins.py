@@ -98,4 +98,4 @@ def _variant(arg: object) -> Hashable:
         return arg.dtype, arg.shape[2:]  # the width of a head
     if dataclasses.is_dataclass(arg):
         return tuple(map(_variant, vars(arg).values()))
-    return arg if isinstance(arg, bool | torch.dtype) else type(arg)
+    return arg if isinstance(arg, bool | torch.dtype) else type(arg).__name__
