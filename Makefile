@@ -36,7 +36,7 @@ parity: $(VENV)/installed
 
 # Installs nothing, so that it runs offline: it takes the Python that has your GPU's torch.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(PARTS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

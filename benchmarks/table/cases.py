@@ -57,6 +57,8 @@ class Bench(NamedTuple):
     large: transformers.PretrainedConfig = checkpoints.LLAMA_8B
     tuned: transformers.PretrainedConfig = checkpoints.LLAMA_8B  # in full
     shrink: int = 1
+    long_row_shrink: int = 1
+    long_row_layers: int | None = None  # that the longest row of all goes through
 
     def rows(self, lengths):
         rng = np.random.default_rng(list(lengths))
@@ -141,26 +143,28 @@ def graphs(bench):
         yield Result({"in the first": recorded[0], "in the second": recorded[1]})
 
 
-def longest_row(bench, *, gigabytes, first_try, tries=3, layers=None):
-    """Yields each longer row that was trained on within the memory, after a short one that makes Adam's moments.
-
-    With `layers`, the long row goes through only so many. That is for a loop whose peak does not depend on them.
-    """
-    settings = {"activation_checkpointing": True, "activation_offloading": True}
-    size, short, length = gigabytes * GB, 64, first_try
+def longest_row(bench, *, gigabytes, target):
+    """Yields each longer row that was trained on within the memory, after a short one that makes Adam's moments."""
+    settings, is_ours = (
+        {"activation_checkpointing": True, "activation_offloading": True},
+        isinstance(bench.loop, Abreast),
+    )
+    size, short, length = gigabytes * GB, 64, (target if is_ours else 50 * gigabytes) // bench.long_row_shrink
+    # An offloaded row's peak does not depend on the layers that it goes through, and its time and host memory do.
+    shorten = functools.partial(_run_only, bench.long_row_layers if is_ours and gigabytes > 24 else None)
     peaks, longest, too_long = {}, 0, math.inf
     yield Result({"tokens": longest})
-    for _ in range(tries):
+    for _ in range(3):
         job = Job(bench.large, [bench.rows([short]), bench.rows([length])], 1, settings, lora_rank=32, four_bit=True)
-        cost = None
+        costs = []
         with bench.meter.memory(size), suppress(torch.OutOfMemoryError):
-            cost = bench.costs(job, "step", "updated", on_model=functools.partial(_run_only, layers))[-1]
-        if cost and cost.peak <= size:
+            costs = bench.costs(job, "step", "updated", on_model=shorten)
+        if costs and costs[-1].peak <= size:
             longest = length
-            yield Result({"tokens": longest}, cost, job)
+            yield Result({"tokens": longest}, costs[-1], job)
         else:
             too_long = length
-        peaks |= {length: cost.peak} if cost else {}
+        peaks |= {short: costs[0].peak, length: costs[-1].peak} if costs else {}
         length = _next_length(peaks, size, longest, too_long)
         if length < 1.02 * max(longest, short):
             return

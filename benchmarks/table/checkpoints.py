@@ -27,6 +27,15 @@ LLAMA_8B = transformers.LlamaConfig(
     num_key_value_heads=8,
     max_position_embeddings=2**22,  # the real one's 131,072 would cut the longest rows short
 )
+TINY = transformers.Qwen3Config(
+    vocab_size=1024,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+)
 
 
 def changed(config, **fields):

@@ -7,6 +7,7 @@ a step has several micro-batches) and "updated".
 import io
 import itertools
 import json
+import sys
 import tempfile
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -177,6 +178,11 @@ class Plain:
     liger: bool = False
 
     def run(self, job, listen, on_model=lambda model: None):
+        # Liger patches the family's module for the rest of the process.
+        with mock.patch.dict(vars(sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(job.model)].__module__])):
+            return self._train(job, listen, on_model)
+
+    def _train(self, job, listen, on_model):
         model, log = self._load(job), []
         on_model(model)
         trained = [weight for weight in model.parameters() if weight.requires_grad]

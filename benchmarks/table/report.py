@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 def _longest_row(gigabytes, target):
-    case = functools.partial(cases.longest_row, gigabytes=gigabytes, first_try=target)
+    case = functools.partial(cases.longest_row, gigabytes=gigabytes, target=target)
     return Row(f"QLoRA of rank 32, Llama 3.1 8B: the longest row in {gigabytes} GB", case, {"tokens": target})
 
 

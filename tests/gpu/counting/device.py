@@ -196,11 +196,8 @@ class Counting(Runtime):
         family = operator.overloadpacket
         new = [result for result in find_tensors(results) if not any(result is tensor for tensor in written)]
         read = tensors[1:] if family in (aten.copy_, aten.fill_, aten.zero_) else tensors
-        if (
-            any(tensor.untyped_storage().nbytes() > _KNOWN_BYTES for tensor in (*written, *new))
-            or torch.Tag.nondeterministic_seeded in operator.tags
-            or operator.namespace != "aten"
-        ):
+        is_large = any(tensor.untyped_storage().nbytes() > _KNOWN_BYTES for tensor in (*written, *new))
+        if is_large or torch.Tag.nondeterministic_seeded in operator.tags or operator.namespace != "aten":
             computable = False
         elif family in _ZEROS:  # an optimizer's moments would take much memory
             computable = not results.is_floating_point()

@@ -5,7 +5,7 @@ Such a function takes tensors and constants, a tensor first. Each row of its mat
 
 import functools
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Generic, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,13 @@ _CHECKED_ROWS = 67
 
 def compile_kernel(function: Callable[P, R], *, fixed_widths: bool) -> Callable[P, R]:
     # Without `deterministic`, a timing would choose the order of a sum, and ranks would round differently.
-    compiled = torch.compile(function, dynamic=not fixed_widths, fullgraph=True, options={"deterministic": True})
+    # torch fails to split a sum over a single row of unknown width.
+    compiled = torch.compile(
+        function,
+        dynamic=not fixed_widths,
+        fullgraph=True,
+        options={"deterministic": True, "split_reductions": fixed_widths},
+    )
     return torch._dynamo.config.patch(recompile_limit=256, specialize_float=True)(compiled)
 
 
@@ -31,6 +37,12 @@ class CompiledKernel(Kernel[P, R]):
     def __init__(self, plain: Callable[P, R], name: str, *, fixed_widths: bool = False) -> None:
         super().__init__(plain, name.strip("_"))
         self._fixed_widths = fixed_widths
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # The order of a kernel's sums follows the sizes that it was compiled for, which differ between ranks.
+        if torch.are_deterministic_algorithms_enabled():
+            return self.plain(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def launch(self, *args: P.args, **kwargs: P.kwargs) -> R:
         assert not kwargs
@@ -58,34 +70,34 @@ def fused(function: Callable[P, R]) -> CompiledKernel[P, R]:
     return CompiledKernel(function, function.__name__)
 
 
-def differentiable(function: Callable[P, R]) -> Callable[P, R]:
+class DifferentiableKernel(Generic[P, R]):
     """As `fused`, with a second kernel for the gradient. That computes the function again, so only inputs are saved.
 
     One kernel serves with and without gradients, so a policy, its reference and a recomputed block round alike.
     """
 
-    def gradients(grad_output: Tensor, needed: tuple[bool, ...], *tensors: object) -> tuple[Tensor, ...]:
-        """`tensors` are the function's arguments, and then the gradients of any further outputs."""
-        args, others = tensors[: len(needed)], tensors[len(needed) :]
+    def __init__(self, plain: Callable[P, R]) -> None:
+        function = cast("Callable[..., R]", plain)
 
-        def of_needed(*differentiated: Tensor) -> R:
-            given = iter(differentiated)
-            return plain(*(next(given) if need else arg for arg, need in zip(args, needed, strict=True)))
+        def gradients(grad_output: Tensor, needed: tuple[bool, ...], *rest: object) -> tuple[Tensor, ...]:
+            """`rest` are the function's arguments, and then the gradients of any further outputs."""
+            args, others = rest[: len(needed)], rest[len(needed) :]
 
-        pullback = torch.func.vjp(of_needed, *(arg for arg, need in zip(args, needed, strict=True) if need))[1]
-        return pullback((grad_output, *others) if others else grad_output)
+            def of_needed(*differentiated: Tensor) -> R:
+                given = iter(differentiated)
+                return function(*(next(given) if need else arg for arg, need in zip(args, needed, strict=True)))
 
-    plain = cast("Callable[..., R]", function)
-    forward = CompiledKernel(plain, function.__name__, fixed_widths=True)
-    backward = CompiledKernel(gradients, f"{function.__name__}_backward", fixed_widths=True)
+            pullback = torch.func.vjp(of_needed, *(arg for arg, need in zip(args, needed, strict=True) if need))[1]
+            return pullback((grad_output, *others) if others else grad_output)
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        self.plain = plain
+        self.forward = CompiledKernel(plain, plain.__name__, fixed_widths=True)
+        self.backward = CompiledKernel(gradients, f"{plain.__name__}_backward", fixed_widths=True)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if cast(Tensor, args[0]).is_cuda:
-            return _Differentiable.apply(forward, backward, *args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call
+            return _Differentiable.apply(self.forward, self.backward, *args, **kwargs)
+        return self.plain(*args, **kwargs)
 
 
 class _DifferentiableContext(AutogradContext, Protocol):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast.model.kernels import AutogradContext
-from abreast.model.kernels.compiled import differentiable
+from abreast.model.kernels.compiled import DifferentiableKernel
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -59,7 +59,7 @@ def apply_rotary(
     return _Rotary.apply(heads, cos, sin) if torch.is_grad_enabled() else _rotate_halves(heads, cos, sin, direction=1)
 
 
-@differentiable
+@DifferentiableKernel
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return activation(gate) * up
 
@@ -69,12 +69,12 @@ def _normalize(inputs: Tensor, weight: Tensor, eps: float, offset: float) -> Ten
     return inputs * (inputs.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
 
 
-@differentiable
+@DifferentiableKernel
 def _fused_rms_norm(inputs: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
     return _normalize(inputs, weight, eps, offset).to(dtype)
 
 
-@differentiable
+@DifferentiableKernel
 def _fused_add_rms_norm(
     residual: Tensor, branch: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -82,7 +82,7 @@ def _fused_add_rms_norm(
     return hidden, _normalize(hidden, weight, eps, offset).to(dtype)
 
 
-@differentiable
+@DifferentiableKernel
 def _fused_rotary(
     heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor | None, eps: float, offset: float
 ) -> Tensor:
