@@ -102,14 +102,15 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
     if params.is_plain and not window and num_queries == num_keys:
         return _sdpa(query, key, value, None, params)
     attend = functools.partial(_masked_attention, window=window, params=params)
-    if num_queries <= QUERY_CHUNK and not window:
+    chunk_size = QUERY_CHUNK // 2 if query.is_cpu else QUERY_CHUNK  # a CPU's kernel skips no masked key
+    if num_queries <= chunk_size and not window:
         return attend(query, key, value)
     if torch.is_grad_enabled() and (not params.is_plain or num_queries > 4 * QUERY_CHUNK):
         # Saved for the backward pass, the chunks' masks or weights would add up to the whole square.
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     outputs = []
     position = num_keys - num_queries
-    for chunk in query.split(QUERY_CHUNK, 2):
+    for chunk in query.split(chunk_size, 2):
         first_key = max(0, position - window + 1) if window else 0
         position += chunk.shape[2]
         outputs.append(attend(chunk, key[:, :, first_key:position], value[:, :, first_key:position]))

@@ -17,9 +17,10 @@ from abreast.model.kernels import AutogradContext, Forwards
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
 
 # oneDNN compiles a kernel for each new shape, which a smaller weight never repays.
-ONEDNN_MIN_ELEMENTS = 2**15
+ONEDNN_MIN_ELEMENTS = 2**13
 # For a weight's gradient oneDNN needs a transposed copy and a second pass, which only wide vectors repay.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_THIN = 8  # times as long as wide, as LoRA's matrices are
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
@@ -44,10 +45,12 @@ def add_weight_grad(grad_weight: Tensor, grad_output: Tensor, inputs: Tensor) ->
     """`grad_weight += grad_output.T @ inputs`, for [out, in], [token, out] and [token, in]."""
     if inputs.dtype != grad_weight.dtype:
         add_linear(grad_weight, grad_output.T, inputs.T)
-    elif HAS_AVX512 and suits_onednn(grad_weight) and len(inputs):
-        grad_weight += _onednn_linear(grad_output.T, inputs.T, None)
-    else:
+    elif not (HAS_AVX512 and suits_onednn(grad_weight) and len(inputs)):
         grad_weight.addmm_(grad_output.T, inputs)
+    elif grad_output.shape[1] > _THIN * inputs.shape[1]:  # oneDNN copies its first operand, so that is the thin one
+        grad_weight += _onednn_linear(inputs.T, grad_output.T, None).T
+    else:
+        grad_weight += _onednn_linear(grad_output.T, inputs.T, None)
 
 
 def suits_onednn(weight: Tensor) -> bool:
