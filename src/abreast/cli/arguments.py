@@ -38,7 +38,7 @@ def argument(default: T, help: str, *, requires: str = "") -> T:
 class ModelArguments:
     model_name_or_path: str | None = argument(None, "A model or an adapter: a folder, or a name on the hub.")
     model_revision: str | None = argument(None, "Its branch, tag or commit on the hub.")
-    dtype: str | None = argument(None, "Load it as auto, bfloat16, float16 or float32. Trained weights are float32.")
+    dtype: str | None = argument(None, "Load it as auto, bfloat16, float16 or float32. See docs/precision.md.")
     attn_implementation: str | None = argument(None, "The attention that it is loaded with.")
 
     use_peft: bool = argument(False, "Train a LoRA adapter in place of the whole model.")

@@ -403,7 +403,12 @@ class Reference:
             self._unshared_names = [name for name, _ in ref_policy.model.named_parameters()]
         head = dataclasses.replace(ref_policy.head, detailed=False)
         self.policy = dataclasses.replace(
-            ref_policy, head=head, temperature=policy.temperature, routed=False, valued=False
+            ref_policy,
+            head=head,
+            temperature=policy.temperature,
+            routed=False,
+            valued=False,
+            small_tiles=policy.small_tiles,
         )
 
     def unshared_weights(self) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ A unit is a group of micro-batches that one rank computes: see `abreast.data.pla
 """
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -169,7 +170,7 @@ class Passes(Generic[T]):
                 with self.unit_context(node):
                     self._run_unit(node, parent, last=is_last)
             else:
-                prefix = self.network.prefix(node.tokens, parent, scored=self.network.scores_prefixes)
+                prefix = self._compute_prefix(node.tokens, parent, scored=self.network.scores_prefixes)
                 self._run_tree(node.branches, prefix, last=False)
                 self._backward_prefix(prefix, last=is_last)
 
@@ -192,7 +193,16 @@ class Passes(Generic[T]):
             tokens = tokens[: unit.prefix_length]
         if len(tokens) <= (parent.length if parent else 0):
             return None
-        return self.network.prefix(tokens, parent, scored=with_outputs)
+        return self._compute_prefix(tokens, parent, scored=with_outputs)
+
+    def _compute_prefix(self, tokens: np.ndarray, parent: Prefix | None, *, scored: bool) -> Prefix:
+        return self.network.prefix(tokens, parent, scored=scored, room_for=self._most_tokens)
+
+    @functools.cached_property
+    def _most_tokens(self) -> int:
+        """Of any micro-batch."""
+        batches = (batch for unit in self.plan.units for batch in unit.micro_batches)
+        return max(count_tokens(self.plan.rows[index] for index in batch) for batch in batches)
 
     def _backward_prefix(self, prefix: Prefix, *, last: bool) -> None:
         if self.gradients:

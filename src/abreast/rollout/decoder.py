@@ -1,11 +1,13 @@
 """One decoding step, and what it needs on the device: the KV caches, copies of weights, and CUDA graphs."""
 
+import functools
 import itertools
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.log import logger
 from abreast.model.capacity import spare_memory_gauge, total_memory
 from abreast.model.introspection import has_user_hooks
 from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
@@ -19,6 +21,7 @@ COPY_SHARE = 1 / 4
 # A decoder outlasts its batch if it takes at most this share of what training would have left for activations.
 KEPT_SHARE = 1 / 3
 _FIRST_COMPLETION_TOKENS = 1024  # that a graph's cache has room for at first, if completions may get so long
+_log_once = functools.cache(logger.info)
 
 
 class Decoder:
@@ -93,8 +96,12 @@ class Decoder:
 
 
 def _can_use_graphs(policy: Policy) -> bool:
-    """A replay would not call a user's hooks."""
-    return policy.device.type == "cuda" and policy.packed and not any(map(has_user_hooks, policy.model.modules()))
+    if policy.device.type != "cuda" or not policy.packed:
+        return False
+    hooked = next((name for name, module in policy.model.named_modules() if has_user_hooks(module)), None)
+    if hooked is not None:
+        _log_once(f"Decoding uses no CUDA graphs, since a replay would not call the hook on {hooked or 'the model'}.")
+    return hooked is None
 
 
 def _has_room_for_a_copy(policy: Policy) -> bool:
