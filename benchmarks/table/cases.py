@@ -154,7 +154,7 @@ def longest_row(bench, *, gigabytes, target):
     shorten = functools.partial(_run_only, bench.long_row_layers if is_ours and gigabytes > 24 else None)
     peaks, longest, too_long = {}, 0, math.inf
     yield Result({"tokens": longest})
-    for _ in range(3):
+    for _ in range(3 if is_ours else 6):  # the plain loop's peak is no straight line
         job = Job(bench.large, [bench.rows([short]), bench.rows([length])], 1, settings, lora_rank=32, four_bit=True)
         costs = []
         with bench.meter.memory(size), suppress(torch.OutOfMemoryError):

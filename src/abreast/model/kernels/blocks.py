@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from abreast.model.attention import packed_attention
 from abreast.model.dtypes import autocast_dtype
-from abreast.model.introspection import find_blocks, has_custom_forward, has_user_hooks, is_unmodified
+from abreast.model.introspection import find_blocks, has_custom_forward, is_unmodified
 from abreast.model.kernels import Forward, Forwards, anatomy
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.kernels.elementwise import NormKind, add_rms_norm, apply_rotary, gated, rms_norm
@@ -104,9 +104,7 @@ class _Block:
             _Norm(block.get_submodule(name) if name else None, narrow=narrow)
             for name, narrow in zip(layout, (fuses_attention, False, fuses_mlp, False), strict=True)
         )
-        # A router's loss, and a hook, must see every token.
-        parts = (module for module in block.modules() if module is not block)
-        self._skips = is_last and fuses_mlp and not any(map(has_user_hooks, parts))
+        self._skips = is_last and fuses_mlp  # a router's loss must see every token
 
     def __call__(self, hidden: Tensor, *, abreast_output_indices: Tensor | None = None, **kwargs: object) -> Tensor:
         """[1, token, hidden] in and out. The last block's output is right only at `abreast_output_indices`."""

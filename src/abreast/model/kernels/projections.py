@@ -166,6 +166,8 @@ class _Project(torch.autograd.Function):
             grad_input = linear(grad, weight.T) if grad_input is None else add_linear(grad_input, grad, weight.T)
 
         weight_grad = functools.partial(_weight_grad, in_place=ctx.in_place)
+        # Rounded for each micro-batch, as FSDP2 rounds it, so that an adapter trains alike on every engine.
+        adapter_grad = functools.partial(weight_grad, rounded=True)
         for index, (layer, own, grad) in enumerate(zip(ctx.layers, ctx.originals, grad_outputs, strict=True)):
             weight, lora_a, lora_b, reduced, dropped = saved[5 * index : 5 * index + 5]
             if grad is None:
@@ -181,21 +183,27 @@ class _Project(torch.autograd.Function):
             grad_weights += [
                 weight_grad(own.weight, grad, inputs),
                 grad.sum(0, dtype=own.bias.dtype) if own.bias is not None and own.bias.requires_grad else None,
-                weight_grad(own.lora_a, grad_reduced, dropped if layer.dropout else inputs),
-                weight_grad(own.lora_b, grad, reduced),
+                adapter_grad(own.lora_a, grad_reduced, dropped if layer.dropout else inputs),
+                adapter_grad(own.lora_b, grad, reduced),
             ]
         return None, None, None, None, grad_input, *grad_dropped, *grad_weights
 
 
-def _weight_grad(weight: Tensor | None, grad_output: Tensor, inputs: Tensor, *, in_place: bool) -> Tensor | None:
-    """None if it is not needed, or has been added to the weight's `grad`."""
+def _weight_grad(
+    weight: Tensor | None, grad_output: Tensor, inputs: Tensor, *, in_place: bool, rounded: bool = False
+) -> Tensor | None:
+    """None if it is not needed, or has been added to the weight's `grad`. If `rounded`, it is to the inputs' dtype."""
     if weight is None or not weight.requires_grad:
         return None
     in_place = in_place and weight.is_leaf and not has_grad_hooks(weight)
+    rounded = rounded and weight.dtype != inputs.dtype
     if in_place and weight.grad is not None:
-        add_weight_grad(weight.grad, grad_output, inputs)
+        if rounded:
+            weight.grad += grad_output.T @ inputs
+        else:
+            add_weight_grad(weight.grad, grad_output, inputs)
         return None
-    matmul = matmul_float32 if weight.dtype == torch.float32 else torch.matmul
+    matmul = matmul_float32 if weight.dtype == torch.float32 and not rounded else torch.matmul
     grad = matmul(grad_output.T, inputs).to(weight.dtype)
     if in_place:
         weight.grad = grad
