@@ -196,7 +196,8 @@ def _weight_grad(
     if weight is None or not weight.requires_grad:
         return None
     in_place = in_place and weight.is_leaf and not has_grad_hooks(weight)
-    rounded = rounded and weight.dtype != inputs.dtype
+    # In fp16 every gradient is, so that all engines overflow, and skip, at the same steps.
+    rounded = (rounded or inputs.dtype == torch.float16) and weight.dtype != inputs.dtype
     if in_place and weight.grad is not None:
         if rounded:
             weight.grad += grad_output.T @ inputs
