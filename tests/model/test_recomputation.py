@@ -5,11 +5,15 @@ import itertools
 from unittest import mock
 
 import pytest
+import torch
+import transformers
 
 from abreast import InputError, SFTConfig
 from abreast.model import capacity, recomputation
+from abreast.model.activations import Activations
 from abreast.model.recomputation import Budget
 from abreast.ranks import world
+from abreast.rollout.cache import bytes_per_token
 from tests import runs, tiny
 from tests.parallel import cases
 from tests.processes import on_ranks
@@ -87,6 +91,16 @@ def test_a_budget_keeps_the_last_blocks_that_fit_and_corrects_a_low_estimate(est
         choices += "+" if keeps else "-"
     assert choices == expected
     assert spare >= 50
+
+
+@pytest.mark.parametrize("family", ["Gemma4", "Gemma3n"])
+def test_sizes_that_differ_by_layer_count_at_their_largest(family):
+    config = getattr(transformers, f"{family}TextConfig")()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    widest = max(block.self_attn.k_proj.out_features for block in model.model.layers[:12])
+    assert Activations.of(model, torch.bfloat16, fused=True, tiled=False).kv == 4 * widest
+    assert bytes_per_token(config, torch.bfloat16) == 4 * widest * config.num_hidden_layers
 
 
 def test_the_hosts_memory_is_bounded_by_a_cgroup_above_this_one(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """The memory that a forward and backward pass take beside the weights and their gradients, from the model's sizes."""
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from transformers import PreTrainedModel
 
-from abreast.model.introspection import find_blocks
+from abreast.model.introspection import find_blocks, layer_size
 from abreast.model.kernels.tiles import NUM_TILES
 
 
@@ -33,11 +34,12 @@ class Activations:
     def of(cls, model: PreTrainedModel, dtype: torch.dtype, *, fused: bool, tiled: bool) -> Self:
         """`dtype` is that of autocast. With `tiled`, the MLP is. The weights may be on the meta device."""
         config, size = model.config.get_text_config(), dtype.itemsize
-        hidden, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 1)
-        head_dim = getattr(config, "head_dim", None) or hidden // heads
-        query, kv = heads * head_dim, 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-        experts = getattr(config, "num_experts_per_tok", None)
-        mlp = (getattr(config, "intermediate_size", None) or 4 * hidden) * (experts or 1)
+        setting = functools.partial(layer_size, config)
+        hidden, heads = setting("hidden_size"), setting("num_attention_heads") or 1
+        head_dim = setting("head_dim") or hidden // heads
+        query, kv = heads * head_dim, 2 * (setting("num_key_value_heads") or heads) * head_dim
+        experts = setting("num_experts_per_tok")
+        mlp = (setting("intermediate_size") or 4 * hidden) * (experts or 1)
         mlp //= NUM_TILES if tiled and fused and not experts else 1
         residual = hidden * next(model.get_input_embeddings().parameters()).element_size()
         # Two norms' outputs and the attention's. Queries and keys before and after rotation. The gate and its factors.
@@ -45,7 +47,14 @@ class Activations:
         backward = 2 * residual + max(hidden + 2 * mlp, 5 * query) * size
         weights = [weight for first in find_blocks(model)[:1] for weight in first.parameters()]
         copies = sum(weight.numel() * size for weight in weights if weight.element_size() > size)
-        return cls(config.num_hidden_layers, residual, block * (1 if fused else 2), copies, backward, kv * size)
+        return cls(
+            setting("num_hidden_layers") or len(find_blocks(model)),
+            residual,
+            block * (1 if fused else 2),
+            copies,
+            backward,
+            kv * size,
+        )
 
     def held(self, tokens: int, *, kept: int, offloaded: bool) -> int:
         """When the forward pass ends, if `kept` blocks are not recomputed."""

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 if TYPE_CHECKING:
@@ -33,6 +33,13 @@ def vocab_size(model: PreTrainedModel) -> int:
     weight = model.get_input_embeddings().weight
     assert isinstance(weight, Tensor)
     return weight.shape[0]
+
+
+def layer_size(config: PreTrainedConfig, *names: str) -> int:
+    """The largest that any of these settings is in any layer, or 0. Some models give each layer its own."""
+    configs = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(layer, name, None) or 0 for layer in configs for name in names]
+    return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
 
 def context_limit(model: PreTrainedModel, max_length: int | None = None) -> int | None:

@@ -1,5 +1,6 @@
 """The KV cache, and decode attention over it. A prompt is stored once, and read once for all its completions."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from abreast.model.attention import AttentionParams
+from abreast.model.introspection import layer_size
 from abreast.model.kernels.attention import KeysAndValues
 from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
 from abreast.model.packing import Prefix
@@ -18,9 +20,9 @@ _GROWTH = 64  # tokens
 def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     """What a token's keys and values take at most, over all layers."""
     config = config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    widths = [getattr(config, name, None) for name in ("head_dim", "qk_head_dim", "global_head_dim")]
-    head_dim = max(filter(None, widths), default=config.hidden_size // config.num_attention_heads)
+    size = functools.partial(layer_size, config)
+    heads = size("num_key_value_heads") or size("num_attention_heads")
+    head_dim = size("head_dim", "qk_head_dim", "global_head_dim") or size("hidden_size") // size("num_attention_heads")
     return 2 * config.num_hidden_layers * heads * head_dim * dtype.itemsize
 
 
