@@ -56,7 +56,7 @@ def test_the_noise_follows_the_seed_and_the_name_but_not_the_chunks(monkeypatch)
 
 def test_the_noise_is_splitmix64():
     counters = np.arange(2**61, 2**61 + 100)
-    expected = keys._splitmix64(0, counters - 1).view(np.int64)
+    expected = keys.splitmix64(0, counters - 1).view(np.int64)
     assert bf16_adamw._random_bits(torch.from_numpy(counters)).tolist() == expected.tolist()
 
 

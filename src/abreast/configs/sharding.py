@@ -179,16 +179,18 @@ def num_replicas(args: Config) -> int | None:
 
 def cpu_offload(args: Config) -> bool:
     """Whether shards stay in host memory. FSDP2 cannot offload the optimizer without the weights, or the reverse."""
-    config, settings = _fsdp_config(args), _deepspeed_settings(args)
-    for_zero3 = any(settings.get(f"{section}.device") == "cpu" for section in _ZERO3_OFFLOADS)
+    config, for_zero3 = _fsdp_config(args), bool(_offloaded_sections(_deepspeed_settings(args)))
     return for_zero3 or any(is_true(config.get(key)) for key in _FSDP_OFFLOAD_KEYS)
 
 
 def pin_memory(args: Config) -> bool:
     """Whether offloaded shards are pinned. They are, unless a DeepSpeed file says otherwise."""
     settings = _deepspeed_settings(args)
-    offloaded = (section for section in _ZERO3_OFFLOADS if settings.get(f"{section}.device") == "cpu")
-    return all(settings.get(f"{section}.pin_memory") is not False for section in offloaded)
+    return all(settings.get(f"{section}.pin_memory") is not False for section in _offloaded_sections(settings))
+
+
+def _offloaded_sections(settings: Mapping[str, object]) -> list[str]:
+    return [section for section in _ZERO3_OFFLOADS if settings.get(f"{section}.device") == "cpu"]
 
 
 def layer_classes_to_wrap(args: Config) -> list[str]:
@@ -331,7 +333,7 @@ def _validate_deepspeed(args: Config) -> None:
         raise InputError(f"deepspeed: zero_optimization.stage={stage} is refused. Use stage 1, 2 or 3.")
     accepted = {*(f"zero_optimization.{key}" for key in _ZERO_SUPPORTED), *_DEEPSPEED_UNNEEDED}
     if stage == 3:
-        offloaded = [section for section in _ZERO3_OFFLOADS if settings.get(f"{section}.device") == "cpu"]
+        offloaded = _offloaded_sections(settings)
         accepted |= {
             *_ZERO3_UNNEEDED,
             *(f"{section}.{key}" for section in offloaded for key in ("device", "pin_memory")),

@@ -24,7 +24,7 @@ def key(*identity: int | str) -> int:
 
 def uniform(keys: Tensor, counters: Tensor) -> Tensor:
     """Return a float64 strictly between 0 and 1 for each pair of key and counter. The two tensors broadcast."""
-    return (_shift_right(_splitmix64(keys, counters), 12).double() + 0.5) / 2**52
+    return (_shift_right(splitmix64(keys, counters), 12).double() + 0.5) / 2**52
 
 
 def permutation(positions: range, total: int, seed: int) -> list[int]:
@@ -40,7 +40,7 @@ def permutation(positions: range, total: int, seed: int) -> list[int]:
     while pending.any():
         left, right = values[pending] >> shift, values[pending] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_splitmix64(round_key, right) & mask)
+            left, right = right, left ^ (splitmix64(round_key, right) & mask)
         values[pending] = (left << shift) | right
         pending = values >= total
     return values.tolist()
@@ -66,7 +66,7 @@ def fork_rng(seed: int, device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def _splitmix64(keys: Integers | int, counters: Integers) -> Integers:
+def splitmix64(keys: Integers | int, counters: Integers) -> Integers:
     """Return output number `counter` of the SplitMix64 stream that starts at `key`, for each pair.
 
     Its bits are those of the unsigned algorithm, since signed 64-bit products wrap alike.

@@ -14,14 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from abreast.data.keys import key
+from abreast.data.keys import key, splitmix64
 from abreast.model.kernels.compiled import fused
 from abreast.parallel.tensors import local_rows, local_tensor
 
 # Elements updated at a time, so that no float32 copy of a weight exists. On a CPU, the temporaries stay in cache.
 _CPU_CHUNK_SIZE, _DEVICE_CHUNK_SIZE = 2**16, 2**24
-# SplitMix64's multipliers, as signed numbers.
-_GAMMA, _MIX_1, _MIX_2 = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 class BF16AdamW(Optimizer):
@@ -99,11 +97,7 @@ def adamw_update(
 
 
 def _random_bits(counters: Tensor) -> Tensor:
-    """SplitMix64 of int64 counters. Products wrap around, and the masks make the shifts unsigned."""
-    bits = counters * _GAMMA
-    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * _MIX_1
-    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * _MIX_2
-    return bits ^ ((bits >> 31) & (2**33 - 1))
+    return splitmix64(0, counters - 1)
 
 
 def _round(values: Tensor, noise: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """CUDA graphs of the decode step, whose kernels take longer to launch one by one than to run."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,6 +25,7 @@ def pad_shape(shape: DecodeShape) -> DecodeShape:
     return DecodeShape(_pad_count(max(_MIN_ROWS, shape.rows)), groups, group_size, *lengths)
 
 
+@functools.lru_cache(16)  # it is asked for every token
 def with_fewer_rows(shape: DecodeShape) -> list[DecodeShape]:
     """The padded shapes that a batch may come to as its rows finish."""
     counts = {_pad_count(rows) for rows in range(_MIN_ROWS, shape.rows)} - {shape.rows}
