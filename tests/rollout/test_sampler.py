@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers
 
+from abreast import GRPOConfig
+from abreast.errors import InputError
 from abreast.model import probe
 from abreast.rollout.generator import LocalGenerator, generate
-from abreast.rollout.sampling import Request, SamplingParams, Sequence, sample_tokens
+from abreast.rollout.sampling import Request, SamplingParams, Sequence, StopStrings, sample_tokens
 from tests import tiny
 from tests.model.test_policy import DEVICES
 
@@ -85,6 +87,32 @@ def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
 def test_a_completion_ends_at_max_model_len():
     params = SamplingParams(max_new_tokens=500, stop_tokens=frozenset(), max_model_len=128)
     assert {len(s.prompt) + len(s.tokens) for s in complete(probe.probe_policy(tiny.model("gpt2")), params)} == {128}
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(kind):
+    policy, tokenizer = probe.probe_policy(tiny.model(kind)), tiny.tokenizer()
+    params = dataclasses.replace(PARAMS, stop_tokens=frozenset())
+    whole = [sequence.tokens for sequence in complete(policy, params)]
+    texts = (tokenizer.decode(tokens[start : start + 2]) for tokens in whole for start in range(2, 9))
+    strings = [text for text in texts if text.isascii()][::3]
+
+    def cut(tokens):
+        ends = (end for end in range(1, 15) if any(string in tokenizer.decode(tokens[:end]) for string in strings))
+        return tokens[: next(ends, None)]
+
+    params = dataclasses.replace(params, stop_strings=StopStrings(tuple(strings), tokenizer))
+    sequences = complete(policy, params)
+    assert [sequence.tokens for sequence in sequences] == [cut(tokens) for tokens in whole]
+    assert 1 < sum(len(sequence.tokens) < 14 for sequence in sequences) < len(whole)
+    assert all(sequence.is_stopped(params) for sequence in sequences if len(sequence.tokens) < 14)
+    assert not params.has_filters
+
+
+@pytest.mark.parametrize("strings", ["", [""], [7], {"a": 1}])
+def test_stop_strings_that_are_not_text_are_refused(strings, tmp_path):
+    with pytest.raises(InputError, match="stop_strings="):
+        GRPOConfig(tmp_path, use_cpu=True, generation_kwargs={"stop_strings": strings}).validate()
 
 
 def frequencies(logits, count=20_000, history=(), **options):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from abreast.configs import options
 from abreast.configs.base import Config, ReferenceConfig, Sizes
@@ -14,7 +15,7 @@ from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.log import count
 from abreast.objectives.importance import MODES, ImportanceCorrection
-from abreast.rollout.sampling import SamplingParams
+from abreast.rollout.sampling import SamplingParams, StopStrings
 
 _BATCHING = "the sampler always batches continuously, with a cache of its own"
 _OWN_FLAGS = "no vLLM engine runs inside the trainer, and a server is started with flags of its own"
@@ -94,7 +95,8 @@ class OnlineConfig(ReferenceConfig):
         options.within(self, "num_generations_eval", 1, whole=True)
         options.within(self, "max_rows_in_flight", 1, whole=True)
         options.within(self, "max_completion_length", 1, whole=True, optional=True)
-        self.sampling([], None, 1)
+        self._stop_strings(self.mapping("generation_kwargs").get("stop_strings"))
+        self.sampling([], None, 1, stop_strings=None)
         options.one_of(self, "vllm_mode", "server", "colocate")
         options.within(self, "vllm_server_timeout", 0.001, 1e6)
         options.within(self, "vllm_server_port", 1, 65535, whole=True)
@@ -137,7 +139,12 @@ class OnlineConfig(ReferenceConfig):
         return None
 
     def sampling(
-        self, stop_tokens: list[int], max_model_len: int | None, default_length: int, **overrides: Any
+        self,
+        stop_tokens: list[int],
+        max_model_len: int | None,
+        default_length: int,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **overrides: Any,
     ) -> SamplingParams:
         """The sampler's settings. Without max_completion_length, a completion may have `default_length` tokens."""
         given = {**self.mapping("generation_kwargs"), **overrides}
@@ -159,6 +166,12 @@ class OnlineConfig(ReferenceConfig):
         settings.setdefault("max_new_tokens", self.max_completion_length or default_length)
         settings["top_k"] = max(int(settings.get("top_k", 0)), 0)  # scripts say "all" with 0, 0.0 and -1
         settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
+        if strings := self._stop_strings(settings.pop("stop_strings", None)):
+            if tokenizer is None:
+                raise InputError(
+                    "The generation setting stop_strings is refused: there is no tokenizer to decode with."
+                )
+            settings["stop_strings"] = StopStrings(strings, tokenizer)
         sampling = SamplingParams(
             stop_tokens=frozenset(np.ravel([] if stops is None else stops).tolist()),
             max_model_len=max_model_len,
@@ -173,6 +186,13 @@ class OnlineConfig(ReferenceConfig):
             options.within(sampling, name, least, most)
         options.within(sampling, "max_new_tokens", 1, whole=True)
         return dataclasses.replace(sampling, repetition_penalty=float(sampling.repetition_penalty))
+
+    @staticmethod
+    def _stop_strings(value: object) -> tuple[str, ...]:
+        strings = [] if value is None else [value] if isinstance(value, str) else value
+        if not (isinstance(strings, list | tuple) and all(isinstance(string, str) and string for string in strings)):
+            raise InputError(f"stop_strings={value!r} is refused. Give a string or a list of strings, none empty.")
+        return tuple(strings)
 
     def sizes(self) -> Sizes:
         """Sizes that do not divide are rounded up, so that every generation is of whole groups."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,21 @@ from torch import Tensor
 
 from abreast.data.keys import uniform
 from abreast.model.kernels.compiled import fused
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Ends a turn with the token that completes one of `strings`. That token stays, as in transformers."""
+
+    strings: tuple[str, ...]
+    tokenizer: transformers.PreTrainedTokenizerBase = field(compare=False, repr=False)
+
+    def end(self, tokens: list[int], turn_length: int) -> bool:
+        """Whether the last `turn_length` of `tokens` have just come to hold one."""
+        # A token has at least one byte. One more, since decoding may strip the first token's leading space.
+        reach = max(len(string.encode()) for string in self.strings) + 1
+        text = self.tokenizer.decode(tokens[-min(reach, turn_length) :], clean_up_tokenization_spaces=False)
+        return any(string in text for string in self.strings)
 
 
 @dataclass(frozen=True)
@@ -29,14 +44,13 @@ class SamplingParams:
     suppress_tokens: tuple[int, ...] = ()
     do_sample: bool = True
     max_model_len: int | None = None  # of the prompt and the completion together
+    stop_strings: StopStrings | None = None
 
     @property
     def has_filters(self) -> bool:
         """Whether anything but the temperature changes the distribution that is sampled."""
-        plain = SamplingParams(
-            self.max_new_tokens, self.stop_tokens, self.temperature, max_model_len=self.max_model_len
-        )
-        return self != plain
+        plain = SamplingParams(self.max_new_tokens, self.stop_tokens, self.temperature)
+        return replace(self, max_model_len=None, stop_strings=None) != plain
 
 
 class Request(NamedTuple):
@@ -82,7 +96,10 @@ class Sequence:
         return min(limit, params.max_model_len - len(self.prompt)) if params.max_model_len else limit
 
     def is_stopped(self, params: SamplingParams) -> bool:
-        return self.turn_length > 0 and self.tokens[-1] in params.stop_tokens
+        if not self.turn_length:
+            return False
+        strings = params.stop_strings
+        return self.tokens[-1] in params.stop_tokens or bool(strings and strings.end(self.tokens, self.turn_length))
 
     def is_finished(self, params: SamplingParams) -> bool:
         return self.is_stopped(params) or len(self.tokens) >= self.max_tokens(params)

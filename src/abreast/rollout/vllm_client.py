@@ -262,6 +262,7 @@ class VLLMGenerator:
             "logit_bias": dict.fromkeys(map(str, params.suppress_tokens), _MIN_LOGIT_BIAS) or None,
             "structured_outputs": self.regex and {"regex": self.regex},
             "stop_token_ids": sorted(params.stop_tokens),
+            **({"stop": params.stop_strings.strings, "skip_special_tokens": False} if params.stop_strings else {}),
             "ignore_eos": True,
             "cache_salt": self.weight_version(),  # so that no prefix is reused that older weights computed
             "logprobs": 0 if self.with_log_probs else None,
