@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from abreast.configs import options
 from abreast.configs.base import Config, ReferenceConfig, Sizes
@@ -139,14 +138,10 @@ class OnlineConfig(ReferenceConfig):
         return None
 
     def sampling(
-        self,
-        stop_tokens: list[int],
-        max_model_len: int | None,
-        default_length: int,
-        tokenizer: PreTrainedTokenizerBase | None = None,
-        **overrides: Any,
+        self, stop_tokens: list[int], max_model_len: int | None, default_length: int, **overrides: Any
     ) -> SamplingParams:
         """The sampler's settings. Without max_completion_length, a completion may have `default_length` tokens."""
+        tokenizer = overrides.pop("tokenizer", None)  # for stop_strings, as transformers' generate takes it
         given = {**self.mapping("generation_kwargs"), **overrides}
         stops = given.pop("eos_token_id", stop_tokens)
         given = {
