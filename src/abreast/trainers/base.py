@@ -4,7 +4,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
@@ -30,6 +30,7 @@ from abreast.collector import Collector
 from abreast.configs import options
 from abreast.configs.base import Config, Sizes
 from abreast.context import DistributedContext
+from abreast.data.fields import Messages
 from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.loader import DataLoader, Order, Preprocessor, create_loader
@@ -47,9 +48,11 @@ from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, creat
 from abreast.parallel.tensors import full_tensor
 from abreast.ranks import interrupts
 from abreast.ranks.sync import require_same, run_on_all_ranks
+from abreast.rollout.sampling import SamplingParams
 from abreast.train import Learner, Loop, plan_schedule, run_evaluation
 from abreast.trainers import setup
 from abreast.trainers.accelerator import Accelerator
+from abreast.trainers.generation import generate_texts
 from abreast.trainers.setup import ModelOrName
 
 if TYPE_CHECKING:
@@ -185,6 +188,27 @@ class Trainer(ABC, Generic[Item]):
         for name, dataset in datasets.items():
             metrics |= self._evaluate(name, dataset, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
         return metrics
+
+    @timing.aside()
+    def generate(
+        self,
+        prompts: Sequence[str | Messages],
+        *,
+        num_generations: int = 1,
+        max_completion_length: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+    ) -> list[list[str]]:
+        """Completions of each prompt, from the built-in sampler. All ranks must call it, and all get the same texts.
+
+        A prompt is text, or a list of messages. At a `temperature` of 0, the likeliest token is taken.
+        """
+        params = SamplingParams(max_completion_length, frozenset(), temperature, top_k, top_p)
+        with setup.deterministic_kernels(self.args.full_determinism):
+            return generate_texts(
+                self._engine, self._policy, self.processing_class, self.args, prompts, num_generations, params
+            )
 
     @timing.aside()
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:

@@ -120,7 +120,7 @@ class PPOTrainer(OnlineTrainer):
     def create_algorithm(self) -> PPO:
         return PPO(self.args)
 
-    def generate(
+    def generate(  # type: ignore[override]
         self,
         query_tensor: TokenIds | Sequence[TokenIds],
         length_sampler: Callable[[], int] | None = None,
