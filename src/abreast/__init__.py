@@ -1,13 +1,32 @@
 """Post-train language models: no hangs, the same run on any number of processes, and fast."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
+
+from abreast import names
 
 if TYPE_CHECKING:
     from abreast.configs.grpo import GRPOConfig, RLOOConfig
     from abreast.configs.offline import DPOConfig, KTOConfig, RewardConfig, SFTConfig
+    from abreast.configs.parser import TrlParser, init_zero_verbose
     from abreast.configs.ppo import PPOConfig
+    from abreast.configs.script import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
     from abreast.core import set_seed
+    from abreast.data.helpers import (
+        apply_chat_template,
+        extract_prompt,
+        is_conversational,
+        is_conversational_from_value,
+        maybe_apply_chat_template,
+        maybe_convert_to_chatml,
+        maybe_extract_prompt,
+        maybe_unpair_preference_dataset,
+        pack_dataset,
+        prepare_multimodal_messages,
+        unpair_preference_dataset,
+    )
+    from abreast.data.mixture import DatasetMixtureConfig, get_dataset
     from abreast.errors import InputError
     from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
     from abreast.trainers.grpo import GRPOTrainer, RLOOTrainer
@@ -19,11 +38,13 @@ __all__ = [
     "AutoModelForCausalLMWithValueHead",
     "DPOConfig",
     "DPOTrainer",
+    "DatasetMixtureConfig",
     "GRPOConfig",
     "GRPOTrainer",
     "InputError",
     "KTOConfig",
     "KTOTrainer",
+    "ModelConfig",
     "PPOConfig",
     "PPOTrainer",
     "RLOOConfig",
@@ -32,8 +53,25 @@ __all__ = [
     "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
+    "ScriptArguments",
+    "TrlParser",
+    "apply_chat_template",
     "create_reference_model",
+    "extract_prompt",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
+    "init_zero_verbose",
+    "is_conversational",
+    "is_conversational_from_value",
+    "maybe_apply_chat_template",
+    "maybe_convert_to_chatml",
+    "maybe_extract_prompt",
+    "maybe_unpair_preference_dataset",
+    "pack_dataset",
+    "prepare_multimodal_messages",
     "set_seed",
+    "unpair_preference_dataset",
 ]
 
 # Names are imported when first used: transformers takes seconds to load, and the command and the guard do without it.
@@ -41,11 +79,13 @@ _MODULE_OF = {
     "AutoModelForCausalLMWithValueHead": "model.value_head",
     "DPOConfig": "configs.offline",
     "DPOTrainer": "trainers.preference",
+    "DatasetMixtureConfig": "data.mixture",
     "GRPOConfig": "configs.grpo",
     "GRPOTrainer": "trainers.grpo",
     "InputError": "errors",
     "KTOConfig": "configs.offline",
     "KTOTrainer": "trainers.preference",
+    "ModelConfig": "configs.script",
     "PPOConfig": "configs.ppo",
     "PPOTrainer": "trainers.ppo",
     "RLOOConfig": "configs.grpo",
@@ -54,20 +94,39 @@ _MODULE_OF = {
     "RewardTrainer": "trainers.preference",
     "SFTConfig": "configs.offline",
     "SFTTrainer": "trainers.sft",
+    "ScriptArguments": "configs.script",
+    "TrlParser": "configs.parser",
+    "apply_chat_template": "data.helpers",
     "create_reference_model": "model.value_head",
+    "extract_prompt": "data.helpers",
+    "get_dataset": "data.mixture",
+    "get_peft_config": "configs.script",
+    "get_quantization_config": "configs.script",
+    "init_zero_verbose": "configs.parser",
+    "is_conversational": "data.helpers",
+    "is_conversational_from_value": "data.helpers",
+    "maybe_apply_chat_template": "data.helpers",
+    "maybe_convert_to_chatml": "data.helpers",
+    "maybe_extract_prompt": "data.helpers",
+    "maybe_unpair_preference_dataset": "data.helpers",
+    "pack_dataset": "data.helpers",
+    "prepare_multimodal_messages": "data.helpers",
     "set_seed": "core",
+    "unpair_preference_dataset": "data.helpers",
 }
 _SUBMODULES = ("core", "extend", "guard", "objectives", "ranks", "rewards")
+
+sys.meta_path.append(names.Finder())
 
 
 def __getattr__(name: str) -> object:
     if name in _MODULE_OF:
         return getattr(importlib.import_module(f"abreast.{_MODULE_OF[name]}"), name)
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name in names.PATHS:
         return importlib.import_module(f"abreast.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("abreast")
-    raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+    raise AttributeError(names.explain("", name))
 
 
 def __dir__() -> list[str]:

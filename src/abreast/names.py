@@ -1,0 +1,123 @@
+"""TRL's import paths, and what to use in place of the names that abreast lacks. See docs/names.md.
+
+A path such as `abreast.trainer.sft_trainer` has no file. Python asks `Finder` for it last, and gets a module in which
+every public name can be looked up. Nothing is imported until a name is.
+"""
+
+import functools
+import importlib
+import importlib.util
+import re
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from abreast.errors import suggest
+
+_METHODS = ("dpo", "grpo", "kto", "reward", "rloo", "sft")
+PATHS = {
+    *("chat_template_utils", "data_utils", "import_utils", "models", "models.utils", "scripts", "scripts.utils"),
+    *("trainer", "trainer.callbacks", "trainer.model_config", "trainer.utils", "experimental", "experimental.kto"),
+    *(f"trainer.{method}_{part}" for method in _METHODS for part in ("config", "trainer")),
+}
+
+# Names that TRL has under those paths only, and the module that has each here.
+MODULE_OF = {
+    "DatasetConfig": "data.mixture",
+    "get_dataset_column_names": "data.helpers",
+}
+
+# Names and paths that scripts for TRL import, by the advice for them.
+ABSENT = {
+    "Asynchronous training is not built yet. Use GRPOTrainer, with use_vllm=True for a server.": """
+        AsyncGRPOConfig AsyncGRPOTrainer trainer.async_grpo_config trainer.async_grpo_trainer experimental.async_grpo
+    """,
+    "Distillation is not built yet. Have the teacher write completions, and give those to SFTTrainer.": """
+        DistillationConfig DistillationTrainer trainer.distillation_config trainer.distillation_trainer
+        experimental.async_distillation experimental.distillation experimental.gkd experimental.gold
+        experimental.iw_opd experimental.sdft experimental.sdpo experimental.server_distillation GKDConfig GKDTrainer
+    """,
+    "Use DPOTrainer, with its loss_type or a loss_fn of your own.": """
+        experimental.cpo experimental.orpo CPOConfig CPOTrainer ORPOConfig ORPOTrainer
+    """,
+    "Use GRPOTrainer or RLOOTrainer, which also sample and learn from a reward.": """
+        experimental.online_dpo OnlineDPOConfig OnlineDPOTrainer
+    """,
+    "Use GRPOTrainer with a loss_fn of your own.": "experimental.gmpo",
+    "Give GRPOTrainer the environment's tools, or an environment_factory.": "experimental.openreward",
+    "Use sync_ref_model=True, which keeps the reference at a moving average.": "experimental.bema_for_ref_model",
+    "Run mergekit on the saved checkpoints.": "experimental.merge_model_callback",
+    "Import PPOTrainer from abreast itself. It has the interface of TRL 0.11.": "experimental.ppo",
+    "Pass no collator: the trainers read conversations and pairs as they are.": "experimental.utils",
+    "abreast trains on text only. Pass rows without images, and no collator.": """
+        DataCollatorForVisionLanguageModeling DataCollatorForVisionPreference DataCollatorForVisionUnpairedPreference
+    """,
+    "Give SFTTrainer rows with prompt and completion, or set assistant_only_loss=True.": """
+        DataCollatorForCompletionOnlyLM
+    """,
+    "Use clone_chat_template, or set chat_template_path.": "setup_chat_format",
+    "Pass no device_map: the trainer places the model.": "get_kbit_device_map",
+    "Set fsdp or deepspeed in the config: the trainer prepares every model.": "prepare_deepspeed prepare_fsdp",
+    "Call trainer.generate, on every rank.": "unwrap_model_for_generation",
+    "Set activation_offloading=True.": "get_act_offloading_ctx_manager models.activation_offloading",
+    "Leave activation_checkpointing unset, and only as much is recomputed as memory requires.": """
+        enable_selective_activation_checkpointing models.selective_activation_checkpointing
+    """,
+    "Remove the call: the head is always fused, as are the other kernels.": "add_fused_lm_head kernels",
+    "Remove the call: the launcher chooses the address and the port.": "ensure_master_addr_port",
+    "Set use_vllm=True, and start a server as docs/vllm.md says.": "generation scripts.vllm_serve",
+    "Read the time of each phase in the log, as docs/logs.md says.": "extras",
+    "Use abreast.ranks.": "distributed",
+    "Subclass one of the trainers or configs, or see abreast.extend.": "trainer.base_config trainer.base_trainer",
+    "Run the command, as in `abreast sft`.": " ".join(f"scripts.{name}" for name in (*_METHODS, "distillation", "env")),
+}
+_ADVICE = {name: advice for advice, names in ABSENT.items() for name in names.split()}
+_SEE_THE_LIST = "docs/names.md lists what it has, and what it lacks."
+
+
+def explain(path: str, name: str) -> str:
+    """Why there is no `name` under `path`, which is empty for `abreast` itself, and what to use."""
+    dotted = f"{path}.{name}".lstrip(".")
+    known = [*importlib.import_module("abreast").__all__, *(MODULE_OF if path else ())]
+    advice = _ADVICE.get(dotted) or _ADVICE.get(name) or suggest(name, known, _SEE_THE_LIST).lstrip()
+    return f"abreast has no {dotted}. {advice}"
+
+
+class Finder:
+    """Makes the modules of `PATHS`, and explains an import that fails.
+
+    `from module import name` drops the message of an `AttributeError`. But it then tries `name` as a submodule, which
+    leads here.
+    """
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, dotted = fullname.partition(".")
+        if package != "abreast":
+            return None
+        if dotted in PATHS:
+            return ModuleSpec(fullname, self, is_package=True)  # type: ignore[arg-type]  # importlib.abc is slow to import
+        parent, _, name = dotted.rpartition(".")
+        if parent in PATHS or (not parent and (name in _ADVICE or name[:1].isupper())):
+            raise ModuleNotFoundError(explain(parent, name))  # without `name=`, which `from` would pass over
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """An ordinary module will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__.removeprefix("abreast."))
+
+
+def _look_up(path: str, name: str) -> object:
+    package = importlib.import_module("abreast")
+    if f"{path}.{name}" in PATHS:
+        return importlib.import_module(f"abreast.{path}.{name}")
+    if name in MODULE_OF:
+        return getattr(importlib.import_module(f"abreast.{MODULE_OF[name]}"), name)
+    if name in package.__all__:
+        return getattr(package, name)
+    if path == "import_utils" and (match := re.fullmatch(r"is_(\w+)_available", name)):
+        return lambda: importlib.util.find_spec(match[1]) is not None
+    raise AttributeError(explain(path, name))
