@@ -118,7 +118,8 @@ class LocalGenerator:
         model = base_model(policy.model)
         saved_config, model.generation_config = model.generation_config, config
         try:
-            model.generate(  # type: ignore[operator]
+            # Through peft's wrapper, which adds an adapter's virtual tokens.
+            policy.model.generate(  # type: ignore[operator]
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
                 generation_config=config,
