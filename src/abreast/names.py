@@ -23,8 +23,15 @@ PATHS = {
 
 # Names that TRL has under those paths only, and the module that has each here.
 MODULE_OF = {
+    "DataCollatorForLanguageModeling": "data.collators",
+    "DataCollatorForPreference": "data.collators",
+    "DataCollatorForUnpairedPreference": "data.collators",
     "DatasetConfig": "data.mixture",
     "get_dataset_column_names": "data.helpers",
+    "has_generation_markers": "data.chat.marking",
+    "is_chat_template_prefix_preserving": "data.chat.marking",
+    "is_chat_template_stop_token_trained": "data.chat.marking",
+    "parse_response": "rollout.response_template",
 }
 
 # Names and paths that scripts for TRL import, by the advice for them.
@@ -114,6 +121,8 @@ def _look_up(path: str, name: str) -> object:
     package = importlib.import_module("abreast")
     if f"{path}.{name}" in PATHS:
         return importlib.import_module(f"abreast.{path}.{name}")
+    if (path, name) == ("trainer.reward_trainer", "DataCollatorForPreference"):  # TRL has two classes of this name
+        return importlib.import_module("abreast.data.collators").DataCollatorForRewardPairs
     if name in MODULE_OF:
         return getattr(importlib.import_module(f"abreast.{MODULE_OF[name]}"), name)
     if name in package.__all__:
