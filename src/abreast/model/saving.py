@@ -22,6 +22,7 @@ from abreast import folders
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model.introspection import find_blocks, has_adapter, saves_adapter
+from abreast.model.origin import ORIGIN_FILE, write_origin
 from abreast.model.streaming import is_streamed, loaded
 from abreast.model.tokenizer import PROCESSOR_FILES, save_tokenizer
 
@@ -93,6 +94,7 @@ def write_model(
         _write_streamed(model, folder, restorable=restorable)
     else:
         model.save_pretrained(folder, state_dict=state_dict, save_original_format=not restorable)
+    write_origin(model, folder)
     if value_head:
         save_file(value_head, folder / VALUE_HEAD_FILE)
     if tokenizer is not None:
@@ -148,7 +150,7 @@ def _stale_files(folder: Path, staging: Path) -> list[str]:
     adapter_configs = list(staging.rglob(_ADAPTER_CONFIG))
     if not (staging / _CONFIG).exists() and not adapter_configs:
         return []  # transformers writes a model on rank 0 only
-    names = [*_ADAPTER_FILES, "generation_config.json", VALUE_HEAD_FILE]
+    names = [*_ADAPTER_FILES, "generation_config.json", ORIGIN_FILE, VALUE_HEAD_FILE]
     if not (folder / "manifest.json").exists():  # a checkpoint needs it to resume
         names.append(TRAINED_FILE)
     bases = (_read_json_field(config, "base_model_name_or_path") for config in adapter_configs)

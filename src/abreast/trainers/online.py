@@ -192,11 +192,12 @@ class OnlineTrainer(Trainer[Prompt]):
             return self._weight_sync.generator(params, self.args.max_rows_in_flight)
         return LocalGenerator(params, self.args.max_rows_in_flight, guard.advance)
 
-    def _sampling_params(self, **overrides: object) -> SamplingParams:
+    def _sampling_params(self, **overrides: Any) -> SamplingParams:
         model = self._trained_model
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if not (self.args.max_completion_length or positions):
             raise InputError("max_completion_length=None is refused: this model states no length of its own. Set one.")
+        overrides = {"tokenizer": self.processing_class, **overrides}
         return self.args.sampling(self._stop_tokens, context_limit(model), positions or 1, **overrides)
 
     def _connect(self) -> "WeightSync":
