@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from abreast import timing
 from abreast.algorithms.interface import Rollouts
 from abreast.callbacks.completion_log import CompletionLog
+from abreast.configs import options
 from abreast.configs.online import OnlineConfig
 from abreast.data.keys import fork_rng, key
 from abreast.data.prompts import Prompt
@@ -62,6 +63,7 @@ class Collector:
     tokenizer: PreTrainedTokenizerBase
     completion_log: CompletionLog
     weight_sync: "WeightSync | None"  # where a vLLM server generates
+    reward_weights: Tensor  # [function], float64. A callback may change it in place.
 
     def __post_init__(self) -> None:
         self._synced_step: int | None = None
@@ -75,7 +77,7 @@ class Collector:
         else:
             keys = [key(args.seed, "sample", state.global_step, index) for index in range(len(prompts))]
         group_size = (evaluation and args.num_generations_eval) or args.num_generations
-        columns, spans = self._reward_columns(prompts), self._own_spans(len(prompts), group_size)
+        columns, spans = self._reward_columns(prompts), self._own_spans(len(prompts), group_size, evaluation)
         with timing.phase("generate"), self._generating(state.global_step) as policy:
 
             def run(span: slice) -> _Chunk:
@@ -116,14 +118,20 @@ class Collector:
             raise InputError(f"The column {clashes[0]!r} has the name of a reward function's argument. Rename it.")
         return list(names)
 
-    def _own_spans(self, num_prompts: int, group_size: int) -> list[slice]:
+    def _own_spans(self, num_prompts: int, group_size: int, evaluation: bool) -> list[slice]:
         """This rank's prompts, in chunks. Under `full_determinism` a chunk is the same on any number of ranks."""
-        if not self.args.full_determinism:
-            span = world.share(num_prompts)
-            return [span] if span.stop > span.start else []
-        size = math.ceil(self.args.per_device_train_batch_size / group_size)
-        spans = [slice(start, start + size) for start in range(0, num_prompts, size)]
-        return spans[world.share(len(spans))]
+        args = self.args
+        if args.full_determinism:
+            rows = args.per_device_eval_batch_size if evaluation else args.per_device_train_batch_size
+            spans = _chunks(range(num_prompts), math.ceil(rows / group_size))
+            return spans[world.share(len(spans))]
+        size = num_prompts
+        if evaluation:
+            rows = args.per_device_eval_batch_size
+            if not options.non_default(args, "per_device_eval_batch_size"):  # what training takes is known to fit
+                rows = max(rows, args.sizes().rows // world.size())
+            size = math.ceil(rows / group_size)
+        return _chunks(range(num_prompts)[world.share(num_prompts)], size)
 
     def _sample_and_score(
         self,
@@ -178,9 +186,7 @@ class Collector:
         completions = [completion for chunk in chunks for completion in chunk.completions]
         scores, names = [chunk.scores for chunk in chunks], self.rewards.names
         rewards = torch.from_numpy(np.concatenate([part.rewards for part in scores])).unflatten(0, (len(prompts), -1))
-        # Functions beyond the config's weights, such as an environment's own, have a weight of 1.
-        given = list(self.args.reward_weights or ())
-        weights = torch.tensor(given + [1.0] * (len(names) - len(given)), dtype=torch.float64)
+        weights = self.reward_weights.clone()
         total_rewards = weighted_sum(rewards, weights)
         metrics = combine([_reward_metrics(total_rewards, rewards, names), _completion_metrics(completions)])
         firsts = completions[:: rewards.shape[1]]
@@ -208,6 +214,10 @@ class Collector:
         threaded = isinstance(self.source, ToolSource) and self.source.max_concurrent_calls > 1
         if threaded and (tool := find_main_thread_tool(rollouts.completions)):
             logger.warning(f"The tool {tool} failed because it ran on a thread of its own. Set max_concurrent_tools=1.")
+
+
+def _chunks(indices: range, size: int) -> list[slice]:
+    return [slice(start, min(start + size, indices.stop)) for start in indices[::size]]
 
 
 def _copy(value: object) -> object:

@@ -1,15 +1,16 @@
 """The context that algorithms run in. It turns each of their calls into local work and one exchange between ranks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abreast import guard
-from abreast.algorithms.interface import Loss, MicroBatch, Result, Role, Rollouts, Update, concatenate
+from abreast.algorithms.interface import Item, Loss, MicroBatch, Result, Role, Rollouts, Update, concatenate
 from abreast.callbacks.dispatcher import Callbacks
 from abreast.collector import Collector
 from abreast.configs.base import Config
@@ -20,6 +21,7 @@ from abreast.data.sample import Row, Sample, count_tokens
 from abreast.errors import InputError
 from abreast.metrics import Mean, Metrics, Sum, combine
 from abreast.model import head
+from abreast.model.neftune import embedding_noise
 from abreast.model.network import Outputs, Policy, Reference
 from abreast.objectives.importance import gap_metrics
 from abreast.parallel.engine import Engine
@@ -28,9 +30,10 @@ from abreast.ranks.sync import run_on_all_ranks
 
 T = TypeVar("T")
 LossFunction = Callable[[MicroBatch, Outputs], Loss]
+Compute = Callable[[MicroBatch, Outputs], tuple[Loss, Metrics]]  # a loss, and all that is logged of it
 
 
-class _Term(Sum):
+class LossTerm(Sum):
     """A micro-batch's part of a loss."""
 
 
@@ -45,7 +48,8 @@ class DistributedContext:
     limit: Limit  # of a micro-batch without gradients
     router_coef: float
     reference: Reference | None = None
-    precomputed_ref_log_probs: Mapping[Sample, np.ndarray] = field(default_factory=dict)
+    precomputed_ref_log_probs: Mapping[bytes, np.ndarray] = field(default_factory=dict)  # by the sample's digest
+    policy_is_untrained: bool = False
     collector: Collector | None = None
     # Applies the gradient, and returns the metrics to log. None in evaluation.
     optimizer_step: Callable[[Update, Metrics], Metrics] | None = None
@@ -59,43 +63,45 @@ class DistributedContext:
     def step(self) -> int:
         return self.callbacks.state.global_step
 
+    def for_batch(self, batch: list[Item]) -> tuple[list[Item], Self]:
+        """The items and the context that the algorithm is given for a step. A user's collator may change both."""
+        return batch, self
+
     def update(self, update: Update) -> Result:
-        rows, skipped = update.rows, self._rows_to_skip(update)
-        skipped_metrics = self._measure_skipped(update, skipped)
+        rows = update.rows
         loss = self._with_router_loss(update) if self.router_coef else update.loss
         # The gap to the sampler is taken under the weights that sampled: the old log-probs, or else this pass's.
         samples = [sample for row in rows for sample in row]
         has_old = bool(samples) and all("old_log_probs" in sample.per_token for sample in samples)
         gap = _sampling_gap(samples, torch.from_numpy(concatenate(samples, "old_log_probs"))) if has_old else {}
 
-        def compute(indices: tuple[int, ...], outputs: Outputs) -> tuple[Tensor, Metrics]:
-            batch = self._micro_batch(rows, indices)
+        def compute(batch: MicroBatch, outputs: Outputs) -> tuple[Loss, Metrics]:
             with guard.watch("the loss function"):
                 part = _require_loss(loss(batch, outputs))
-            terms = {name: _Term(term.detach()) for name, term in {"loss": part.value, **part.terms}.items()}
+            terms = {name: LossTerm(term.detach()) for name, term in {"loss": part.value, **part.terms}.items()}
             batch_gap = {} if has_old else _sampling_gap(batch.samples, outputs.log_probs)
-            return part.value, {**terms, **part.metrics, **batch_gap}
+            return part, {**terms, **part.metrics, **batch_gap}
 
+        with self._embedding_noise(samples):
+            merged = self._run_passes(update, compute)
+        weight = 1 if self.training else update.denominator or len(rows)
+        metrics = combine([_terms_as_means(merged, weight), update.metrics, gap])
         if self.optimizer_step:
-            merged = self.engine.forward_backward(rows, compute, step=self.step, skip=frozenset(skipped))
-            metrics = combine([_terms_as_means(merged, 1), skipped_metrics, update.metrics, gap])
             metrics = self.optimizer_step(update, metrics)
-        else:
-            parts = self.engine.forward("evaluate the loss", rows, lambda *batch: compute(*batch)[1], limit=self.limit)
-            weight = len(rows) if update.denominator is None else update.denominator
-            metrics = combine([_terms_as_means(combine(parts), weight), update.metrics, gap])
         tokens = count_tokens(rows)
         return Result(metrics, len(rows), tokens, tokens)
 
     def log_probs(self, rows: list[Row], model: Role = "policy") -> list[np.ndarray]:
-        if model == "policy" or not self.precomputed_ref_log_probs:
-            return self.forward(rows, lambda _, outputs: outputs.log_probs, model)
-        try:
-            return [self.precomputed_ref_log_probs[sample] for row in rows for sample in row]
-        except KeyError:
-            raise InputError(
-                "With precompute_ref_log_probs, the reference is gone. Give this data set to the trainer."
-            ) from None
+        if model == "reference" and self.precomputed_ref_log_probs:
+            with suppress(KeyError):
+                return [self.precomputed_ref_log_probs[sample.digest()] for row in rows for sample in row]
+            if self.reference is None and not self.policy_is_untrained:
+                raise InputError(
+                    "precompute_ref_log_probs has let the reference go, and these rows are new to it. Give them to the "
+                    "trainer as eval_dataset, or pass a ref_model, which is kept."
+                )
+            model = "reference" if self.reference else "policy"
+        return self.forward(rows, lambda _, outputs: outputs.log_probs, model)
 
     def forward(
         self, rows: list[Row], read: Callable[[MicroBatch, Outputs], Tensor], model: Role = "policy"
@@ -128,7 +134,7 @@ class DistributedContext:
         return self._require_collector().collect(prompts, self.callbacks.state, evaluation=not self.training)
 
     def log_advantages(self, advantages: Tensor) -> None:
-        self._require_collector().completion_log.record_advantages(advantages, evaluation=not self.training)
+        self._require_collector().completion_log.record_advantages(advantages)
 
     def run_once(self, name: str, function: Callable[[], T]) -> T:
         def work() -> list[T]:
@@ -138,6 +144,30 @@ class DistributedContext:
                 return [function()]
 
         return run_on_all_ranks(f"share the result of {name}", work)[0][0]
+
+    def _run_passes(self, update: Update, compute: Compute) -> Metrics:
+        """Compute every micro-batch's loss on some rank, in training with its gradient, and merge their metrics."""
+
+        def process(indices: tuple[int, ...], outputs: Outputs) -> tuple[Tensor, Metrics]:
+            part, metrics = compute(self._micro_batch(update.rows, indices), outputs)
+            return part.value, metrics
+
+        if not self.training:
+            return combine(
+                self.engine.forward(
+                    "evaluate the loss", update.rows, lambda *batch: process(*batch)[1], limit=self.limit
+                )
+            )
+        skipped = self._rows_to_skip(update)
+        skipped_metrics = self._measure_skipped(update, skipped)
+        merged = self.engine.forward_backward(update.rows, process, step=self.step, skip=frozenset(skipped))
+        return combine([merged, skipped_metrics])
+
+    def _embedding_noise(self, samples: list[Sample]) -> AbstractContextManager[None]:
+        if not (self.training and (alpha := self.args.neftune_noise_alpha) and samples):
+            return nullcontext()
+        mean_length = sum(map(len, samples)) / len(samples)
+        return embedding_noise(self.engine.policy.model, alpha, mean_length, key(self.args.seed, "neftune", self.step))
 
     def _micro_batch(self, rows: list[Row], indices: tuple[int, ...]) -> MicroBatch:
         return MicroBatch([rows[index] for index in indices], indices, self.engine.device)
@@ -154,7 +184,7 @@ class DistributedContext:
 
     def _rows_to_skip(self, update: Update) -> list[int]:
         # Dropout is keyed by the plan, which would change, and the routers' loss counts every token.
-        if not self.training or self.engine.policy.dropout or self.router_coef:
+        if self.engine.policy.dropout or self.router_coef:
             return []
         trained = {index for index, row in enumerate(update.rows) if any(len(sample.targets) for sample in row)}
         skipped = sorted(trained.intersection(update.zero_gradient))
@@ -210,7 +240,7 @@ def _require_loss(loss: object) -> Loss:
 def _terms_as_means(metrics: Metrics, weight: float) -> Metrics:
     """Once its parts are added up, a loss becomes one entry of a mean over updates."""
     return {
-        name: Mean(metric.total * weight, weight) if isinstance(metric, _Term) else metric
+        name: Mean(metric.total * weight, weight) if isinstance(metric, LossTerm) else metric
         for name, metric in metrics.items()
     }
 

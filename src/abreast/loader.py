@@ -18,7 +18,7 @@ import numpy as np
 
 from abreast import guard, threads
 from abreast.data.keys import key, permutation
-from abreast.data.source import Record, Stream, Table, fingerprint, open_source, serialize_record
+from abreast.data.source import Items, Record, Stream, Table, fingerprint, open_source, serialize_record
 from abreast.errors import InputError
 from abreast.log import count, logger
 from abreast.ranks import world
@@ -86,7 +86,14 @@ class DataLoader(ABC, Generic[Item]):
 
     fingerprint: str  # of the rows: all of them, or a sample of a large data set or a stream
     items: list[Item] | None = None  # None where they are encoded a batch at a time
-    streams = False  # whether the rows can only be read from the start
+
+    def __init__(self, source: Table | Stream, preprocessor: Preprocessor[Any, Item], skips_bad_rows: bool) -> None:
+        self.source, self.preprocessor, self.skips_bad_rows = source, preprocessor, skips_bad_rows
+        self.streams = isinstance(source, Stream)  # whether the rows can only be read from the start
+
+    def take(self, indices: list[int]) -> list[Item]:
+        """These of `items`."""
+        raise NotImplementedError
 
     @abstractmethod
     def sizes(self, order: Order) -> tuple[int, int] | None:
@@ -118,8 +125,10 @@ class _EagerLoader(DataLoader[Item]):
     """Encodes every row up front, and holds the items in memory."""
 
     items: list[Item]
+    source: Table
 
     def __init__(self, source: Table, preprocessor: Preprocessor[Encoded, Item], skip: bool) -> None:
+        super().__init__(source, preprocessor, skip)
         name, records = source.name, source.take(range(len(source)))
         rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, records, skip))
         if not rows.records:
@@ -127,15 +136,22 @@ class _EagerLoader(DataLoader[Item]):
         if rows.faults:
             _warn_of_skipped(rows.faults)
             logger.warning(f"{name}: skip_bad_rows leaves out {len(rows.faults):,} of {count(len(records), 'row')}.")
-        self.items = preprocessor.finish(rows.records, rows.encoded, name)
+        items = preprocessor.finish(rows.records, rows.encoded, name)
+        # The rows themselves are let go, and read again if a hook or a view asks for them.
+        self._row_numbers = [record.number for record in items.records()] if isinstance(items, Items) else None
+        self.items = list(items)
         self.fingerprint = f"{len(records)} rows, {rows.fingerprint}"
 
     def sizes(self, order: Order) -> tuple[int, int]:
         return order.sizes(len(self.items))
 
     def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
-        items = [self.items[i] for i in order.indices(len(self.items), epoch, index)]
+        items = self.take(order.indices(len(self.items), epoch, index))
         return Batch(items) if order.makes_batch(len(items)) else None
+
+    def take(self, indices: list[int]) -> list[Item]:
+        items, numbers = [self.items[index] for index in indices], self._row_numbers
+        return items if numbers is None else Items(items, lambda: self.source.take(numbers[i] for i in indices))
 
 
 class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
@@ -144,9 +160,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
     def __init__(
         self, source: Table | Stream, preprocessor: Preprocessor[Encoded, Item], sample: list[Record], skip: bool
     ) -> None:
-        self._source, self._preprocessor, self._skip = source, preprocessor, skip
-        self.streams = isinstance(source, Stream)
-
+        super().__init__(source, preprocessor, skip)
         name = source.name
         rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, sample, skip))
         if not rows.records and (preprocessor.regroups or not self.streams):
@@ -164,13 +178,13 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         self._leading_faults: list[str] | None = None  # None once the epoch has had a good row
 
     def sizes(self, order: Order) -> tuple[int, int] | None:
-        return self._row_order(order).sizes(len(self._source)) if isinstance(self._source, Table) else None
+        return self._row_order(order).sizes(len(self.source)) if isinstance(self.source, Table) else None
 
     def batch(self, order: Order, epoch: int, index: int) -> Batch[Item] | None:
         order = self._row_order(order)
         prefetched, self._prefetched = self._prefetched, {}
         reading = prefetched.get((order, epoch, index)) or self._start_reading(order, epoch, index)
-        rows = _gather_rows(self._source.name, reading.result)
+        rows = _gather_rows(self.source.name, reading.result)
 
         epoch_ended = not order.makes_batch(len(rows.records) + len(rows.faults))
         self._require_good_row(rows, index, epoch_ended)
@@ -179,7 +193,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         self._prefetched = {(order, epoch, index + 1): self._start_reading(order, epoch, index + 1)}
         if epoch == 0:
             _warn_of_skipped(rows.faults)
-        items = self._preprocessor.finish(rows.records, rows.encoded, "")
+        items = self.preprocessor.finish(rows.records, rows.encoded, "")
         return Batch(items, rows.fingerprint, skipped=not rows.records)
 
     def _row_order(self, order: Order) -> Order:
@@ -196,19 +210,21 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
             return
         self._leading_faults += rows.faults
         if self._leading_faults and (epoch_ended or len(self._leading_faults) >= _MAX_LEADING_BAD_ROWS):
-            raise _no_usable_row(self._source.name, self._leading_faults)
+            raise _no_usable_row(self.source.name, self._leading_faults)
 
     def _start_reading(self, order: Order, epoch: int, index: int) -> "Future[_LocalRows[Encoded]]":
         return self._reader.submit(
-            lambda: _encode_slice(self._source.name, self._preprocessor, self._read(order, epoch, index), self._skip)
+            lambda: _encode_slice(
+                self.source.name, self.preprocessor, self._read(order, epoch, index), self.skips_bad_rows
+            )
         )
 
     def _read(self, order: Order, epoch: int, index: int) -> list[Record]:
-        if isinstance(self._source, Table):
-            return self._source.take(order.indices(len(self._source), epoch, index))
+        if isinstance(self.source, Table):
+            return self.source.take(order.indices(len(self.source), epoch, index))
         records = self._stream_cursor.get((order, epoch, index))
         if records is None:
-            records = self._source.read(epoch, order.seed)
+            records = self.source.read(epoch, order.seed)
             for _ in itertools.islice(records, index * order.size):
                 guard.advance()
         self._stream_cursor = {(order, epoch, index + 1): records}

@@ -322,6 +322,7 @@ class Loop(Generic[Item]):
             "reference": reference.state_dict() if reference and synced else {},
             "algorithm": to_plain(learner.algorithm.state),
             "callbacks": self.callbacks.state_dict(),
+            "settings": self.callbacks.settings.changed(),
             "evaluation_due": self.callbacks.control.should_evaluate,
             "stop_due": self.callbacks.control.should_training_stop,
         }
@@ -344,6 +345,7 @@ class Loop(Generic[Item]):
             learner.algorithm.state = from_plain(type(learner.algorithm.state), saved["algorithm"])
         if self.args.restore_callback_states_from_checkpoint:
             self.callbacks.load_state_dict(saved["callbacks"])
+        self.callbacks.settings.restore(saved.get("settings", {}))
         control.should_evaluate, control.should_training_stop = saved["evaluation_due"], saved["stop_due"]
         self.checkpointer.check_tokens(self._reads_the_same_tokens())
 
@@ -421,7 +423,7 @@ def plan_schedule(
 
 
 def _run(algorithm: Algorithm[Item], batch: list[Item], context: DistributedContext) -> Result:
-    result: object = algorithm.step(batch, context)
+    result: object = algorithm.step(*context.for_batch(batch))
     if not isinstance(result, Result):
         raise InputError(f"{type(algorithm).__name__}.step must return what context.update returns.")
     return result

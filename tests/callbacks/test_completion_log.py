@@ -32,7 +32,7 @@ def log_entry(log, log_unique_prompts=False):
 def test_every_completion_is_a_line_with_its_rewards_and_advantage(evaluation):
     log = CompletionLog(wanted=True)
     log.record(ROLLOUTS, evaluation=evaluation)
-    log.record_advantages(-torch.arange(6.0).view(2, 3), evaluation=evaluation)
+    log.record_advantages(-torch.arange(6.0).view(2, 3))
     log_entry(log)
     file = Path("out/completions", "eval_completions_00003.jsonl" if evaluation else "completions_00003.jsonl")
     lines = [json.loads(line) for line in file.read_text().splitlines()]

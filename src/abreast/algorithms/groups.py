@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,10 @@ class GroupAlgorithm(Algorithm[Prompt]):
 
     args: PolicyGradientConfig
     state: GroupState
-    advantages_need_log_probs = False
+
+    @property
+    def advantages_need_log_probs(self) -> bool:
+        return False
 
     @abstractmethod
     def advantages(self, rollouts: Rollouts, samples: list[Sample], context: Context) -> tuple[Tensor, Tensor]:
@@ -50,11 +54,16 @@ class GroupAlgorithm(Algorithm[Prompt]):
         else:
             parts = _parts(len(self.state.samples), context)
             part = parts[context.step_in_batch % len(parts)]
-            update = self.update(self.state.samples[part], torch.tensor(self.state.advantages[part]), context)
+            update = self._update(self.state.samples[part], self.state.advantages[part], context)
             result = replace(context.update(update), new_tokens=0)
         if context.step_in_batch == steps - 1:
             self.state.samples, self.state.advantages = [], []
         return result
+
+    def _update(self, samples: list[Sample], advantages: list[float], context: Context) -> Update:
+        pairs = zip(samples, advantages, strict=True)
+        samples = [one.with_values(advantages=np.full(len(one.targets), value, np.float32)) for one, value in pairs]
+        return self.update(samples, torch.tensor(advantages), context)
 
     def _first_step(self, prompts: list[Prompt], context: Context, *, reused: bool) -> Result:
         rollouts = context.rollout(prompts)
@@ -72,20 +81,19 @@ class GroupAlgorithm(Algorithm[Prompt]):
         self.state.samples = [_without_entropy(sample) for sample in samples]
         self.state.advantages = advantages.flatten().tolist()
 
-        update = self.update(samples[parts[0]], torch.tensor(self.state.advantages[parts[0]]), context)
+        update = self._update(samples[parts[0]], self.state.advantages[parts[0]], context)
         metrics = {**rollouts.metrics, "frac_reward_zero_std": Mean.of((std < 1e-8).double()), **update.metrics}
         result = context.update(replace(update, metrics=metrics))
         return replace(result, tokens=result.tokens if reused else rollouts.num_tokens, new_tokens=rollouts.num_tokens)
 
 
-def policy_tokens(batch: MicroBatch, outputs: Outputs, advantages: Tensor) -> PolicyTokens:
-    """`advantages` has one for each row of the update."""
+def policy_tokens(batch: MicroBatch, outputs: Outputs) -> PolicyTokens:
     return PolicyTokens(
         log_probs=outputs.log_probs,
         entropy=outputs.entropy,
         sequence_index=batch.sequence_index,
         lengths=batch.lengths,
-        advantages=batch.per_row(advantages)[batch.sequence_index],
+        advantages=batch.per_token("advantages"),
         old_log_probs=batch.per_token("old_log_probs") if batch.has("old_log_probs") else outputs.log_probs.detach(),
         ref_log_probs=batch.per_token("ref_log_probs") if batch.has("ref_log_probs") else None,
     )

@@ -59,7 +59,7 @@ class GRPO(GroupAlgorithm):
         entropy_coef = self._entropy_coef_in_effect()
 
         def loss(batch: MicroBatch, outputs: Outputs) -> Loss:
-            tokens, mask = policy_tokens(batch, outputs, advantages), batch.per_token("policy_mask")
+            tokens, mask = policy_tokens(batch, outputs), batch.per_token("policy_mask")
             losses, metrics = self._policy_term(batch, tokens)
             losses = losses * mask
             metrics = {"entropy": Mean.of(tokens.entropy), **metrics}
@@ -83,7 +83,7 @@ class GRPO(GroupAlgorithm):
             return result
         if self.args.use_adaptive_entropy:
             self._adapt_entropy_coef(result.metrics["bonus_entropy"].value)
-        return replace(result, metrics={**result.metrics, "entropy_coef": Mean(self._entropy_coef)})
+        return replace(result, metrics={**result.metrics, "entropy_coef": Mean(self.entropy_coef)})
 
     def _policy_term(self, batch: MicroBatch, tokens: PolicyTokens) -> tuple[Tensor, Metrics]:
         """[token]: the policy loss, with importance weights and the off-policy mask applied."""
@@ -134,20 +134,20 @@ class GRPO(GroupAlgorithm):
         return metrics
 
     @property
-    def _entropy_coef(self) -> float:
+    def entropy_coef(self) -> float:
         return self.args.entropy_coef if self.state.entropy_coef is None else self.state.entropy_coef
 
     def _entropy_coef_in_effect(self) -> float:
         """The adaptive bonus is off while entropy is above its target."""
         paused = self.args.use_adaptive_entropy and self.state.last_entropy > self.args.entropy_target
-        return 0.0 if paused else self._entropy_coef
+        return 0.0 if paused else self.entropy_coef
 
     def _adapt_entropy_coef(self, entropy: float) -> None:
         args = self.args
         if entropy <= args.entropy_target:
-            self.state.entropy_coef = min(self._entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
+            self.state.entropy_coef = min(self.entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
         else:
-            self.state.entropy_coef = max(self._entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
+            self.state.entropy_coef = max(self.entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
         self.state.last_entropy = entropy
 
 

@@ -21,8 +21,9 @@ class RLOO(GroupAlgorithm):
     args: RLOOConfig
     state: GroupState = field(default_factory=GroupState)
 
-    def __post_init__(self) -> None:
-        self.advantages_need_log_probs = bool(self.args.beta)
+    @property
+    def advantages_need_log_probs(self) -> bool:
+        return bool(self.args.beta)
 
     def advantages(self, rollouts: Rollouts, samples: list[Sample], context: Context) -> tuple[Tensor, Tensor]:
         args, rewards = self.args, rollouts.total_rewards
@@ -36,7 +37,7 @@ class RLOO(GroupAlgorithm):
         args, rows = self.args, as_rows(samples)
 
         def loss(batch: MicroBatch, outputs: Outputs) -> Loss:
-            tokens = policy_tokens(batch, outputs, advantages)
+            tokens = policy_tokens(batch, outputs)
             ratio = tokens.sequence_sum(tokens.log_ratio).exp()
             losses, clipped = clipped_surrogate(ratio, batch.per_row(advantages), args.epsilon, args.epsilon_high)
             metrics: Metrics = {

@@ -28,6 +28,6 @@ class SFT(Algorithm[Row]):
             )
             metrics: Metrics = {"entropy": Mean.of(outputs.entropy), "mean_token_accuracy": Mean.of(outputs.correct)}
             losses, extras = call_loss_fn(self.loss_fn, tokens, tokens.log_probs, "token", metrics)
-            return Loss(losses.sum() / num_targets, metrics | extras)
+            return Loss(losses.sum() / max(num_targets, 1), metrics | extras)
 
         return context.update(Update(rows, loss, denominator=num_targets))

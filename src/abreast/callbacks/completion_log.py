@@ -40,10 +40,11 @@ class CompletionLog(TrainerCallback):
     def __init__(self, wanted: bool) -> None:
         self._wanted, self._warned = wanted, False
         self._pending: dict[bool, list[_Line]] = {False: [], True: []}  # by whether they are an evaluation's
+        self._latest: list[_Line] = []
         self._excerpts: list[_Line] = []
 
     def record(self, rollouts: Rollouts, *, evaluation: bool) -> None:
-        """Keep these rollouts in place of the last."""
+        """Keep these rollouts: in training in place of the last, and in an evaluation after them."""
         if world.rank() != 0:
             return
         limit = None if self._wanted else _NUM_EXCERPTS
@@ -61,11 +62,12 @@ class CompletionLog(TrainerCallback):
                 extra={column: values[index] for column, values in rollouts.extra.items()},
             )
             lines.append(line)
-        self._pending[evaluation] = lines
+        self._latest = lines
+        self._pending[evaluation] = [*self._pending[evaluation], *lines][:limit] if evaluation else lines
 
-    def record_advantages(self, advantages: torch.Tensor, *, evaluation: bool) -> None:
+    def record_advantages(self, advantages: torch.Tensor) -> None:
         """Add `advantages` [group, completion] to the rollouts that were last recorded."""
-        lines = self._pending[evaluation]
+        lines = self._latest
         for line, advantage in zip(lines, advantages.flatten()[: len(lines)].tolist(), strict=True):
             line["advantage"] = advantage
 

@@ -1,17 +1,20 @@
 """Fires transformers' callbacks, keeps their requests the same on all ranks, and times the steps for their logs."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypedDict, get_args
 
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, ExportableState
+from transformers.trainer_utils import denumpify_detensorize
 
 from abreast import guard, timing
 from abreast.callbacks.completion_log import CompletionLog
 from abreast.log import logger
 from abreast.metrics import Metrics, report
 from abreast.ranks.collectives import any_rank, gather_objects
+from abreast.ranks.sync import require_same
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _PHASES: tuple[timing.Phase, ...] = get_args(timing.Phase)
@@ -23,12 +26,28 @@ class CallbackState(TypedDict):
     attributes: dict[str, object]
 
 
+class LiveSettings:
+    """The settings that a callback may change while the run goes on. `read` gives them all, and `write` sets one."""
+
+    def __init__(self, read: Callable[[], dict[str, object]], write: Callable[[str, object], None]) -> None:
+        self._read, self._write = read, write
+        self._initial = copy.deepcopy(read())
+
+    def changed(self) -> dict[str, object]:
+        return {name: value for name, value in self._read().items() if value != self._initial[name]}
+
+    def restore(self, changed: Mapping[str, object]) -> None:
+        for name, value in changed.items():
+            self._write(name, value)
+
+
 class Callbacks:
     """Holds the `state` and `control` that callbacks see, and the run's stopwatch."""
 
     def __init__(self, handler: CallbackHandler, args: TrainingArguments) -> None:
         self.handler, self._args = handler, args
         self.control = TrainerControl()
+        self.settings = LiveSettings(dict, lambda *_: None)  # `train` puts its own here
         self.reset()
 
     def reset(self) -> None:
@@ -40,11 +59,15 @@ class Callbacks:
             is_local_process_zero=self._args.local_process_index == 0,
         )
 
-    def fire(self, event: str, **kwargs: object) -> None:
-        """Call the method `event`, such as "on_step_end", of every callback on this rank."""
+    def fire(self, event: str, only: Callable[[TrainerCallback], bool] | None = None, **kwargs: object) -> None:
+        """Call the method `event`, such as "on_step_end", of every callback on this rank, or `only` of some."""
+        handler = self.handler
+        if only:
+            handler = copy.copy(handler)
+            handler.callbacks = [*filter(only, handler.callbacks)]
         try:
             with guard.watch(f"callback {event}"):
-                self.control = getattr(self.handler, event)(self._args, self.state, self.control, **kwargs)
+                self.control = getattr(handler, event)(self._args, self.state, self.control, **kwargs)
         except SystemExit:
             # The exit is deliberate, so it goes ahead. If other ranks go on, the guard ends them and names this one.
             logger.warning(
@@ -54,10 +77,31 @@ class Callbacks:
             raise
 
     def sync_control(self) -> None:
-        """Set on every rank each control flag that is set on any. All ranks must call it."""
-        flags = any_rank([bool(getattr(self.control, name)) for name in _CONTROL_FLAGS], label="share control flags")
+        """Set on every rank each control flag that is set on any, and compare the settings. All ranks must call it."""
+        requests, changed = [bool(getattr(self.control, name)) for name in _CONTROL_FLAGS], self.settings.changed()
+        *flags, any_changed = any_rank([*requests, bool(changed)], label="share control flags")
         for name, flag in zip(_CONTROL_FLAGS, flags, strict=True):
             setattr(self.control, name, flag)
+        if any_changed:
+            require_same("compare the settings", changed, "A callback must change a setting on every rank alike.")
+
+    def fire_on_evaluate(self, metrics: dict[str, float], log: Callable[[dict[str, float]], None]) -> None:
+        """A number that a callback on any rank puts in `metrics` is logged, and reaches every rank's early stopping."""
+
+        def stops_early(callback: TrainerCallback) -> bool:
+            return isinstance(callback, EarlyStoppingCallback)
+
+        before = dict(metrics)
+        self.fire("on_evaluate", only=lambda callback: not stops_early(callback), metrics=metrics)
+        own = {name: value for name, value in metrics.items() if value is not before.get(name)}
+        own = {name: value for name, value in denumpify_detensorize(own).items() if isinstance(value, int | float)}
+        added: dict[str, float] = {}
+        for rank_metrics in gather_objects(own, label="share the callbacks' metrics"):
+            added = rank_metrics | added  # the lowest rank's value counts
+        if added:
+            metrics |= added
+            log(added)
+        self.fire("on_evaluate", only=stops_early, metrics=metrics)
 
     def notes(self) -> dict[str, object]:
         """The last entry's fields for `metrics.jsonl` alone, being too large for `log_history` and the trackers."""

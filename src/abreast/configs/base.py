@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from abreast import guard
 from abreast.configs import options, sharding
@@ -96,7 +97,13 @@ class Config(TrainingArguments):
         sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps")
         for name in (*sizes, "per_device_train_batch_size", "per_device_eval_batch_size"):
             options.within(self, name, 1, whole=True)
-        options.one_of(self, "train_sampling_strategy", "random", "sequential")
+        options.one_of(self, "train_sampling_strategy", "random", "sequential", "group_by_length")
+        options.within(self, "neftune_noise_alpha", 0)
+        options.within(self, "label_smoothing_factor", 0, 1)
+        if "split_batches" in self._accelerator_settings():
+            raise InputError("accelerator_config: split_batches is refused. global_batch_size pins the batch.")
+        if (self._accelerator_settings().get("gradient_accumulation_kwargs") or {}).get("num_steps"):
+            raise InputError("accelerator_config: num_steps is refused. Set gradient_accumulation_steps.")
         optimizer = str(getattr(self.optim, "value", self.optim))
         if any(word in optimizer for word in _UNSERVED_OPTIMIZERS):
             raise InputError(
@@ -111,9 +118,19 @@ class Config(TrainingArguments):
     def unneeded(self) -> dict[str, str]:
         """The settings that were given and have no effect, with the reason for each."""
         reasons = options.changed_fields(self, Use.UNNEEDED) | sharding.unneeded(self)
+        for name in self._accelerator_settings():
+            reasons[f"accelerator_config's {name}"] = "every rank has the whole batch, and no Accelerator is made"
+        if self.train_sampling_strategy == "group_by_length":
+            reasons["train_sampling_strategy='group_by_length'"] = "tokens are packed, so rows are shuffled as usual"
         if self.activation_checkpointing is False and self.mapping("activation_checkpointing_kwargs"):
             reasons["activation_checkpointing_kwargs"] = "activation_checkpointing is off"
         return reasons
+
+    def _accelerator_settings(self) -> dict[str, Any]:
+        """Those of `accelerator_config` that were set."""
+        given, defaults = self.accelerator_config or {}, vars(AcceleratorConfig())
+        settings = given if isinstance(given, dict) else vars(given)
+        return {name: value for name, value in settings.items() if value != defaults.get(name)}
 
     def _check_pure_bf16(self, optimizer: str) -> None:
         conflicts = {

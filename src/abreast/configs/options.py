@@ -10,11 +10,10 @@ import json
 import math
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from transformers import TrainingArguments
-from transformers.trainer_pt_utils import AcceleratorConfig
 
 from abreast.errors import InputError
 
@@ -53,7 +52,7 @@ def option(default: T, help: str, use: Use = Use.SHAPES) -> T:
 _READ_LATE = """
     num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
     weight_decay adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm full_determinism
-    dataloader_drop_last train_sampling_strategy
+    dataloader_drop_last train_sampling_strategy neftune_noise_alpha label_smoothing_factor
 """
 _SHAPES = f"{_READ_LATE} tf32 seed data_seed"
 # The batch sizes are here because it is their product, the global batch, that shapes the run.
@@ -65,14 +64,17 @@ _FREE = """
     eval_delay eval_on_start prediction_loss_only save_only_model save_strategy save_steps save_total_limit
     load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint use_cpu ddp_backend
     ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank fsdp fsdp_config deepspeed
+    remove_unused_columns include_for_metrics batch_eval_metrics eval_do_concat_batches accelerator_config
 """
 _UNNEEDED = {
     "rows are read without a DataLoader": """
         dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
-        dataloader_multiprocessing_context dataloader_in_order remove_unused_columns length_column_name
+        dataloader_multiprocessing_context dataloader_in_order length_column_name
     """,
     "gradients are summed without the DDP wrapper": "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph",
-    "evaluation gathers sums, not predictions": "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
+    "predictions of any shape leave the device at once": "eval_use_gather_object eval_accumulation_steps",
+    "evaluation runs at the precision of training, on the weights that train": "bf16_full_eval fp16_full_eval",
+    "a resumed run goes straight to its next batch": "ignore_data_skip",
     "targets are always in 'labels'": "label_names",
     "nothing is uploaded": "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
     "norms, rotary embeddings, the MLP and the head are fused already": "use_liger_kernel liger_kernel_config",
@@ -81,15 +83,12 @@ _UNNEEDED = {
 }
 _REFUSED = {
     "a model is split by fsdp or deepspeed only": "parallelism_config",
-    "evaluation runs at the precision of training": "bf16_full_eval fp16_full_eval",
-    "losses are always divided by the counts of the global batch": "average_tokens_across_devices",
-    "logits never exist whole": "label_smoothing_factor include_for_metrics batch_eval_metrics",
+    "a rank's own count would make the loss depend on the number of processes": "average_tokens_across_devices",
     "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
-    "a resumed run always goes on at the right row": "ignore_data_skip",
     "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",
     "nothing is uploaded. Call trainer.model.push_to_hub": "push_to_hub",
-    "no Accelerator is made": "accelerator_config",
-    "it is not built": "neftune_noise_alpha debug skip_memory_metrics",
+    "its hooks stop one rank alone. A gradient that is not finite is traced to its weight without them": "debug",
+    "its tracker spins on a core of its own, which slows every step. Use abreast check": "skip_memory_metrics",
 }
 # Bounds and thresholds, where infinity means that there is none. Every other number must be finite.
 _UNBOUNDED = """
@@ -99,7 +98,7 @@ _UNBOUNDED = """
 """
 # Dicts whose numbers are settings of the run. Others, such as model_init_kwargs, are passed on unread.
 _NESTED_SETTINGS = ("lr_scheduler_kwargs", "generation_kwargs")
-_UNKNOWN = (Use.REFUSED, "it is not built")
+_UNKNOWN = (Use.REFUSED, "this release of abreast does not know it")
 INHERITED = {
     **dict.fromkeys(_SHAPES.split(), (Use.SHAPES, "")),
     **dict.fromkeys(_FREE.split(), (Use.FREE, "")),
@@ -119,7 +118,7 @@ def use_of(field: dataclasses.Field[object]) -> tuple[Use, str]:
 def changed_fields(config: TrainingArguments, use: Use) -> dict[str, str]:
     """The fields with this `use` that were set, and the reason for each."""
     fields = (field for field in dataclasses.fields(config) if use_of(field)[0] is use)
-    return {field.name: use_of(field)[1] for field in fields if not _is_default(config, field)}
+    return {field.name: use_of(field)[1] for field in fields if not is_default(config, field)}
 
 
 def refuse_unsupported(config: TrainingArguments) -> None:
@@ -149,11 +148,10 @@ def shaping(config: TrainingArguments) -> dict[str, object]:
     return json.loads(json.dumps({name: getattr(config, name) for name in names}, default=_plain))
 
 
-def refuse_late_changes(config: TrainingArguments, original: Mapping[str, object]) -> None:
-    """`original` is what `shaping` gave when the trainer read the config."""
-    late = [
-        name for name, value in shaping(config).items() if value != original[name] and name not in _READ_LATE.split()
-    ]
+def refuse_late_changes(config: TrainingArguments, original: Mapping[str, object], live: Collection[str]) -> None:
+    """`original` is what `shaping` gave when the trainer read the config. It reads the `live` fields at every step."""
+    allowed = {*_READ_LATE.split(), *live}
+    late = [name for name, value in shaping(config).items() if value != original[name] and name not in allowed]
     if late:
         raise InputError(f"{', '.join(late)} changed after the trainer was made, which is refused. Make a new trainer.")
 
@@ -202,12 +200,9 @@ def _default(field: dataclasses.Field[object]) -> object:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _is_default(config: TrainingArguments, field: dataclasses.Field[object]) -> bool:
+def is_default(config: TrainingArguments, field: dataclasses.Field[object]) -> bool:
     value, default = getattr(config, field.name), _default(field)
-    # TrainingArguments rewrites these by itself.
+    # TrainingArguments rewrites it by itself.
     if field.name == "dataloader_pin_memory" and config.use_cpu:
         return True
-    if field.name == "accelerator_config" and value:
-        given = value if isinstance(value, dict) else getattr(value, "__dict__", {"file": value})
-        return given.items() <= vars(AcceleratorConfig()).items()
     return value == default or not (value or default)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from abreast.errors import InputError
 
 Example = Mapping[str, Any]
 Inputs = dict[str, Any]  # a micro-batch: mostly [row, position] tensors, by name
-_Ids = Sequence[int] | Tensor
+_Ids = Sequence[int] | np.ndarray | Tensor
 
 
 def pad(rows: Sequence[_Ids], value: float, multiple: int | None = None, *, left: bool = False) -> Tensor:

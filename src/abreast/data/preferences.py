@@ -3,6 +3,7 @@
 In each `finish`, `name` is the data set's if the records are all its rows, and else empty.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat
@@ -14,7 +15,7 @@ from abreast.data.answers import PAIR
 from abreast.data.fields import Messages
 from abreast.data.keys import shuffle
 from abreast.data.sample import Row, Sample, common_length, suffix_mask
-from abreast.data.source import Record, report_lost_targets
+from abreast.data.source import Items, Record, report_lost_targets
 from abreast.data.tokenizer import EncodedConversation, Encoder
 from abreast.errors import InputError
 
@@ -123,7 +124,8 @@ class DPOPreprocessor(_AnswerPreprocessor):
         return self._encode_answers(filled, PAIR, keep_end=self.keep_end)
 
     def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:
-        return [row for row in self._truncate(records, encoded, name, keep_end=self.keep_end) if row]
+        rows = self._truncate(records, encoded, name, keep_end=self.keep_end)
+        return Items.of((record, row) for record, row in zip(records, rows, strict=True) if row)
 
 
 @dataclass(frozen=True)
@@ -137,12 +139,22 @@ class KTOPreprocessor(_AnswerPreprocessor):
         filled = fields.filled_fields(answers.from_openai(row))
         if filled.keys() >= set(PAIR):
             return LabeledRow(self._encode_answers(filled, PAIR), (True, False))
-        if not filled.keys() >= {"prompt", "completion", "label"}:
+        has_text = filled.keys() >= {"prompt", "completion", "label"}
+        if not (has_text or filled.keys() >= {"prompt_ids", "completion_ids", "label"}):
             raise fields.wrong_columns_error(row, f"'prompt', 'completion' and 'label'; or {_PAIR_COLUMNS}")
         label = filled["label"]
         if isinstance(label, str | list) or label not in (0, 1):
             raise InputError(f"field 'label' holds {label!r}, where true or false is needed.")
-        return LabeledRow(self._encode_answers(filled, ("completion",)), (bool(label),))
+        samples = self._encode_answers(filled, ("completion",)) if has_text else (self._read_token_ids(filled),)
+        return LabeledRow(samples, (bool(label),))
+
+    def _read_token_ids(self, row: dict[str, object]) -> Sample:
+        """One side of a pair, as `trainer.train_dataset` shows it."""
+        prompt, completion = (fields.parse_integers(name, row[name]) for name in ("prompt_ids", "completion_ids"))
+        ids, scored = np.concatenate([prompt, completion]), row.get("completion_mask", [1] * len(completion))
+        fields.check_vocabulary("prompt_ids or completion_ids", ids, self.vocab_size)
+        mask = fields.parse_integers("completion_mask", scored, length=len(completion))
+        return Sample.of(ids, np.concatenate([np.zeros(len(prompt)), mask]))
 
     def finish(self, records: list[Record], encoded: list[LabeledRow], name: str) -> list[LabeledExample]:
         rows = self._truncate(records, [row.samples for row in encoded], name)
@@ -154,8 +166,8 @@ class KTOPreprocessor(_AnswerPreprocessor):
             previous = encoded[indices[position - 1]].samples
             for side, (sample, label) in enumerate(zip(rows[index], encoded[index].labels, strict=True)):
                 mismatched = self._swap_completion(sample, previous[side - 1])
-                examples.append(LabeledExample((sample, mismatched), label))
-        return examples
+                examples.append((records[index], LabeledExample((sample, mismatched), label)))
+        return Items.of(examples)
 
     def _swap_completion(self, sample: Sample, other: Sample) -> Sample:
         """Return the prompt of `sample` with the completion of `other`."""
@@ -185,7 +197,7 @@ class RewardPreprocessor:
         # A score is of the whole text, so a pair that is too long is left out, not truncated.
         fits = [max(map(len, pair.samples)) <= (self.max_length or math.inf) for pair in encoded]
         report_lost_targets(name, records, [(1, int(fit)) for fit in fits], f"the limit of {self.max_length} tokens")
-        return [pair for pair, fit in zip(encoded, fits, strict=True) if fit]
+        return Items.of(itertools.compress(zip(records, encoded, strict=True), fits))
 
     def _tokenize(self, row: dict[str, object], filled: dict[str, object]) -> list[np.ndarray]:
         sequences = []

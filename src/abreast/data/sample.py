@@ -1,5 +1,6 @@
 """`Sample`, the token sequence that every method trains on, and `Row`, the samples that a batch counts as one."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -85,6 +86,11 @@ class Sample:
     def full_targets(self) -> int:
         """The number of targets, with those that were clipped."""
         return len(self.targets) + self.clipped.targets
+
+    def digest(self) -> bytes:
+        """Equal for samples with the same tokens and targets."""
+        arrays = ([len(self)], self.tokens, self.loss_positions, self.targets)
+        return hashlib.blake2b(np.concatenate(arrays).astype("<i4").tobytes(), digest_size=16).digest()
 
     def with_values(self, **per_token: np.ndarray) -> Self:
         """Return a copy with these arrays added to `per_token`, as in `sample.with_values(advantages=advantages)`.

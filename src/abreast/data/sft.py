@@ -12,7 +12,7 @@ from abreast.data import answers, fields
 from abreast.data.fields import Messages
 from abreast.data.keys import shuffle
 from abreast.data.sample import Row, Sample, common_length, count_targets, suffix_mask
-from abreast.data.source import Record, report_lost_targets
+from abreast.data.source import Items, Record, report_lost_targets
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 
@@ -55,7 +55,7 @@ class SFTPreprocessor:
         """Tokenise a row. It gives one sample, or one for each of its `seq_lengths`."""
         filled = fields.filled_fields(answers.from_openai(row))
         if "input_ids" in filled:
-            if self.formatter:
+            if self.formatter and "labels" not in filled:  # with both, it is a row of `trainer.train_dataset`
                 raise InputError("it has 'input_ids' already, so `formatting_func` cannot apply. Remove one of them.")
             return self._read_token_ids(filled)
         ids, mask = self._tokenize(row, filled)
@@ -65,15 +65,16 @@ class SFTPreprocessor:
     def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:
         """Truncate, filter and pack. `name` is the data set's if these are all its rows, and else empty."""
         rows, targets = [], []
-        for row in encoded:
+        for record, row in zip(records, encoded, strict=True):
             truncated = tuple(sample.truncate(self._truncation_length, keep_end=self.keep_end) for sample in row)
             before, after = sum(sample.full_targets for sample in row), count_targets([truncated])
             targets.append((before, after))
             # A row that came with nothing to learn keeps its place: only what truncation emptied is dropped.
             if after or not before:
-                rows.append(truncated)
+                rows.append((record, truncated))
         report_lost_targets(name, records, targets, f"truncation to {self.max_length} tokens")
-        return self._pack(rows, self.max_length) if self.packing and self.max_length else rows
+        items = Items.of(rows)
+        return self._pack(items, self.max_length) if self.packing and self.max_length else items
 
     @property
     def _truncation_length(self) -> int | None:
@@ -172,6 +173,18 @@ class SFTPreprocessor:
             return pack_wrapped(samples, length)
         chunks = [sample.crop(start, start + length) for sample in samples for start in range(0, len(sample), length)]
         return pack_best_fit([chunk for chunk in chunks if len(chunk.targets)], length)
+
+
+class RawPreprocessor:
+    """For `skip_prepare_dataset` with a user's collator, which alone reads the rows. An item has no samples."""
+
+    regroups = False
+
+    def encode(self, row: dict[str, object]) -> Row:
+        return ()
+
+    def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:
+        return Items(encoded, lambda: records)
 
 
 def pack_best_fit(samples: list[Sample], length: int) -> list[Row]:

@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from abreast.data.keys import key, shuffle
 from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
 from abreast.log import count, logger
+
+T = TypeVar("T")
 
 SHUFFLE_WINDOW = 1000  # rows
 _TOOL_COLUMNS = ("tools", "functions")
@@ -40,6 +42,19 @@ class Record(NamedTuple):
     def where(self) -> str:
         """How messages refer to the row."""
         return self.place or f"row {self.number}"
+
+
+class Items(list[T]):
+    """Items that each come from one row. `records` reads those rows. Packs, which mix rows, come in a plain list."""
+
+    def __init__(self, items: Iterable[T], records: Callable[[], list[Record]]) -> None:
+        super().__init__(items)
+        self.records = records
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[Record, T]]) -> Self:
+        pairs = list(pairs)
+        return cls((item for _, item in pairs), lambda: [record for record, _ in pairs])
 
 
 class Indexable(Protocol):
@@ -89,6 +104,13 @@ class Stream:
             raise InputError(f"{self.name} has no rows.")
         self._peeked = itertools.chain(head, records)
         return head
+
+    def look_ahead(self) -> Iterator[Record]:
+        """The records from the start. `read` still gives them all, even if the stream can be read only once."""
+        if not isinstance(self._dataset, Iterator):
+            return self._open(0)
+        self._peeked, records = itertools.tee(self._peeked or self._open(0))
+        return records
 
     def read(self, epoch: int, seed: int | None) -> Iterator[Record]:
         """Yield one epoch's records. With a `seed`, they are shuffled within windows."""
@@ -175,9 +197,9 @@ def _rows_or_errors(name: str, rows: Iterator[object]) -> Iterator[object]:
 
 def _strip_arrow_nulls(dataset: object, rows: Iterable[Any]) -> Iterator[object]:
     """Arrow gives each dict the keys of all others in its column. In tools and calls, a template would print them."""
-    if not (hasattr(dataset, "features") and hasattr(dataset, "with_format")):
+    if not (hasattr(type(dataset), "features") and hasattr(dataset, "with_format")):
         return iter(rows)
-    features = dataset.features or {}
+    features = dataset.features or {}  # type: ignore[attr-defined]
 
     def strip(row: Mapping[str, object]) -> dict[str, object]:
         names = [name for name in (*_TOOL_COLUMNS, *_MESSAGE_COLUMNS, *_OPENAI_COLUMNS) if name in row]

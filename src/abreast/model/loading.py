@@ -1,10 +1,11 @@
 """Loading a model, or an adapter with its base, by name or path, and making it ready to train."""
 
+import copy
 import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -19,7 +20,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import cached_file
 
 from abreast.errors import InputError
-from abreast.log import logger
+from abreast.log import count, logger
 from abreast.model.introspection import has_adapter, vocab_size
 from abreast.model.streaming import PartialLoader
 
@@ -62,7 +63,9 @@ def load_model(
     name = os.fspath(model)
     options["dtype"] = options.pop("torch_dtype", options.get("dtype", "float32"))
     if options.get("device_map") in ("auto", "balanced", "sequential"):
-        raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
+        if torch.accelerator.device_count() > int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+            raise InputError(f"device_map={options['device_map']!r} spreads a model over devices. {_ONE_DEVICE}")
+        logger.info(f"device_map={options.pop('device_map')!r} has no effect: each process has one device.")
     if find_file(name, "adapter_config.json", options):
         return _load_adapter(name, options, task)
     return _from_pretrained(auto_class(name, options, task), name, options)
@@ -161,20 +164,35 @@ def _select(options: LoadOptions, *keys: str) -> dict[str, Any]:
 # Adapters
 
 
-def add_adapter(model: PreTrainedModel, peft_config: "PeftConfig | None") -> PreTrainedModel:
-    """Wrap the model in a new adapter, if there is a config. Refuses an adapter, new or not, that adds tokens."""
-    if peft_config is not None:
-        if has_adapter(model):
-            raise InputError("The model has an adapter already. Remove peft_config, or merge that adapter first.")
-        import peft
-
-        _require_base_weights(model, peft_config)
-        model = peft.get_peft_model(model, peft_config)
+def add_adapter(
+    model: PreTrainedModel, peft_config: "PeftConfig | None", new_tokens: Sequence[int] = ()
+) -> PreTrainedModel:
+    """Wrap the model in a new adapter, if there is a config. It also trains the embeddings of `new_tokens`."""
+    if peft_config is None:
+        return model
     if has_adapter(model):
-        config = model.active_peft_config
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise InputError(f"peft_config: this {type(config).__name__} adds or watches tokens. Use plain LoRA.")
-    return model
+        raise InputError("The model has an adapter already. Remove peft_config, or merge that adapter first.")
+    import peft
+
+    _require_base_weights(model, peft_config)
+    return peft.get_peft_model(model, _training_tokens(model, peft_config, new_tokens) if new_tokens else peft_config)
+
+
+def _training_tokens(model: PreTrainedModel, peft_config: "PeftConfig", tokens: Sequence[int]) -> "PeftConfig":
+    """A copy of the config that trains these tokens' rows, in whichever embedding it does not train whole."""
+    if not hasattr(peft_config, "trainable_token_indices"):
+        raise InputError(f"chat_template_path brings new tokens, which {peft_config.peft_type} cannot train. Use LoRA.")
+    names = {module: name for name, module in model.named_modules()}
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    config, given = copy.copy(peft_config), peft_config.trainable_token_indices or {}
+    indices = dict(given) if isinstance(given, dict) else {names[inputs]: given}
+    for layer in [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]:
+        if not names[layer].endswith(tuple(config.modules_to_save or ())):
+            name = next((name for name in indices if names[layer].endswith(name)), names[layer])
+            indices[name] = sorted({*indices.get(name, ()), *tokens})
+    config.trainable_token_indices = indices or None
+    logger.info(f"The adapter also trains the embeddings of {count(len(tokens), 'new token')}.")
+    return config
 
 
 def _load_adapter(name: str, options: LoadOptions, task: Task) -> PreTrainedModel:

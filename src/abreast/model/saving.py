@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +31,8 @@ VALUE_HEAD_FILE = "v_head.safetensors"
 TRAINED_FILE = "trained.safetensors"  # beside an adapter: all trained weights, by their names in memory
 MAX_SHARD_BYTES = 50 * 10**9  # as in transformers
 
+_LOADED_DTYPES, _NARROW_DTYPES = "_abreast_loaded_dtypes", (torch.bfloat16, torch.float16)
+
 # The names under which transformers, peft and abreast save a model. No other file is ever touched.
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _FULL_WEIGHTS = re.compile(
@@ -45,6 +48,12 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     *PROCESSOR_FILES,
 )
+
+
+def remember_loaded_dtypes(model: PreTrainedModel) -> None:
+    """Call it before weights are widened to train. `save_model` writes them as narrow as they were loaded."""
+    weights = model.named_parameters(remove_duplicate=False)
+    vars(model).setdefault(_LOADED_DTYPES, {name: one.dtype for name, one in weights if one.dtype in _NARROW_DTYPES})
 
 
 def save_model(
@@ -86,14 +95,19 @@ def write_model(
     state_dict = model.state_dict()
     # A file of its own, so that the rest loads as a plain model or adapter.
     value_head = {name: state_dict.pop(name) for name in list(state_dict) if name.startswith("v_head.")}
+    dtypes = {} if restorable or saves_adapter(model) else vars(model).get(_LOADED_DTYPES, {})
     if has_adapter(model):
         model.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
     elif is_streamed(model) and not saves_adapter(model):
-        _write_streamed(model, folder, restorable=restorable)
+        _write_streamed(model, folder, dtypes, restorable=restorable)
     else:
-        model.save_pretrained(folder, state_dict=state_dict, save_original_format=not restorable)
+        model.save_pretrained(folder, state_dict=_narrowed(state_dict, dtypes), save_original_format=not restorable)
+    if dtypes and (folder / _CONFIG).exists():  # transformers has written the dtype that the weights train in
+        config = json.loads((folder / _CONFIG).read_bytes())
+        config["dtype"] = str(statistics.mode(dtypes.values())).removeprefix("torch.")
+        (folder / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     write_origin(model, folder)
     if value_head:
         save_file(value_head, folder / VALUE_HEAD_FILE)
@@ -109,6 +123,21 @@ def write_model(
             f"{missing[0]} is trained but is not part of the adapter, so peft will not load it. "
             f"It is saved beside the adapter, in {TRAINED_FILE}. To have it in the adapter, list it in modules_to_save."
         )
+
+
+def _narrowed(tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """Each tensor in its dtype, if it has one. Copies are in host memory, and tied weights stay tied."""
+    copies: dict[object, Tensor] = {}
+
+    def narrow(name: str, tensor: Tensor) -> Tensor:
+        if dtypes.get(name, tensor.dtype) == tensor.dtype:
+            return tensor
+        place = tensor.data_ptr() or name, tensor.shape
+        if place not in copies:
+            copies[place] = tensor.to("meta" if tensor.is_meta else "cpu", dtypes[name])
+        return copies[place]
+
+    return {name: narrow(name, tensor) for name, tensor in tensors.items()}
 
 
 def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
@@ -174,7 +203,9 @@ def _read_json_field(file: Path, key: str) -> str | None:
 # Models that do not fit in memory
 
 
-def _write_streamed(model: PreTrainedModel, folder: Path, *, restorable: bool) -> None:
+def _write_streamed(
+    model: PreTrainedModel, folder: Path, dtypes: Mapping[str, torch.dtype], *, restorable: bool
+) -> None:
     """Write the files of `save_pretrained`, with one block in memory at a time."""
     model.save_pretrained(folder, state_dict={})
     (folder / "model.safetensors").unlink(missing_ok=True)
@@ -188,7 +219,7 @@ def _write_streamed(model: PreTrainedModel, folder: Path, *, restorable: bool) -
         for name, tensor in part.state_dict(prefix=block_prefixes.get(part, ""), keep_vars=True).items():
             if part in blocks or not name.startswith(written_separately):
                 first_names.setdefault(tensor, name)
-        tensors = {name: tensor.detach() for tensor, name in first_names.items()}
+        tensors = _narrowed({name: tensor.detach() for tensor, name in first_names.items()}, dtypes)
         return tensors if restorable else revert_weight_conversion(model, tensors)
 
     def stream(parts: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:

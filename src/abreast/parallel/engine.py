@@ -1,6 +1,7 @@
 """The interface of an engine, and what all engines share: dividing a batch among the ranks and collecting results."""
 
 import dataclasses
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -28,7 +29,7 @@ from abreast.model.saving import save_model
 from abreast.model.streaming import Fetch
 from abreast.parallel.gradients import GradientSum
 from abreast.parallel.optimizer import LossScale, OptimizerWrapper
-from abreast.parallel.passes import Passes, Plan, make_plan
+from abreast.parallel.passes import Passes, Plan, UnitContext, make_plan, run_unshared
 from abreast.parallel.tensors import is_sharded
 from abreast.ranks import world
 from abreast.ranks.collectives import broadcast, gather_objects
@@ -132,19 +133,11 @@ class Engine(ABC):
         `read` gets a micro-batch's row indices and outputs. Every rank gets all its results, in the plan's order, with
         NumPy arrays in place of tensors. They are converted after the last micro-batch, so none waits for the device.
         """
-        lockstep = self._forward_communicates
-        if lockstep:
-            _stop_if_signalled()
         plan = self._plan(rows, limit)
         passes = Passes(network or self.policy, plan, lambda indices, outputs: (None, read(indices, outputs)))
-
-        def run() -> dict[int, list[T]]:
-            with passes.network.running(learn=False):
-                results = passes.run(lockstep=lockstep)
-            return tree_map(_to_host, results)
-
-        with phase("survey"):
-            return _in_plan_order(run_on_all_ranks(label, run, interruptible=not lockstep, plan=plan.digest()))
+        return self._infer(
+            label, passes.network, lambda: passes.run(lockstep=self._forward_communicates), plan.digest()
+        )
 
     def forward_backward(
         self,
@@ -158,28 +151,83 @@ class Engine(ABC):
 
         `loss` gets a micro-batch's row indices and outputs. `step` seeds dropout, and rows in `skip` are left out.
         """
-        lockstep = self._backward_communicates
+        plan = self._plan(rows, self.args.limit(), skip)
+
+        def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[Metrics]]:
+            passes = Passes(self.policy, plan, loss, gradients, unit_context)
+            return {unit: [combine(parts)] for unit, parts in passes.run(lockstep=self._backward_communicates).items()}
+
+        return combine(self._learn(self.policy, run, step, len(plan.units), plan.digest()))
+
+    def run_whole(
+        self,
+        network: Network,
+        assignment: list[list[int]],
+        compute: Callable[[int], tuple[Tensor, T]],
+        step: int | None,
+    ) -> list[T]:
+        """For micro-batches that the caller has cut and assigned, and on which it calls the model itself.
+
+        `compute` gets a micro-batch's number, and returns its loss and a result. Every rank gets all results, in the
+        order of the numbers. With a `step`, the gradient of the losses' sum is computed too.
+        """
+        digest = zlib.crc32(repr(assignment).encode())
+        if step is not None:
+
+            def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[T]]:
+                results = run_unshared(assignment, compute, self._backward_communicates, gradients, unit_context)
+                return tree_map(_to_host, results)
+
+            return self._learn(network, run, step, sum(map(len, assignment)), digest)
+
+        def compute_on_host(number: int) -> tuple[Tensor, T]:
+            """At once, since whole logits would fill the device."""
+            loss, result = compute(number)
+            return loss, tree_map(_to_host, result)
+
+        lockstep = self._forward_communicates
+        return self._infer("evaluate", network, lambda: run_unshared(assignment, compute_on_host, lockstep), digest)
+
+    def _infer(self, label: str, network: Network, passes: Callable[[], dict[int, list[T]]], digest: int) -> list[T]:
+        lockstep = self._forward_communicates
         if lockstep:
             _stop_if_signalled()
-        plan = self._plan(rows, self.args.limit(), skip)
-        gradients = self._start_gradient_sum(self.loss_scale.value if self.loss_scale else 1.0, len(plan.units))
+
+        def run() -> dict[int, list[T]]:
+            with network.running(learn=False):
+                results = passes()
+            return tree_map(_to_host, results)
+
+        with phase("survey"):
+            return _in_plan_order(run_on_all_ranks(label, run, interruptible=not lockstep, plan=digest))
+
+    def _learn(
+        self,
+        network: Network,
+        passes: Callable[[GradientSum, UnitContext], dict[int, list[T]]],
+        step: int,
+        num_units: int,
+        digest: int,
+    ) -> list[T]:
+        if self._backward_communicates:
+            _stop_if_signalled()
+        gradients = self._start_gradient_sum(self.loss_scale.value if self.loss_scale else 1.0, num_units)
 
         @contextmanager
         def unit_context(unit: int) -> Iterator[None]:
-            with fork_rng(key(self.args.seed, "dropout", step, unit), self.policy.device):
+            with fork_rng(key(self.args.seed, "dropout", step, unit), network.device):
                 yield
             gradients.end_unit()
 
-        def run() -> dict[int, list[Metrics]]:
-            with self.policy.running(learn=True), gradients.accumulating():
-                results = Passes(self.policy, plan, loss, gradients, unit_context).run(lockstep=lockstep)
-            return {unit: [combine(metrics)] for unit, metrics in results.items()}
+        def run() -> dict[int, list[T]]:
+            with network.running(learn=True), gradients.accumulating():
+                return passes(gradients, unit_context)
 
         with phase("learn"):
-            metrics = run_on_all_ranks("merge metrics", run, interruptible=False, plan=plan.digest())
+            results = run_on_all_ranks("merge metrics", run, interruptible=False, plan=digest)
         with phase("reduce"):
             gradients.reduce()
-        return combine(_in_plan_order(metrics))
+        return _in_plan_order(results)
 
     @abstractmethod
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum: ...
@@ -240,7 +288,7 @@ def _stop_if_signalled() -> None:
 
 def _to_host(leaf: object) -> object:
     if isinstance(leaf, Tensor):
-        return leaf.cpu().numpy()
+        return leaf.detach().cpu().numpy()
     return leaf.on_host() if isinstance(leaf, Metric) else leaf
 
 

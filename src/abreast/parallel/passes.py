@@ -34,6 +34,7 @@ from abreast.parallel.gradients import GradientSum
 from abreast.ranks import world
 
 T = TypeVar("T")
+UnitContext = Callable[[int], AbstractContextManager[object]]
 
 # A pass's overhead, in tokens. A prefix that units share gets a pass of its own only if that saves more.
 PASS_COST = {"cpu": 96, "other": 2048}
@@ -84,6 +85,29 @@ def make_plan(
     return Plan(rows, units, [list(range(rank, len(units), ranks)) for rank in range(ranks)], fixed_units)
 
 
+def run_unshared(
+    assignment: list[list[int]],
+    compute: Callable[[int], tuple[Tensor, T]],
+    lockstep: bool,
+    gradients: GradientSum | None = None,
+    unit_context: UnitContext = nullcontext,
+) -> dict[int, list[T]]:
+    """As `Passes.run`, where each unit is one micro-batch, and `compute` makes its forward pass."""
+    own, busiest = assignment[world.rank()], max(assignment, key=len)
+    dummies = busiest[-1:] * (len(busiest) - len(own)) if lockstep else []
+    results = {}
+    for position, unit in enumerate([*own, *dummies]):
+        is_dummy = position >= len(own)
+        with unit_context(unit):
+            loss, result = compute(unit)
+            if gradients:
+                gradients.backward([loss * 0 if is_dummy else loss], None, last=position == len(own + dummies) - 1)
+        if not is_dummy:
+            results[unit] = [result]
+        guard.advance()
+    return results
+
+
 @dataclass
 class Passes(Generic[T]):
     """This rank's part of a plan. With `gradients`, each forward pass is followed by a backward pass.
@@ -96,7 +120,7 @@ class Passes(Generic[T]):
     plan: Plan
     process: Callable[[tuple[int, ...], Outputs], tuple[Tensor | None, T]]
     gradients: GradientSum | None = None
-    unit_context: Callable[[int], AbstractContextManager[object]] = nullcontext
+    unit_context: UnitContext = nullcontext
 
     _results: dict[int, list[T]] = field(init=False, default_factory=dict)
     _error: InputError | None = field(init=False, default=None)

@@ -29,7 +29,7 @@ class RewardModel:
     ) -> None:
         self.__name__ = Path(name or model.config.name_or_path or "").name or type(model).__name__
         self.model = model.eval()
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._encoder = Encoder(tokenizer)
         self._batch_size = batch_size
         self._template_options = template_options
@@ -50,7 +50,7 @@ class RewardModel:
         rewards = []
         for start in range(0, len(encoded), self._batch_size):
             rows = [torch.tensor(ids) for ids in encoded[start : start + self._batch_size]]
-            input_ids = pad_sequence(rows, batch_first=True, padding_value=self._tokenizer.pad_token_id)
+            input_ids = pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_token_id)
             input_ids = input_ids.to(self.model.device)
             mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
             with torch.no_grad():
@@ -60,7 +60,7 @@ class RewardModel:
 
     def prompt_check(self) -> Callable[[Messages], None]:
         """A function that raises if this model's chat template cannot render a prompt. Make one for each thread."""
-        return functools.partial(self._check_prompt, Encoder(self._tokenizer))
+        return functools.partial(self._check_prompt, Encoder(self.tokenizer))
 
     def _check_prompt(self, encoder: Encoder, prompt: Messages) -> None:
         messages = [*prompt, {"role": "assistant", "content": "a"}]
@@ -83,8 +83,8 @@ class RewardModel:
     def _encode_text(self, text: str) -> list[int]:
         if self._adds_eos:
             return self._encoder.encode_text(text, add_eos=True).tolist()
-        ids = self._tokenizer(text, truncation=True)["input_ids"]
-        return ids[1:] if ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
+        ids = self.tokenizer(text, truncation=True)["input_ids"]
+        return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
     def _encode_chat(self, prompt: Messages, completion: Messages) -> list[int]:
         try:

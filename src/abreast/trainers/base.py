@@ -1,5 +1,6 @@
 """What all trainers share: the methods of `transformers.Trainer` that scripts call, on top of `train.py`."""
 
+import copy
 import math
 import os
 import time
@@ -7,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,26 +18,25 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import PredictionOutput, TrainOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from abreast import guard, timing
 from abreast.algorithms.interface import Algorithm, Item
-from abreast.callbacks.dispatcher import Callbacks
+from abreast.callbacks.dispatcher import Callbacks, LiveSettings
 from abreast.callbacks.display import Display
 from abreast.callbacks.metrics_log import MetricsLog
 from abreast.checkpoint import Checkpointer, lock_output_dir, require_same_model_setup, require_same_optimizer
 from abreast.collector import Collector
 from abreast.configs import options
 from abreast.configs.base import Config, Sizes
-from abreast.context import DistributedContext
+from abreast.data.collators import Example
 from abreast.data.fields import Messages
-from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.loader import DataLoader, Order, Preprocessor, create_loader
 from abreast.log import logger
 from abreast.metrics import report
-from abreast.model import loading, probe
+from abreast.model import loading
 from abreast.model.dtypes import narrowest_dtype
 from abreast.model.introspection import has_adapter
 from abreast.model.network import Network, Policy, Reference
@@ -50,10 +50,15 @@ from abreast.ranks import interrupts
 from abreast.ranks.sync import require_same, run_on_all_ranks
 from abreast.rollout.sampling import SamplingParams
 from abreast.train import Learner, Loop, plan_schedule, run_evaluation
-from abreast.trainers import setup
+from abreast.trainers import attributes, setup
 from abreast.trainers.accelerator import Accelerator
+from abreast.trainers.attributes import Fixed
+from abreast.trainers.compat import CompatContext
 from abreast.trainers.generation import generate_texts
+from abreast.trainers.hooks import Hooked
+from abreast.trainers.predictions import Predictions
 from abreast.trainers.setup import ModelOrName
+from abreast.trainers.views import View, create_dataloader, create_view
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -64,12 +69,18 @@ Optimizers = tuple[Optimizer | None, LRScheduler | None]
 OptimizerClassAndKwargs = tuple[type[Optimizer], dict[str, object]]
 Checkpoint = bool | str | os.PathLike[str] | None
 
+_EVALUATED_AT_ONCE = 256  # items
 
-class Trainer(ABC, Generic[Item]):
+
+class Trainer(Hooked[Item], ABC):
     """A subclass says how rows become items, and which algorithm trains on those."""
 
     config_class: ClassVar[type[Config]]
     _peft_config: "PeftConfig | None" = None  # of a subclass that adds the adapter itself, in `_load_model`
+    _live_fields: ClassVar[tuple[str, ...]] = ()  # of the config, which a callback may change: see `attributes.py`
+
+    aux_loss_enabled = Fixed(lambda self: bool(self.router_aux_loss_coef), "Set router_aux_loss_coef in the config.")
+    router_aux_loss_coef = Fixed(lambda self: setup.router_coef(self._trained_model, self.args), "Use the config.")
 
     def __init__(
         self,
@@ -86,7 +97,7 @@ class Trainer(ABC, Generic[Item]):
         ref_model: ModelOrName | None = None,
         optimizer_cls_and_kwargs: OptimizerClassAndKwargs | None = None,
     ) -> None:
-        setup.refuse_overrides(type(self), Trainer)
+        attributes.refuse_overrides(self)
         self.args = args = setup.resolve_config(self.config_class, args, model)
         guard.install(output_dir=args.output_dir, timeout=args.ddp_timeout)
         setup.start_logging(args)
@@ -105,8 +116,8 @@ class Trainer(ABC, Generic[Item]):
         self._optimizer_cls_and_kwargs, self._ref_model = optimizer_cls_and_kwargs, ref_model
         self._default_scheduler: LRScheduler | None = None
         self._reference: Reference | None = None
-        self._precomputed_ref_log_probs: dict[Sample, np.ndarray] = {}
-        self._loaders: dict[str, tuple[Dataset, DataLoader[Item]]] = {}
+        self._precomputed_ref_log_probs: dict[bytes, np.ndarray] = {}
+        self._loaders: dict[str, tuple[object, DataLoader[Item]]] = {}
         self._sizes: Sizes | None = None  # a resumed run keeps its own
 
         transformers.set_seed(args.seed)
@@ -125,14 +136,14 @@ class Trainer(ABC, Generic[Item]):
         self.callback_handler = CallbackHandler(listeners, self.model, self.processing_class, *optimizers)
         self._callbacks = Callbacks(self.callback_handler, args)
 
-        self._configure(adds_adapter=peft_config is not None)
-        # The data is checked before the model is placed and probed, which takes longer.
-        if self.train_dataset is not None:
-            self._loader("train_dataset", self.train_dataset)
-        for name, dataset in _named(eval_dataset).items():
-            self._eval_loader(name, dataset)
-        if peft_config is not None or has_adapter(self.model):
-            self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config)
+        self._check_config(args)
+        num_tokens = len(self.processing_class)
+        self._configure()
+        self._set_up_hooks()
+        self._open_datasets()  # before the model is placed and probed, which takes longer
+        if peft_config is not None:
+            new_tokens = list(range(num_tokens, len(self.processing_class)))
+            self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config, new_tokens)
         self._prepare_policy()
         require_same_model_setup(self._trained_model, self.processing_class)
         self._callbacks.fire("on_init_end")
@@ -145,8 +156,10 @@ class Trainer(ABC, Generic[Item]):
         """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`."""
         args = self.args
         args.validate()
-        options.refuse_late_changes(args, self._original_settings)
+        self._check_config(args)
+        options.refuse_late_changes(args, self._original_settings, self._live_fields)
         self._require_same_config("start training")
+        self._callbacks.settings = LiveSettings(self._read_live_settings, self._change_setting)
         with lock_output_dir(Path(args.output_dir)):
             loop = self._create_loop(
                 args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
@@ -163,6 +176,9 @@ class Trainer(ABC, Generic[Item]):
             parameters = self._trained_model.num_parameters(exclude_embeddings=True)
             self.state.total_flos = 6.0 * parameters * self.state.num_input_tokens_seen
             metrics = {**_speeds("train", started, rows, steps), "total_flos": self.state.total_flos, **overall}
+            if unlogged := report(loop.progress.unlogged):  # of the steps since the last entry
+                unlogged.pop("loss", None)  # which `train_loss` covers
+                metrics |= {**unlogged, "num_tokens": self.state.num_input_tokens_seen}
             self.log(metrics)
             self._callbacks.fire("on_train_end")
         return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
@@ -175,7 +191,7 @@ class Trainer(ABC, Generic[Item]):
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
         """Evaluate on every row once. All ranks must call it, and all get the same metrics."""
-        setup.refuse_arguments("evaluation keeps no model outputs", ignore_keys=ignore_keys)
+        _refuse_ignoring_logits(ignore_keys)
         require_same("start evaluation", {"metric_key_prefix": metric_key_prefix}, "Make the same call on every rank.")
         if isinstance(eval_dataset, str):
             if eval_dataset not in _named(self.eval_dataset):
@@ -188,6 +204,40 @@ class Trainer(ABC, Generic[Item]):
         for name, dataset in datasets.items():
             metrics |= self._evaluate(name, dataset, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
         return metrics
+
+    @timing.aside()
+    def predict(
+        self, test_dataset: Dataset, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """The logits, labels and metrics of every row, in order. All ranks must call it, and all get the same.
+
+        A method that samples its rows gives only metrics.
+        """
+        _refuse_ignoring_logits(ignore_keys)
+        require_same("start predicting", {"metric_key_prefix": metric_key_prefix}, "Make the same call on every rank.")
+        loader = self._loader("test_dataset", test_dataset)
+        output = self._run_evaluation(loader, metric_key_prefix, self._create_predictions(keep=True))
+        self._callbacks.fire("on_predict", metrics=output.metrics)
+        return output
+
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader[Example]:
+        """This rank's padded micro-batches of the first epoch, to look at. Training does not use it."""
+        loader = self._loader("train_dataset", self.train_dataset)
+        order = Order(self.args.per_device_train_batch_size, self._order(loader, self.args.sizes()).seed)
+        return self._create_dataloader(self.train_dataset, loader, order)
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> torch.utils.data.DataLoader[Example]:
+        """As `get_train_dataloader`, in the data's own order."""
+        name = eval_dataset if isinstance(eval_dataset, str) else ""
+        dataset = _named(self.eval_dataset).get(name) if isinstance(eval_dataset, str | None) else eval_dataset
+        loader = self._eval_loader(name, dataset)
+        return self._create_dataloader(dataset, loader, Order(self.args.per_device_eval_batch_size))
+
+    get_test_dataloader = get_eval_dataloader
+
+    def end(self) -> None:
+        """Leave the process group. Call it last, on every rank."""
+        self.accelerator.destroy_process_group()
 
     @timing.aside()
     def generate(
@@ -260,6 +310,12 @@ class Trainer(ABC, Generic[Item]):
         Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
         trainer_pt_utils.save_state(self)
 
+    if not TYPE_CHECKING:  # which would take it to allow any attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            attributes.refuse_uncalled(self, "trainer", name, value)
+            super().__setattr__(name, value)
+
     # What subclasses vary.
 
     @abstractmethod
@@ -268,12 +324,15 @@ class Trainer(ABC, Generic[Item]):
     def _load_model(self, model: ModelOrName, load_options: dict[str, object]) -> PreTrainedModel:
         return loading.load_model(model, load_options)
 
-    def _configure(self, *, adds_adapter: bool) -> None:
+    def _check_config(self, args: Config) -> None:
+        """Refuse what conflicts with the trainer's other arguments. It is called again when a setting changes."""
+
+    def _configure(self) -> None:
         """Called once the model and the tokenizer are loaded, before any data is read."""
-        setup.adapt_tokenizer(self.model, self.processing_class, self.args, adds_adapter=adds_adapter)
+        setup.adapt_tokenizer(self.model, self.processing_class, self.args)
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Network:
-        return probe.probe_policy(model, dtype)
+        return setup.probe_policy(model, dtype)
 
     def _create_collector(self) -> Collector | None:
         return None
@@ -286,9 +345,15 @@ class Trainer(ABC, Generic[Item]):
         """Whether each epoch has an order of its own. A stream is read as it comes."""
         return not loader.streams and self.args.train_sampling_strategy != "sequential"
 
-    def _eval_batch_size(self, sizes: Sizes) -> int:
-        """How many items are evaluated at a time."""
-        return max(sizes.items, 256)
+    def _read_live_settings(self) -> dict[str, object]:
+        return {field: getattr(self.args, field) for field in self._live_fields}
+
+    def _change_setting(self, field: str, value: object) -> None:
+        changed = copy.copy(self.args)
+        setattr(changed, field, value)
+        changed.validate()
+        self._check_config(changed)
+        setattr(self.args, field, value)
 
     def _identity(self) -> dict[str, object]:
         """What shapes the run besides its config, data and optimizer. Ranks and a resume must agree on it."""
@@ -332,8 +397,10 @@ class Trainer(ABC, Generic[Item]):
             self._prepare_policy()
         return self._engine.policy
 
-    def _create_context(self, sizes: Sizes, *, evaluation: bool = False) -> DistributedContext:
-        return DistributedContext(
+    def _create_context(
+        self, sizes: Sizes, *, evaluation: bool = False, predictions: Predictions | None = None
+    ) -> CompatContext:
+        return CompatContext(
             args=self.args,
             engine=self._engine,
             callbacks=self._callbacks,
@@ -342,7 +409,10 @@ class Trainer(ABC, Generic[Item]):
             router_coef=setup.router_coef(self._policy.model, self.args),
             reference=self._reference,
             precomputed_ref_log_probs=self._precomputed_ref_log_probs,
+            policy_is_untrained=self._sizes is None,
             collector=self._create_collector(),
+            find_hooks=lambda: self._find_hooks(predicts=predictions is not None),
+            predictions=predictions,
         )
 
     def _create_loop(self, resume_from: Checkpoint) -> Loop[Item]:
@@ -353,7 +423,11 @@ class Trainer(ABC, Generic[Item]):
 
         optimizer = self.optimizer or create_optimizer(model, args, self._optimizer_cls_and_kwargs)
         scheduler_name = type(self.lr_scheduler).__name__ if self._has_users_scheduler else "lr_scheduler_type's"
-        identity = {"method": self.config_class.__name__, **self._identity()}
+        identity = {
+            "method": self.config_class.__name__,
+            **self._identity(),
+            "the hooks": self._hook_names(training=True),
+        }
         sizes = checkpointer.identify_run(loader, identity, optimizer, scheduler_name)
         self._sizes, self.optimizer = sizes, optimizer
 
@@ -391,30 +465,71 @@ class Trainer(ABC, Generic[Item]):
                 self._display.close()
 
     def _evaluate(self, name: str, dataset: Dataset, prefix: str) -> dict[str, float]:
-        started, loader, sizes = time.perf_counter(), self._eval_loader(name, dataset), self._sizes or self.args.sizes()
-        context = self._create_context(sizes, evaluation=True)
-        with setup.deterministic_kernels(self.args.full_determinism):
-            merged, rows, batches = run_evaluation(self._algorithm, context, loader, self._eval_batch_size(sizes))
-        values = {**report(merged), "num_tokens": self.state.num_input_tokens_seen}
-        metrics = {f"{prefix}_{key}": value for key, value in values.items()} | _speeds(prefix, started, rows, batches)
+        predictions = self._create_predictions(keep=False)
+        metrics = self._run_evaluation(self._eval_loader(name, dataset), prefix, predictions).metrics or {}
         self.log(metrics)
-        self._callbacks.fire("on_evaluate", metrics=metrics)
+        self._callbacks.fire_on_evaluate(metrics, self.log)
         return metrics
+
+    def _run_evaluation(
+        self, loader: DataLoader[Item], prefix: str, predictions: Predictions | None
+    ) -> PredictionOutput:
+        started, args, sizes = time.perf_counter(), self.args, self._sizes or self.args.sizes()
+        context = self._create_context(sizes, evaluation=True, predictions=predictions)
+        # With batch_eval_metrics, the ranks hold no more logits than those of one batch.
+        size = sizes.items if args.batch_eval_metrics else max(sizes.items, _EVALUATED_AT_ONCE)
+        size += -size % args.per_device_eval_batch_size if predictions else 0
+        with setup.deterministic_kernels(args.full_determinism):
+            merged, rows, batches = run_evaluation(self._algorithm, context, loader, size)
+        logits: Any
+        logits, labels, users_metrics = predictions.finish() if predictions else (None, None, {})
+        values = {**report(merged), "num_tokens": self.state.num_input_tokens_seen}
+        metrics = {f"{prefix}_{key}": value for key, value in values.items()}
+        metrics |= {f"{prefix}_{key.removeprefix(f'{prefix}_')}": value for key, value in users_metrics.items()}
+        return PredictionOutput(logits, labels, metrics | _speeds(prefix, started, rows, batches))
+
+    def _open_datasets(self) -> None:
+        """Check the trainer's own data sets, and put views in their place."""
+        if self.train_dataset is not None:
+            self.train_dataset = self._view(self.train_dataset, self._loader("train_dataset", self.train_dataset))
+        named = _named(self.eval_dataset)
+        views = {name: self._view(dataset, self._eval_loader(name, dataset)) for name, dataset in named.items()}
+        if any(views[name] is not dataset for name, dataset in named.items()):
+            self.eval_dataset = views if isinstance(self.eval_dataset, Mapping) else views[""]
+
+    def _view(self, dataset: Dataset, loader: DataLoader[Item]) -> Dataset:
+        form = self._create_format(loader.preprocessor)
+        return dataset if form is None or self._skips_preparation else create_view(dataset, loader, form)
 
     def _loader(self, name: str, dataset: Dataset | None) -> DataLoader[Item]:
         if dataset is None:
             raise InputError(f"{name} is missing. Pass a `datasets` object or a list of dicts.")
-        if name in self._loaders and self._loaders[name][0] is dataset:
+        original = self._original(dataset)
+        if name in self._loaders and self._loaders[name][0] is original:
             return self._loaders[name][1]
         preprocessor = self._create_preprocessor(evaluation=name != "train_dataset")
-        loader = create_loader(name, dataset, preprocessor, skip_bad_rows=self.args.skip_bad_rows)
+        loader = create_loader(name, original, preprocessor, skip_bad_rows=self.args.skip_bad_rows)
         # Data given to one call of `evaluate` must not push the trainer's own out.
-        if any(dataset is own for own in (self.train_dataset, *_named(self.eval_dataset).values())):
-            self._loaders[name] = dataset, loader
+        own = [self.train_dataset] if name == "train_dataset" else _named(self.eval_dataset).values()
+        if any(dataset is one for one in own):
+            self._loaders[name] = original, loader
         return loader
 
-    def _eval_loader(self, name: str, dataset: Dataset) -> DataLoader[Item]:
+    def _original(self, dataset: Dataset | None) -> object:
+        """The user's rows behind a view of this trainer's. Another trainer's view is read as token ids."""
+        if isinstance(dataset, View) and any(dataset.loader is loader for _, loader in self._loaders.values()):
+            return dataset.original
+        return dataset
+
+    def _eval_loader(self, name: str, dataset: Dataset | None) -> DataLoader[Item]:
         return self._loader(f"eval_dataset[{name!r}]" if name else "eval_dataset", dataset)
+
+    def _create_dataloader(
+        self, dataset: Dataset | None, loader: DataLoader[Item], order: Order
+    ) -> torch.utils.data.DataLoader[Example]:
+        form = self._create_format(loader.preprocessor)
+        rows = dataset if form is None else create_view(dataset, loader, form, self._keeps_columns)
+        return create_dataloader(rows, order, self.data_collator or list)
 
     def _order(self, loader: DataLoader[Item], sizes: Sizes) -> Order:
         return Order(
@@ -448,6 +563,12 @@ def _named(datasets: EvalDataset | None) -> dict[str, Dataset]:
     if datasets is None:
         return {}
     return dict(datasets) if isinstance(datasets, Mapping) else {"": datasets}
+
+
+def _refuse_ignoring_logits(ignore_keys: list[str] | None) -> None:
+    """Every other output is always ignored."""
+    if "logits" in (ignore_keys or ()):
+        raise InputError("ignore_keys holds 'logits', which is refused: predictions are the logits alone.")
 
 
 def _speeds(prefix: str, started: float, rows: float, steps: int) -> dict[str, float]:

@@ -25,6 +25,7 @@ from abreast.rollout.tool_parser import ToolParser
 from abreast.rollout.tool_registry import BlankRows, EnvironmentFactory, ToolPromptPreprocessor, ToolRegistry
 from abreast.rollout.user_calls import UserFunction
 from abreast.trainers import setup
+from abreast.trainers.attributes import Fixed, settings
 from abreast.trainers.base import Dataset, EvalDataset, Optimizers
 from abreast.trainers.online import OnlineTrainer, RewardFuncs, RewardTokenizers, RolloutFunc
 from abreast.trainers.setup import ModelOrName
@@ -32,12 +33,25 @@ from abreast.trainers.setup import ModelOrName
 if TYPE_CHECKING:
     from peft import PeftConfig
 
+_TOKEN_WEIGHTED = ("bnpo", "cispo", "dapo", "dr_grpo")
 _BUILTIN_LOSS_FIELDS = (
     *("importance_sampling_level", "epsilon", "epsilon_high", "delta", "sapo_temperature_pos", "sapo_temperature_neg"),
     *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
 )
+_LIVE = "beta epsilon_low epsilon_high mask_truncated_completions"
+# The sampler, the policy and the loader are built from these.
+_FIXED = """
+    temperature top_p top_k min_p repetition_penalty generation_kwargs max_completion_length chat_template_kwargs
+    num_generations_eval num_iterations shuffle_dataset log_completions log_unique_prompts num_completions_to_print
+    use_vllm vllm_mode use_transformers_continuous_batching
+"""
 
 
+@settings(
+    live=f"{_LIVE} loss_type importance_sampling_level scale_rewards top_entropy_quantile off_policy_mask_threshold "
+    "entropy_coef",
+    fixed=f"{_FIXED} multi_objective_aggregation max_tool_calling_iterations use_adaptive_entropy",
+)
 class GRPOTrainer(OnlineTrainer):
     """Samples a group of completions for each prompt, and moves the model towards the better ones.
 
@@ -47,6 +61,9 @@ class GRPOTrainer(OnlineTrainer):
 
     config_class = GRPOConfig
     args: GRPOConfig
+    loss_is_scaled_for_ga = True
+
+    tools = Fixed(lambda self: tuple(self._tool_functions or ()), "Pass them to the constructor.")
 
     def __init__(
         self,
@@ -95,7 +112,7 @@ class GRPOTrainer(OnlineTrainer):
             self.args, self._sampling_params().max_new_tokens, external_sampler, self._loss_fn, self._advantage_fn
         )
 
-    def _configure(self, *, adds_adapter: bool) -> None:
+    def _configure(self) -> None:
         args, has_tools = self.args, self._tool_functions or self._environment_factory
         if self._advantage_fn and args.multi_objective_aggregation != "sum_then_normalize":
             raise InputError(
@@ -104,9 +121,14 @@ class GRPOTrainer(OnlineTrainer):
             )
         self._tools = tools = ToolRegistry(self._tool_functions, self._environment_factory) if has_tools else None
         self._tool_names = tools.tool_names if tools else []
-        super()._configure(adds_adapter=adds_adapter)
+        super()._configure()
         require_same("compare the tools", {"tools": self._tool_names}, "Give every rank the same ones.")
 
+        if args.importance_sampling_level == "sequence" and args.loss_type in _TOKEN_WEIGHTED and not self._loss_fn:
+            logger.warning(
+                f"importance_sampling_level='sequence' is not GSPO under loss_type={args.loss_type!r}, which weighs "
+                "each completion by its length. For GSPO, set loss_type='grpo'."
+            )
         if self._loss_fn:
             self._log_no_effect("loss_fn takes the place of the built-in policy loss", *_BUILTIN_LOSS_FIELDS)
         if self._advantage_fn:
@@ -121,6 +143,16 @@ class GRPOTrainer(OnlineTrainer):
             if args.max_steps <= 0:
                 raise InputError("Without train_dataset, the environment's tasks never run out. Set max_steps.")
             self.train_dataset = BlankRows()
+
+    def _change_setting(self, field: str, value: object) -> None:
+        replaced = {
+            **dict.fromkeys(_BUILTIN_LOSS_FIELDS, self._loss_fn and "loss_fn"),
+            "scale_rewards": self._advantage_fn and "advantage_fn",
+            "entropy_coef": self.args.use_adaptive_entropy and "use_adaptive_entropy",
+        }
+        if replaced.get(field):
+            raise InputError(f"Changing {field} is refused: it would have no effect, because of {replaced[field]}.")
+        super()._change_setting(field, value)
 
     def _log_no_effect(self, reason: str, *fields: str) -> None:
         for name in options.non_default(self.args, *fields):
@@ -154,6 +186,7 @@ class GRPOTrainer(OnlineTrainer):
         }
 
 
+@settings(live=f"{_LIVE} normalize_advantages reward_clip_range", fixed=_FIXED)
 class RLOOTrainer(OnlineTrainer):
     """Samples a group of completions for each prompt, and compares each with the others.
 

@@ -12,17 +12,18 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from abreast import guard
 from abreast.callbacks.completion_log import CompletionLog
 from abreast.collector import Collector
-from abreast.configs.base import Sizes
+from abreast.configs.base import Config
 from abreast.configs.online import OnlineConfig
 from abreast.data.prompts import Prompt, PromptPreprocessor
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.loader import DataLoader
 from abreast.log import logger
-from abreast.model import loading, probe
+from abreast.model import loading
 from abreast.model.introspection import context_limit, vocab_size
 from abreast.model.network import Policy
 from abreast.model.tokenizer import load_tokenizer
+from abreast.model.whole_logits import has_virtual_tokens
 from abreast.parallel.engine import replicate
 from abreast.ranks.sync import require_same
 from abreast.rollout.generator import Generator, LocalGenerator
@@ -31,6 +32,8 @@ from abreast.rollout.rewards import RewardManager
 from abreast.rollout.sampling import SamplingParams
 from abreast.rollout.sources import RolloutFuncSource, SingleTurnSource, Source
 from abreast.rollout.user_calls import UserFunction
+from abreast.trainers import setup
+from abreast.trainers.attributes import REF_MODEL, Fixed, settings
 from abreast.trainers.base import Dataset, EvalDataset, Optimizers, Trainer
 from abreast.trainers.setup import ModelOrName
 
@@ -46,6 +49,7 @@ RewardTokenizers = PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | 
 RolloutFunc = Callable[[list[Any], Any], dict[str, Any]]
 
 
+@settings(fixed="num_generations")
 class OnlineTrainer(Trainer[Prompt]):
     """The base of a trainer on prompts and rewards. Its algorithm gets prompts, and passes them to `context.rollout`.
 
@@ -55,6 +59,14 @@ class OnlineTrainer(Trainer[Prompt]):
     config_class = OnlineConfig
     args: OnlineConfig
     rollout_func: RolloutFunc | None = None
+
+    ref_model = REF_MODEL
+    generation_config = Fixed(lambda self: self._sampling_params(), "Set generation_kwargs in the config.")
+    reward_funcs = Fixed(lambda self: tuple(self._rewards.functions), "Pass them all at first, and set reward_weights.")
+    reward_processing_classes = Fixed(
+        lambda self: tuple(getattr(reward, "tokenizer", None) for reward in self._rewards.functions),
+        "Pass them to the constructor.",
+    )
 
     def __init__(
         self,
@@ -86,11 +98,31 @@ class OnlineTrainer(Trainer[Prompt]):
         )
 
     @property
-    def ref_model(self) -> PreTrainedModel | None:
-        """The reference, or None where none is kept."""
-        return self._reference.policy.model if self._reference else None
+    def reward_weights(self) -> torch.Tensor:
+        """[function]. A callback may set it, or change it in place."""
+        return self._reward_weights
 
-    def _configure(self, *, adds_adapter: bool) -> None:
+    @reward_weights.setter
+    def reward_weights(self, value: Sequence[float] | torch.Tensor) -> None:
+        weights, names = torch.as_tensor(value, dtype=torch.float64), self._rewards.names
+        if weights.shape != (len(names),) or not weights.isfinite().all():
+            raise InputError(f"reward_weights={weights.tolist()} is refused. Give a number for each of {names}.")
+        self._reward_weights.copy_(weights)
+
+    def _read_live_settings(self) -> dict[str, object]:
+        return {**super()._read_live_settings(), "reward_weights": self.reward_weights.tolist()}
+
+    def _change_setting(self, field: str, value: Any) -> None:
+        if field == "reward_weights":
+            self.reward_weights = value
+        else:
+            super()._change_setting(field, value)
+
+    def _check_config(self, args: Config) -> None:
+        if args.needs_reference and hasattr(self._engine, "policy") and self._reference is None:
+            raise InputError("Raising beta is refused: the trainer was made with beta=0, and so kept no reference.")
+
+    def _configure(self) -> None:
         args, tokenizer = self.args, self.processing_class
         if args.use_vllm and not args.on_server:
             logger.info("vllm_mode='colocate' is served by the built-in sampler, on the weights that train.")
@@ -99,7 +131,9 @@ class OnlineTrainer(Trainer[Prompt]):
             raise InputError("reward_funcs is missing. Pass a function, a reward model, or a list of them.")
         names = self.reward_func_names = self._rewards.names
         require_same("compare the reward functions", {"reward_funcs": names}, "Give every rank the same ones.")
-        self.num_generations = args.num_generations
+        # Functions beyond the config's weights, such as an environment's own, have a weight of 1.
+        weights = [*(args.reward_weights or ()), *[1.0] * len(names)][: len(names)]
+        self._reward_weights = torch.tensor(weights, dtype=torch.float64)
         self._completion_log = CompletionLog(args.log_completions)
         self.add_callback(self._completion_log)
         turn_ends = Encoder(tokenizer).stop_tokens(args.mapping("chat_template_kwargs"))
@@ -142,7 +176,9 @@ class OnlineTrainer(Trainer[Prompt]):
         )
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
-        policy = probe.probe_policy(model, dtype, head_dtype=torch.float32 if self.args.cast_lm_head_to_fp32 else None)
+        policy = setup.probe_policy(model, dtype, torch.float32 if self.args.cast_lm_head_to_fp32 else None)
+        if self.args.on_server and has_virtual_tokens(model):
+            raise InputError("A vLLM server is refused with an adapter that adds or watches tokens. Use LoRA.")
         if self.args.cast_lm_head_to_fp32 and policy.head.linear is None:
             raise InputError(
                 "cast_lm_head_to_fp32=True is refused: this model's output layer is not a plain linear one."
@@ -164,20 +200,18 @@ class OnlineTrainer(Trainer[Prompt]):
     def _shuffles(self, loader: DataLoader[Prompt]) -> bool:
         return bool(self.args.shuffle_dataset) and self.args.train_sampling_strategy != "sequential"
 
-    def _eval_batch_size(self, sizes: Sizes) -> int:
-        return sizes.items
-
     def _identity(self) -> dict[str, object]:
         in_flight = {"max_rows_in_flight": self.args.max_rows_in_flight} if self.args.full_determinism else {}
-        return {**super()._identity(), "reward_funcs": self.reward_func_names, **in_flight}
+        rewards = {"reward_funcs": self.reward_func_names, "trainer.reward_weights": self.reward_weights.tolist()}
+        return {**super()._identity(), **rewards, **in_flight}
 
     def _create_collector(self) -> Collector:
         args, policy, tokenizer = self.args, self._policy, self.processing_class
         # The policy's temperature, in case the config has been changed since that was set.
         params = self._sampling_params(temperature=policy.temperature)
         server = self._connect() if args.on_server else None
-        source = self._create_source(params)
-        return Collector(args, self._engine, policy, source, self._rewards, tokenizer, self._completion_log, server)
+        source, log = self._create_source(params), self._completion_log
+        return Collector(args, self._engine, policy, source, self._rewards, tokenizer, log, server, self.reward_weights)
 
     def _create_source(self, params: SamplingParams) -> Source:
         if not (rollout_func := self.rollout_func):

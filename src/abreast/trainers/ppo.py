@@ -54,6 +54,7 @@ class PPOTrainer(OnlineTrainer):
     args: PPOConfig
     model: AutoModelForCausalLMWithValueHead  # type: ignore[assignment]
     _algorithm: PPO
+    _calls_compute_loss = False
 
     def __init__(
         self,
@@ -223,7 +224,7 @@ class PPOTrainer(OnlineTrainer):
         loading.load_model(model, load_options)
         return model
 
-    def _configure(self, *, adds_adapter: bool) -> None:
+    def _configure(self) -> None:
         self.config, self.tokenizer, self.current_device = self.args, self.processing_class, self.accelerator.device
         self.kl_ctl = _KLController(self._algorithm)
         reference, self._users_reference = self._users_reference, None
@@ -232,7 +233,7 @@ class PPOTrainer(OnlineTrainer):
         if isinstance(reference, AutoModelForCausalLMWithValueHead):
             reference = reference.pretrained_model
         self._ref_model = reference
-        super()._configure(adds_adapter=adds_adapter)
+        super()._configure()
 
     @property
     def _needs_rewards(self) -> bool:

@@ -13,13 +13,16 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from abreast.configs import options
 from abreast.configs.base import Config, ReferenceConfig
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model import loading
+from abreast.model import loading, probe
 from abreast.model.dtypes import downcast_weights, trained_weights, upcast_trained_weights, upcast_weights
 from abreast.model.introspection import find_blocks, has_adapter, has_dropout, vocab_size
-from abreast.model.network import Network
+from abreast.model.network import Network, Policy, Scorer
+from abreast.model.saving import remember_loaded_dtypes
+from abreast.model.whole_logits import PlainPolicy, PlainScorer, has_virtual_tokens
 from abreast.ranks import world
 
 if TYPE_CHECKING:
@@ -28,9 +31,6 @@ if TYPE_CHECKING:
 N = TypeVar("N", bound=Network)
 C = TypeVar("C", bound=Config)
 ModelOrName = PreTrainedModel | str | os.PathLike[str]
-
-# TRL's own hooks, besides those of transformers' Trainer.
-_TRL_HOOKS = ("_compute_loss", "_generate_and_score_completions", "_calculate_rewards", "_generate", "_prepare_dataset")
 
 
 def resolve_config(config_class: type[C], args: object, model: ModelOrName) -> C:
@@ -42,11 +42,37 @@ def resolve_config(config_class: type[C], args: object, model: ModelOrName) -> C
         return config_class(
             **{field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
         )
+    if isinstance(args, transformers.TrainingArguments) and (trl_class := _find_trl_class(args, config_class)):
+        return _from_trl(config_class, trl_class, args)
     if not isinstance(args, config_class):
         given = f"{type(args).__module__}.{type(args).__name__}"
         raise InputError(f"args is a {given}. Pass abreast's {config_class.__name__}.")
     args.validate()
     return args
+
+
+def _find_trl_class(args: object, config_class: type) -> type[transformers.TrainingArguments] | None:
+    """TRL's config for the same method, if `args` is one."""
+    trl_classes = (base for base in type(args).__mro__ if base.__module__.startswith("trl."))
+    return next((base for base in trl_classes if base.__name__ == config_class.__name__), None)
+
+
+def _from_trl(
+    config_class: type[C], trl_class: type[transformers.TrainingArguments], args: transformers.TrainingArguments
+) -> C:
+    """The config that the script would have made with abreast's class."""
+    fields = (field for field in dataclasses.fields(trl_class) if field.init)
+    given = {field.name: getattr(args, field.name) for field in fields if not options.is_default(args, field)}
+    # TRL fills in both of these, from either or from the batch.
+    given.pop("generation_batch_size", None)
+    if given.get("steps_per_generation") == args.gradient_accumulation_steps:
+        del given["steps_per_generation"]
+    if unknown := sorted(given.keys() - config_class.__dataclass_fields__.keys()):
+        raise InputError(f"{unknown[0]} is refused: abreast's {config_class.__name__} lacks it. See docs/fields.md.")
+    config = config_class(**given)
+    for name in args.__dataclass_fields__.keys() - trl_class.__dataclass_fields__.keys():  # a subclass's own
+        setattr(config, name, getattr(args, name))
+    return config
 
 
 def start_logging(args: Config) -> None:
@@ -89,9 +115,7 @@ def default_dtype(
     return {"dtype": dtype} if args.pure_bf16 else {}
 
 
-def adapt_tokenizer(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: Config, *, adds_adapter: bool
-) -> None:
+def adapt_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: Config) -> None:
     """Apply those of `chat_template_path`, `eos_token` and `pad_token` that the config has, to the model too."""
     path = getattr(args, "chat_template_path", None)
     if path and path.endswith((".jinja", ".j2")):
@@ -99,7 +123,7 @@ def adapt_tokenizer(
             raise InputError(f"chat_template_path: there is no file {path}.")
         tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
     elif path:
-        _borrow_template(model, tokenizer, path, with_adapter=adds_adapter or has_adapter(model))
+        _borrow_template(model, tokenizer, path, with_adapter=has_adapter(model))
     for name in ("eos_token", "pad_token"):
         if (token := getattr(args, name, None)) is not None:
             if token not in tokenizer.get_vocab():
@@ -116,7 +140,7 @@ def _borrow_template(
     if missing and with_adapter:
         raise InputError(
             f"chat_template_path={name!r} brings new tokens, such as {missing[0].content!r}, whose embeddings "
-            "an adapter would not train. Add them to the model first, or train without peft_config."
+            "the model's adapter does not train. Merge that adapter first, and pass a peft_config."
         )
     tokenizer.add_tokens(missing)
     tokenizer.chat_template, tokenizer.eos_token = source.get_chat_template(), source.eos_token
@@ -124,9 +148,29 @@ def _borrow_template(
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
 
 
-def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrainedModel], N]) -> N:
-    """Make the model ready to train. `probe` places it, and finds the fastest way to run it."""
+def probe_policy(model: PreTrainedModel, dtype: torch.dtype, head_dtype: torch.dtype | None = None) -> Policy:
+    if _announce_virtual_tokens(model):
+        return PlainPolicy.of(model, dtype)
+    return probe.probe_policy(model, dtype, head_dtype=head_dtype)
+
+
+def probe_scorer(model: PreTrainedModel, dtype: torch.dtype) -> Scorer:
+    return PlainScorer.of(model, dtype) if _announce_virtual_tokens(model) else probe.probe_scorer(model, dtype)
+
+
+def _announce_virtual_tokens(model: PreTrainedModel) -> bool:
+    if found := has_virtual_tokens(model):
+        logger.warning(
+            "This adapter adds or watches tokens, so it takes the compatibility path, which is slower and needs more "
+            "memory: rows are padded, and logits are whole. LoRA keeps the fast path."
+        )
+    return found
+
+
+def create_policy(model: PreTrainedModel, args: Config, place: Callable[[PreTrainedModel], N]) -> N:
+    """Make the model ready to train. `place` puts it on its device, and finds the fastest way to run it."""
     loading.keep_4bit_layers_differentiable(model)
+    remember_loaded_dtypes(model)
     if args.pure_bf16:
         downcast_weights(model, trained_weights(model))
     else:
@@ -141,6 +185,10 @@ def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrai
         if getattr(module, "gradient_checkpointing", False):
             # Ours takes the place of the model's.
             recompute_every, vars(module)["gradient_checkpointing"] = recompute_every or 1, False
+    if has_adapter(model) and model.active_peft_config.peft_type == "PREFIX_TUNING":
+        if recompute_every or args.activation_offloading:
+            logger.info("Activation checkpointing is off: a block that ran twice would add to the prefix twice.")
+        recompute_every = 0
     if not find_blocks(model):
         if recompute_every or args.activation_offloading or args.torch_compile:
             raise InputError(
@@ -152,7 +200,7 @@ def create_policy(model: PreTrainedModel, args: Config, probe: Callable[[PreTrai
         torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode, dynamic=True
     )
     return dataclasses.replace(
-        probe(model),
+        place(model),
         dropout=dropout,
         routed=bool(router_coef(model, args)),
         recompute_every=recompute_every,
@@ -206,31 +254,9 @@ def deterministic_kernels(enabled: bool) -> Iterator[None]:
         settings.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
 
-def refuse_overrides(trainer_class: type, base: type) -> None:
-    """A subclass's hook into transformers' loop would never be called."""
-    hooks = {*dir(transformers.Trainer), *_TRL_HOOKS}
-    for subclass in trainer_class.__mro__:
-        if subclass.__module__.startswith("abreast.") or subclass is object:
-            continue
-        for name, value in vars(subclass).items():
-            if name in hooks and callable(value) and not hasattr(base, name):
-                raise InputError(
-                    f"{subclass.__name__}.{name} is refused: abreast has a loop of its own, which would never call it. "
-                    "Use loss_fn, a callback, a reward function or rollout_func. See docs/extending.md."
-                )
-
-
 def refuse_optimizers(args: Config, **arguments: object) -> None:
     if args.pure_bf16:
         refuse_arguments("pure_bf16=True needs its own AdamW, which rounds stochastically", **arguments)
-
-
-def refuse_collating(data_collator: object, **users_of_logits: object) -> None:
-    refuse_arguments("rows are never padded, so there is nothing to collate", data_collator=data_collator)
-    refuse_arguments(
-        "outputs never exist whole. Use loss_fn, or compute other metrics in a callback's on_evaluate",
-        **users_of_logits,
-    )
 
 
 def refuse_arguments(reason: str, **arguments: object) -> None:

@@ -10,22 +10,27 @@ from abreast import user_code
 from abreast.algorithms.hooks import LossFn
 from abreast.algorithms.sft import SFT
 from abreast.configs.offline import SFTConfig
+from abreast.data.examples import Collator, SFTFormat
 from abreast.data.sample import Row
-from abreast.data.sft import SFTPreprocessor
+from abreast.data.sft import RawPreprocessor, SFTPreprocessor
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
-from abreast.loader import DataLoader
+from abreast.loader import DataLoader, Preprocessor
 from abreast.model import loading
 from abreast.model.introspection import context_limit, vocab_size
 from abreast.objectives.likelihood import SFT_LOSSES, Tokens
 from abreast.trainers import setup
+from abreast.trainers.attributes import settings
 from abreast.trainers.base import Dataset, EvalDataset, OptimizerClassAndKwargs, Optimizers, Trainer
+from abreast.trainers.compat import ComputeLossFunc
+from abreast.trainers.predictions import ComputeMetrics, PreprocessLogits
 from abreast.trainers.setup import ModelOrName
 
 if TYPE_CHECKING:
     from peft import PeftConfig
 
 
+@settings(fixed="completion_only_loss padding_free")
 class SFTTrainer(Trainer[Row]):
     """Trains a causal language model on text, conversations, prompt-completion pairs or ready tokens.
 
@@ -40,28 +45,24 @@ class SFTTrainer(Trainer[Row]):
         self,
         model: ModelOrName,
         args: SFTConfig | None = None,
-        data_collator: None = None,
+        data_collator: Collator | None = None,
         train_dataset: Dataset | None = None,
         eval_dataset: EvalDataset | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
-        compute_loss_func: None = None,
-        compute_metrics: None = None,
+        compute_loss_func: ComputeLossFunc | None = None,
+        compute_metrics: ComputeMetrics | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: Optimizers = (None, None),
         optimizer_cls_and_kwargs: OptimizerClassAndKwargs | None = None,
-        preprocess_logits_for_metrics: None = None,
+        preprocess_logits_for_metrics: PreprocessLogits | None = None,
         quantization_config: QuantizationConfigMixin | None = None,
         peft_config: "PeftConfig | None" = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
         *,
         loss_fn: LossFn[Tokens] | None = None,
     ) -> None:
-        setup.refuse_collating(
-            data_collator,
-            compute_loss_func=compute_loss_func,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-        )
+        self.data_collator, self.compute_loss_func = data_collator, compute_loss_func
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         setup.require_callable(loss_fn=loss_fn)
         self._formatting_func, self._loss_fn = formatting_func, loss_fn
         super().__init__(
@@ -80,12 +81,34 @@ class SFTTrainer(Trainer[Row]):
     def create_algorithm(self) -> SFT:
         return SFT(self._loss_fn or SFT_LOSSES[self.args.loss_type])
 
-    def _configure(self, *, adds_adapter: bool) -> None:
-        if self._loss_fn and self.args.loss_type != "nll":
-            raise InputError(f"loss_fn and loss_type={self.args.loss_type!r} both give the loss. Remove one of them.")
-        super()._configure(adds_adapter=adds_adapter)
+    def _hook_names(self, *, training: bool) -> list[str]:
+        args = self.args
+        losses = {
+            "loss_fn": self._loss_fn,
+            "compute_loss_func": self.compute_loss_func,
+            "label_smoothing_factor": args.label_smoothing_factor,
+            f"loss_type={args.loss_type!r}": args.loss_type != "nll",
+        }
+        if len(given := [name for name, value in losses.items() if value]) > 1:
+            raise InputError(f"{given[0]} and {given[1]} both give the loss. Remove one of them.")
+        return super()._hook_names(training=training)
 
-    def _create_preprocessor(self, *, evaluation: bool) -> SFTPreprocessor:
+    def _create_format(self, preprocessor: Preprocessor[Any, Row] | None = None) -> SFTFormat:
+        packs = getattr(preprocessor, "packing", None) in ("bfd", "bfd_split")
+        return SFTFormat(self._pad_token_id, vocab_size(self.model), packs)
+
+    @property
+    def _skips_preparation(self) -> bool:
+        return self.args.skips_preparation
+
+    def _create_preprocessor(self, *, evaluation: bool) -> SFTPreprocessor | RawPreprocessor:
+        if self.args.skips_preparation and "data_collator" in self._hook_names(training=True):
+            setup.refuse_arguments(
+                "under skip_prepare_dataset, only data_collator reads the rows",
+                formatting_func=self._formatting_func,
+                max_tokens_per_micro_batch=self.args.max_tokens_per_micro_batch,
+            )
+            return RawPreprocessor()
         args, encoder = self.args, Encoder(self.processing_class)
         loading.add_stop_tokens(self.model, *encoder.stop_tokens())
         packs = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
