@@ -22,7 +22,7 @@ from abreast.errors import InputError
 from abreast.metrics import Mean, Metrics, Sum, combine
 from abreast.model import head
 from abreast.model.neftune import embedding_noise
-from abreast.model.network import Outputs, Policy, Reference
+from abreast.model.network import Network, Outputs, Policy, Reference
 from abreast.objectives.importance import gap_metrics
 from abreast.parallel.engine import Engine
 from abreast.ranks import world
@@ -113,8 +113,7 @@ class DistributedContext:
 
         if model not in ("policy", "reference"):
             raise InputError(f"model={model!r} is refused. Use 'policy' or 'reference'.")
-        network = self._reference_policy() if model == "reference" else None
-        parts = self.engine.forward(f"run the {model}", rows, split, limit=self.limit, network=network)
+        parts = self._run_forward(rows, split, model)
         by_row = {index: arrays for part in parts for index, arrays in part.items()}
         # A row without a trained token is in no micro-batch.
         empty = np.zeros(0, np.float32)
@@ -144,6 +143,13 @@ class DistributedContext:
                 return [function()]
 
         return run_on_all_ranks(f"share the result of {name}", work)[0][0]
+
+    def _run_forward(self, rows: list[Row], read: Callable[[tuple[int, ...], Outputs], T], model: Role) -> list[T]:
+        """`read` gets each micro-batch's row indices and outputs, on some rank. All get its results."""
+        return self.engine.forward(f"run the {model}", rows, read, limit=self.limit, network=self._network(model))
+
+    def _network(self, model: Role) -> Network:
+        return self._reference_policy() if model == "reference" else self.engine.policy
 
     def _run_passes(self, update: Update, compute: Compute) -> Metrics:
         """Compute every micro-batch's loss on some rank, in training with its gradient, and merge their metrics."""

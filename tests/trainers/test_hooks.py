@@ -279,11 +279,14 @@ def test_virtual_tokens_train_as_in_peft(kind, hooked):
 def test_other_methods_train_virtual_tokens(kind):
     config = VIRTUAL["prompt"](task_type="SEQ_CLS" if kind == "Reward" else "CAUSAL_LM")
 
-    def make():
-        return MAKERS[kind](arguments={"peft_config": config})
+    def make(**settings):
+        return MAKERS[kind](arguments={"peft_config": config}, **settings)
 
     outcome = runs.outcome(make())
-    runs.assert_same(outcome, runs.outcome(overriding(make(), passing_on)))
+    if kind == "Reward":  # one row at a time, there is no padding
+        runs.assert_same(outcome, runs.outcome(make(per_device_train_batch_size=1)))
+    else:
+        runs.assert_same(outcome, runs.outcome(overriding(make(), passing_on)))
     if kind == "GRPO":  # the sampler sees the virtual tokens too
         assert outcome.steps("sampling/sampling_logp_difference/mean")[0] < 1e-4
 

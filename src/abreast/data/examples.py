@@ -80,8 +80,14 @@ class Format(ABC, Generic[Item]):
         def place(indices: np.ndarray) -> Placed:
             return Placed(Sample.of(ids.flat[indices], trained.flat[indices], labels.flat[indices]), indices)
 
+        def sequences(row: np.ndarray) -> list[np.ndarray]:
+            """A packed row has no mask. Its positions start anew at each sequence, and at its padding."""
+            *parts, last = np.split(row, np.flatnonzero(positions.flat[row[1:]] == 0) + 1)
+            is_padding = parts and (ids.flat[last] == self.pad_token_id).all() and not trained.flat[last].any()
+            return parts if is_padding else [*parts, last]
+
         rows = [row * ids.shape[1] + np.flatnonzero(attended[row]) for row in range(len(ids))]
-        return [[*map(place, np.split(row, np.flatnonzero(positions.flat[row[1:]] == 0) + 1))] for row in rows]
+        return [[*map(place, sequences(row))] for row in rows]
 
     def _read_pairs(self, inputs: Inputs, mask: str | None) -> list[tuple[Placed, Placed]]:
         rows = [row[0] for row in self._read_rows(inputs, mask)]
@@ -204,11 +210,8 @@ class RewardFormat(Format[MarginPair]):
         return item.samples
 
 
-def collate_completions(samples: list[Sample], pad_token_id: int) -> tuple[Inputs, list[Placed]]:
-    """What GRPO and RLOO give `compute_loss`: prompts padded on the left, and completions on the right.
-
-    The places are those in the two, joined.
-    """
+def collate_completions(samples: list[Sample], pad_token_id: int) -> Inputs:
+    """What GRPO and RLOO give `compute_loss`: prompts padded on the left, and completions on the right."""
     starts = [int(sample.loss_positions[0]) + 1 for sample in samples]
     prompts = [sample.tokens[:start] for sample, start in zip(samples, starts, strict=True)]
     completions = [sample.tokens[start:] for sample, start in zip(samples, starts, strict=True)]
@@ -233,11 +236,14 @@ def collate_completions(samples: list[Sample], pad_token_id: int) -> tuple[Input
             inputs[f"{theirs}_per_token_logps"] = by_token(lambda one: one.per_token[f"{ours}_log_probs"], 0.0)  # noqa: B023
     if all("advantages" in sample.per_token for sample in samples):
         inputs["advantages"] = torch.tensor([sample.per_token["advantages"][0] for sample in samples])
+    return inputs
 
-    middle = inputs["prompt_ids"].shape[1]
-    width = middle + inputs["completion_ids"].shape[1]
-    firsts = [row * width + middle - start for row, start in enumerate(starts)]
-    return inputs, [Placed(one, first + np.arange(len(one))) for one, first in zip(samples, firsts, strict=True)]
+
+def pad_samples(samples: list[Sample], pad_token_id: int) -> tuple[Inputs, list[Placed]]:
+    """The model's arguments for one row a sample, and where each sample lies in them."""
+    ids = collators.pad([sample.tokens for sample in samples], pad_token_id)
+    inputs = {"input_ids": ids, "attention_mask": collators.pad([np.ones(len(sample)) for sample in samples], 0)}
+    return inputs, [Placed(one, row * ids.shape[1] + np.arange(len(one))) for row, one in enumerate(samples)]
 
 
 def _labels(sample: Sample) -> list[int]:

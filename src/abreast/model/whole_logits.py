@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -47,14 +48,23 @@ class _Plain(Network):
         finally:
             model.training = was_training
 
-    def read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
-        """From the model's output for [row, position] ids of this `shape`, the `Outputs` of the samples in them."""
+    def call(self, model: nn.Module, inputs: Inputs, scored: Sequence[Placed]) -> tuple[Outputs, ModelOutput]:
+        """Run `model`, which is this network's or stands for it. Returns the samples' outputs, and the model's own."""
+        arguments = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), dict(inputs))
+        if hasattr(self.model.config.get_text_config(), "output_router_logits"):
+            arguments["output_router_logits"] = self.routed
+        output = model(**{**arguments, "use_cache": False, "return_dict": True})
+        with torch.autocast(self.device.type, enabled=False):
+            return self._read(output, scored, inputs["input_ids"].shape), output
+
+    def _read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
+        """`shape` is the ids': [row, position]."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class PlainPolicy(_Plain, Policy):
-    def read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
+    def _read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
         _drop_virtual_tokens(output, shape)
         indices = self._to_device(np.concatenate([one.indices[one.sample.loss_positions] for one in scored]))
         targets = self._to_device(np.concatenate([one.sample.targets for one in scored]))
@@ -82,7 +92,7 @@ class PlainScorer(_Plain, Scorer):
         finally:
             config.pad_token_id = own
 
-    def read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
+    def _read(self, output: ModelOutput, scored: Sequence[Placed], shape: Sequence[int]) -> Outputs:
         rewards = output["logits"][[int(one.indices[0]) // shape[1] for one in scored], 0].float()
         empty = rewards.new_empty(0)
         return Outputs.of(empty, empty)._replace(values=rewards)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, Protocol, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +19,24 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.utils import ModelOutput
 
 from abreast import guard, timing, user_code
-from abreast.algorithms.interface import Algorithm, Item, Loss, MicroBatch, Update
+from abreast.algorithms.interface import Algorithm, Item, Loss, MicroBatch, Role, Update
 from abreast.context import Compute, DistributedContext, LossTerm
 from abreast.data.collators import Example, Inputs
-from abreast.data.examples import Collator, Format, Placed, collate_completions
+from abreast.data.examples import Collator, Format, Placed, collate_completions, pad_samples
 from abreast.data.keys import fork_rng, key
 from abreast.data.plan import Limit, Unit, assign_to_ranks
 from abreast.data.sample import Row, count_targets
 from abreast.data.source import Items
 from abreast.errors import InputError
 from abreast.metrics import Mean, Metrics, combine
+from abreast.model.network import Outputs
 from abreast.model.whole_logits import PlainPolicy, PlainScorer, as_plain
 from abreast.ranks import world
 from abreast.ranks.sync import run_on_all_ranks
 from abreast.trainers.accelerator import Accelerator
 from abreast.trainers.predictions import Prediction, Predictions
 
+T = TypeVar("T")
 LossAndOutputs = Tensor | tuple[Tensor, ModelOutput]
 
 
@@ -132,6 +134,23 @@ class CompatContext(DistributedContext):
     def _limit(self) -> Limit:
         return self.args.limit() if self.training else self.limit
 
+    def _run_forward(self, rows: list[Row], read: Callable[[tuple[int, ...], Outputs], T], model: Role) -> list[T]:
+        """In the micro-batches of the loss, so that a reference that equals the policy also rounds like it."""
+        hooks, cut = self.hooks, self.cut
+        if not (hooks and cut and sum(map(len, cut.indices)) == len(rows)):
+            return super()._run_forward(rows, read, model)
+        network = as_plain(self._network(model))
+
+        def run(number: int) -> tuple[Tensor, T]:
+            samples, (inputs, scored) = self._micro_batch(rows, cut.indices[number]).samples, cut.pad(number)
+            if scored is None or [one.sample.digest() for one in scored] != [one.digest() for one in samples]:
+                inputs, scored = pad_samples(samples, hooks.pad_token_id)
+            with network.autocast():
+                outputs = network.call(network.model, _tokens_and_mask(inputs), scored)[0]
+            return torch.zeros(()), read(cut.indices[number], outputs)
+
+        return self.engine.run_whole(network, cut.assignment, run, None)
+
     def _run_passes(self, update: Update, compute: Compute) -> Metrics:
         if (hooks := self.hooks) is None:
             return super()._run_passes(update, compute)
@@ -168,8 +187,8 @@ class CompatContext(DistributedContext):
         spans = [tuple(trained[i] for i in span) for span in _consecutive([rows[i] for i in trained], self._limit)]
 
         def pad(number: int) -> _Padded:
-            inputs, scored = collate_completions([rows[index][0] for index in spans[number]], hooks.pad_token_id)
-            return _Padded({**inputs, "num_items_in_batch": torch.tensor(count_targets(rows))}, scored)
+            inputs = collate_completions([rows[index][0] for index in spans[number]], hooks.pad_token_id)
+            return _Padded({**inputs, "num_items_in_batch": torch.tensor(count_targets(rows))}, None)
 
         return _Cut(spans, _assign(spans, rows), pad)
 
@@ -268,12 +287,10 @@ class Pass:
                     f"compute_loss has changed inputs[{name!r}] before super().compute_loss, which is refused: the "
                     "whole batch's references and counts are taken already. Use data_collator, loss_fn or advantage_fn."
                 )
-        if form:
-            arguments: Inputs = {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
-        else:
-            ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask"))
-            arguments = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        part, output = self._score(model, arguments, self.batch, self.padded.scored)
+        arguments, scored = _tokens_and_mask(inputs), self.padded.scored
+        if form is None:  # padded on the right alone, as recurrent layers and virtual tokens need
+            arguments, scored = pad_samples(self.batch.samples, self.hooks.pad_token_id)
+        part, output = self._score(model, arguments, self.batch, scored)
         is_scaled = form is None and self.hooks.loss_is_scaled
         return part.value if is_scaled else part.value / self.share, output
 
@@ -300,11 +317,8 @@ class Pass:
     ) -> tuple[Loss, ModelOutput]:
         if scored is None:
             raise InputError("super().compute_loss needs 'input_ids', which data_collator does not give.")
-        if hasattr(self.network.model.config.get_text_config(), "output_router_logits"):
-            arguments = {**arguments, "output_router_logits": self.network.routed}
-        output = model(**{**arguments, "use_cache": False, "return_dict": True})
+        outputs, output = self.network.call(model, arguments, scored)
         with torch.autocast(self.network.device.type, enabled=False):
-            outputs = self.network.read(output, scored, arguments["input_ids"].shape)
             part, self.metrics = self.compute(batch, outputs)
         return part, output
 
@@ -353,6 +367,10 @@ def _collate(hooks: Hooks[Item], items: list[Item], rows: list[dict[str, object]
     except InputError as error:
         raise InputError(f"{who} returned a micro-batch that cannot be used: {error}") from None
     return _Padded(inputs, scored), items
+
+
+def _tokens_and_mask(inputs: Inputs) -> Inputs:
+    return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
 
 
 def _consecutive(rows: Sequence[Row], limit: Limit) -> list[tuple[int, ...]]:

@@ -30,6 +30,7 @@ from abreast.loader import DataLoader, Preprocessor
 from abreast.model import loading
 from abreast.model.introspection import context_limit, has_adapter, vocab_size
 from abreast.model.network import Policy, Scorer
+from abreast.model.whole_logits import has_virtual_tokens
 from abreast.objectives import Pairs
 from abreast.trainers import setup
 from abreast.trainers.attributes import REF_MODEL, settings
@@ -308,6 +309,10 @@ class RewardTrainer(Trainer[MarginPair]):
     def _create_hooks(self) -> Hooks[MarginPair]:
         if self.processing_class.pad_token_id is None and "data_collator" in self._hook_names(training=True):
             raise InputError("data_collator needs a pad token, by which the model finds a row's end. Set pad_token.")
+        if self._is_decoder and has_virtual_tokens(self.model):
+            raise InputError(
+                "Hooks are refused on a reward model with virtual tokens: its own forward pass would score the padding."
+            )
         return super()._create_hooks()
 
     @property
