@@ -8,11 +8,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_page_of_fields_is_current():
-    assert runpy.run_path(str(ROOT / "docs/fields.py"))["page"]() == (ROOT / "docs/fields.md").read_text()
+def test_the_pages_of_fields_are_current():
+    for name, text in runpy.run_path(str(ROOT / "docs/fields.py"))["pages"]().items():
+        assert text == (ROOT / "docs" / name).read_text(), name
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -62,7 +62,9 @@ class OnlineConfig(ReferenceConfig):
     num_completions_to_print: int | None = option(None, "How many of them to show. By default all.", Use.FREE)
     log_unique_prompts: bool = option(False, "Show one completion for each prompt.", Use.FREE)
     log_multimodal: bool = option(True, "abreast trains on text only", Use.UNNEEDED)
-    log_completions_hub_repo: str | None = option(None, "nothing is uploaded", Use.REFUSED)
+    log_completions_hub_repo: str | None = option(
+        None, "completions are JSON lines in output_dir, which push_to_hub leaves out. Upload that folder", Use.REFUSED
+    )
 
     cache_implementation: str | None = option(None, _BATCHING, Use.UNNEEDED)
     use_transformers_continuous_batching: bool = option(False, _BATCHING, Use.UNNEEDED)
