@@ -98,7 +98,7 @@ class DistributedContext:
             if self.reference is None and not self.policy_is_untrained:
                 raise InputError(
                     "precompute_ref_log_probs has let the reference go, and these rows are new to it. Give them to the "
-                    "trainer as eval_dataset, or pass a ref_model, which is kept."
+                    "trainer as eval_dataset, or pass a loaded ref_model, which is kept."
                 )
             model = "reference" if self.reference else "policy"
         return self.forward(rows, lambda _, outputs: outputs.log_probs, model)

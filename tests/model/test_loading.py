@@ -31,11 +31,12 @@ def test_a_model_loads_in_float32_unless_told_otherwise(options, dtype):
     assert dtypes(load_model(tiny.saved(tiny.model().bfloat16(), "model"), options)) == {dtype}
 
 
-def test_options_that_cannot_take_effect_are_refused():
+def test_options_that_cannot_take_effect_are_refused(monkeypatch):
     model = tiny.model()
     assert load_model(model, {"trust_remote_code": True, "revision": None}) is model
     with pytest.raises(InputError, match=r"\(dtype\) apply while a model is loaded"):
         load_model(model, {"dtype": "bfloat16"})
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     with pytest.raises(InputError, match="spreads a model over devices"):
         load_model("model", {"device_map": "auto"})
 

@@ -17,8 +17,8 @@ from tests import runs, tiny
 @pytest.mark.parametrize(
     ("config_class", "options", "message"),
     [
-        (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5"),
-        (SFTConfig, {"accelerator_config": {"split_batches": True}}, "accelerator_config="),
+        (SFTConfig, {"debug": "underflow_overflow"}, "debug=.* is refused"),
+        (SFTConfig, {"accelerator_config": {"split_batches": True}}, "split_batches is refused"),
         (SFTConfig, {"optim": "lomo"}, "optim='lomo'"),
         (SFTConfig, {"loss_type": "mse"}, "loss_type='mse'.*'nll', 'dft'"),
         (SFTConfig, {"global_batch_size": 0}, "global_batch_size=0"),
@@ -124,7 +124,7 @@ def test_the_log_names_fields_that_have_no_effect(caplog):
 
 
 @pytest.mark.parametrize(
-    "config_class", [getattr(abreast, name) for name in abreast.__all__ if name.endswith("Config")]
+    "config_class", [getattr(abreast, name).config_class for name in abreast.__all__ if name.endswith("Trainer")]
 )
 def test_a_config_needs_no_flag_and_survives_copying_and_parsing(config_class):
     config = config_class(use_cpu=True)
@@ -151,14 +151,7 @@ def test_sft_accepts_plain_training_arguments():
 @pytest.mark.parametrize(
     ("create", "message"),
     [
-        (lambda: runs.sft(arguments={"compute_metrics": len}), "compute_metrics is refused"),
-        (lambda: runs.sft(arguments={"data_collator": len}), "data_collator is refused"),
-        (
-            lambda: runs.sft(
-                arguments={"peft_config": peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")}
-            ),
-            "peft_config",
-        ),
+        (lambda: runs.sft(arguments={"compute_metrics": 1}), "compute_metrics is a int"),
         (lambda: runs.sft(model_init_kwargs={"dtype": "bfloat16"}), "loaded already"),
         (lambda: runs.sft(eval_strategy="epoch"), "eval_dataset is missing"),
         (lambda: runs.sft(eos_token="<|none|>"), "eos_token='<|none|>'"),
@@ -186,9 +179,9 @@ def test_a_trainer_refuses_bad_input_by_name(create, message):
 
 
 def test_an_override_that_would_never_be_called_is_refused():
-    class Custom(abreast.SFTTrainer):
+    class Custom(abreast.PPOTrainer):
         def compute_loss(self, model, inputs):
             raise NotImplementedError
 
     with pytest.raises(InputError, match=r"Custom\.compute_loss is refused"):
-        Custom(tiny.model(), train_dataset=tiny.answers(2))
+        Custom(model=tiny.model())

@@ -151,7 +151,14 @@ def test_dpo_matches_a_plain_implementation(options):
     metrics = assert_first_step(trainer, model, loss)
     assert metrics["rewards/margins"] == pytest.approx(BETA * (chosen - rejected).mean().item(), abs=1e-5)
     assert metrics["rewards/accuracies"] == pytest.approx((chosen > rejected).float().mean().item())
-    assert (trainer.ref_model is None) == ("precompute_ref_log_probs" in options)
+
+
+def test_precomputing_lets_a_reference_go_unless_the_script_holds_it():
+    def reference(ref_model):
+        return runs.preferring("DPO", arguments={"ref_model": ref_model}, precompute_ref_log_probs=True).ref_model
+
+    held = tiny.model()
+    assert reference(None) is None and reference(tiny.saved(held, "reference")) is None and reference(held) is held
 
 
 @pytest.mark.slow

@@ -94,8 +94,8 @@ class PreferenceTrainer(Trainer[Item]):
         self._reference_identity = super()._identity()  # taken now, since the reference may be let go
         if self.args.precompute_ref_log_probs:
             self._precompute_ref_log_probs()
-            # An adapter's reference costs next to nothing, and one that was given could not be made again.
-            if ref_model is None and not has_adapter(self.model):
+            # An adapter's reference costs next to nothing, and the script holds one that it has loaded.
+            if not isinstance(ref_model, torch.nn.Module) and (ref_model or not has_adapter(self.model)):
                 self._reference = None
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
