@@ -87,6 +87,74 @@ _LLAMA = {
 }
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_DELTA = {
+    **_LLAMA,
+    "num_hidden_layers": 3,
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+_QWEN4 = {
+    **_DELTA,
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "rope_parameters": _MROPE,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# One for each kind of layer that mixes tokens by other means than plain attention.
+HYBRID = {
+    "qwen3_5_text": {**_DELTA, "initializer_range": 0.1, "rope_parameters": _MROPE},
+    "kimi_linear": {
+        **_LLAMA,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+        "linear_head_dim": 8,
+        "linear_num_heads": 2,
+    },
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
+    "falcon_h1": {**_LLAMA, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 4},
+    "qwen4_moe_text": {
+        **_QWEN4,
+        **_QWEN_EXPERTS,
+        "shared_expert_intermediate_size": 16,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 64,
+    },
+    "llama4_text": {
+        **_LLAMA,
+        "intermediate_size_mlp": 48,
+        "head_dim": 8,
+        "num_local_experts": 2,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 6,
+        "floor_scale": 60,
+        "attn_scale": 1.0,
+    },
+    "gemma4_text": {
+        **_LLAMA,
+        **_MIXED,
+        "num_hidden_layers": 4,
+        "layer_types": _MIXED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+    },
+}
 # The configs of language models that take the packed path, of those that take the padded path, and of encoders.
 PACKED = {
     "llama": _LLAMA,
@@ -107,10 +175,10 @@ PACKED = {
     "smollm3": {**_LLAMA, "no_rope_layers": [1, 0]},
     "mixtral": {**_LLAMA, **_EXPERTS},
     "gpt_oss": {**_LLAMA, **_MIXED, **_EXPERTS},
+    **HYBRID,
 }
 PADDED = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 ENCODERS = {"distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4}}
@@ -122,7 +190,11 @@ def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **opt
     settings = {**common, "initializer_range": 0.2, **{**PACKED, **PADDED, **ENCODERS}[kind], **options}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **settings)
-    return auto.from_config(config, attn_implementation="eager").eval()
+    network = auto.from_config(config, attn_implementation="eager").eval()
+    for name, weight in network.named_parameters():
+        if name.endswith("A_log") and kind in HYBRID:  # as it starts, a state is forgotten within a token or two
+            weight.data.uniform_(-4, -1)
+    return network
 
 
 def scorer(kind="llama", **options):

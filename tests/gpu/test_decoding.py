@@ -42,7 +42,7 @@ def on_cpu():
     return [tokens(complete(probe.probe_policy(tiny.model()), SHORT, max_num_seqs=7))] * 2
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "qwen3_5_text", "falcon_h1"])
 @pytest.mark.slow
 def test_graphs_at_padded_shapes_change_no_token_and_serve_most_steps(kind, gpu):
     def work(device):

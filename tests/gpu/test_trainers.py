@@ -116,6 +116,13 @@ def test_with_lora(method, gpu):
     assert report.attention_calls
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1"])
+def test_with_recurrent_layers(kind, gpu):
+    report = gpu(lambda device: train(device, "GRPO", kind=kind))
+    assert_like_float32("GRPO", report.outcome, report.sampled, torch.bfloat16, kind=kind)
+    assert (report.warnings, bool(report.replays), bool(report.attention_calls)) == ([], True, True)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_on_two_processes(method, gpu):
     assert_close(method, gpu(lambda device: train(device, method), ranks=2), torch.bfloat16)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 CASES = {
     "sft": ("SFT", {"eval_strategy": "steps", "eval_steps": 1}),
     "experts": ("SFT", {"kind": "mixtral", "router_aux_loss_coef": 0.1}),
+    "recurrent": ("GRPO", {"kind": "qwen3_5_text"}),
     "dpo": ("DPO", {}),
     "kto": ("KTO", {}),
     "reward": ("Reward", {}),

@@ -48,7 +48,15 @@ def test_the_saved_model_has_its_class_its_tower_and_its_processor(family):
 
 @family
 def test_an_adapter_acts_on_the_original_checkpoint_and_trains_on_from_its_folder(family):
-    trainer = runs.grpo(None, multimodal.saved(family, "base"), lora(), beta=0.1, max_steps=1, learning_rate=1.0)
+    trainer = runs.grpo(
+        None,
+        multimodal.saved(family, "base"),
+        lora(),
+        beta=0.1,
+        max_steps=1,
+        learning_rate=1.0,
+        router_aux_loss_coef=0.0,
+    )
     assert runs.outcome(trainer).steps("kl") == [0]
     trainer.save_model("adapter")
     assert not torch.allclose(tiny.log_probs(trainer.model, TOKENS), tiny.log_probs(multimodal.load("base"), TOKENS))

@@ -1,6 +1,7 @@
 """Random prefix trees: what is packed, and that outputs and gradients are those of each sample alone."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from abreast.data.sample import Sample
+from abreast.model.kernels import scan
 from abreast.model.packing import pack
 from abreast.model.probe import probe_policy
 from tests import tiny
@@ -57,8 +59,8 @@ def policy_of(kind):
     return probe_policy(tiny.model(kind))
 
 
-# Between them: fused blocks, learned positions, windows, soft-capping and sinks.
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma2", "gpt_oss"])
+# Between them: fused blocks, learned positions, windows, soft-capping and sinks, and every kind of state.
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma2", "gpt_oss", *tiny.HYBRID])
 @settings(max_examples=8)
 @given(sequences=trees(), lengths=st.sets(st.integers(1, 10), max_size=2), scored=st.booleans(), data=st.data())
 def test_a_random_tree_after_nested_prefixes_gives_the_plain_outputs_and_gradients(
@@ -77,4 +79,5 @@ def test_a_random_tree_after_nested_prefixes_gives_the_plain_outputs_and_gradien
     micro_batches = [slice(split), slice(split, None)] if split < len(samples) else [slice(None)]
     prefixes = [(length, scored) for length in sorted(lengths)]
     # Weights of one sign: two equal samples could otherwise cancel, and leave a gradient of mere rounding.
-    assert_matches_plain(policy_of(kind), samples, micro_batches, prefixes, min_weight=0.2)
+    with mock.patch.multiple(scan, CHUNK=5, _CHANNEL_CHUNK=3):
+        assert_matches_plain(policy_of(kind), samples, micro_batches, prefixes, min_weight=0.2)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from abreast.model.packing import Prefix
+from abreast.model.probe import probe_policy
 from tests import runs, tiny
 from tests.gpu.models import quantised, with_large_biases
 
@@ -72,6 +74,42 @@ def test_a_model_that_ignores_the_positions_it_is_given_is_padded(precision, cap
 def test_large_attention_biases_do_not_cost_the_fast_path(precision, caplog):
     create_trainer(precision, with_large_biases())
     assert not warnings(caplog)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_wrong_gradient_behind_right_scores_is_found(precision, caplog):
+    model = tiny.model(initializer_range=0.05)
+    create_trainer(precision, hook_packed_passes(model, lambda out: 2 * out - out.detach()))
+    (warning,) = warnings(caplog)
+    assert "padded path" in warning and "a gradient that is off by" in warning
+
+
+def test_a_gradient_that_does_not_go_back_through_a_prefixs_state_is_found(caplog, monkeypatch):
+    monkeypatch.setattr(
+        Prefix, "store_state", lambda prefix, layer, state: prefix.states.update({layer: state.detach()})
+    )
+    assert not probe_policy(tiny.model("qwen3_5_text")).packed
+    assert "a gradient that is off by" in caplog.text
+
+
+def test_the_probe_leaves_no_gradient_and_freezes_nothing():
+    model = tiny.model("qwen3_5_text")
+    probe_policy(model)
+    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("kind", tiny.HYBRID)
+@pytest.mark.slow
+def test_rounding_does_not_cost_a_hybrid_model_the_fast_path(kind):
+    assert probe_policy(tiny.model(kind).bfloat16()).fused
+
+
+def test_a_recurrent_layer_whose_forward_was_replaced_is_padded(caplog):
+    model = tiny.model("qwen3_5_text")
+    layer = model.model.layers[0].linear_attn
+    layer.forward = layer.forward
+    assert not probe_policy(model).packed
+    assert "Qwen3_5GatedDeltaNet layers mix tokens in a way of their own" in caplog.text
 
 
 def test_a_single_nan_that_the_plain_path_lacks_fails(caplog):

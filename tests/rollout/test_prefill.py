@@ -28,20 +28,21 @@ def compute(policy, prompts, budget):
         return Prefiller(policy).compute(prompts), passes
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma2"])
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma2", "qwen4_moe_text"])
 @settings(max_examples=15)
 @given(prompts=trees(), budget=st.sampled_from([7, 30, 1000]), data=st.data())
-def test_packed_prompts_get_the_keys_and_values_of_each_alone(kind, prompts, budget, data):
+def test_packed_prompts_get_the_keys_values_and_states_of_each_alone(kind, prompts, budget, data):
     policy = policy_of(kind)
+    known = [data.draw(st.none() | st.integers(1, len(tokens))) for tokens in prompts]
     with policy.running(learn=False):
         expected = [policy.prefix(tokens) for tokens in prompts]
-    known = [data.draw(st.none() | st.integers(1, len(tokens))) for tokens in prompts]
-    pasts = [length and prefix.truncate(length) for length, prefix in zip(known, expected, strict=True)]
+        pasts = [length and policy.prefix(tokens[:length]) for length, tokens in zip(known, prompts, strict=True)]
     actual, passes = compute(policy, list(zip(prompts, pasts, strict=True)), budget)
     assert max(passes, default=0) <= budget
     for got, want in zip(actual, expected, strict=True):
         assert got.length == want.length
         torch.testing.assert_close(list(got.layers.values()), list(want.layers.values()), atol=2e-5, rtol=1e-5)
+        torch.testing.assert_close(list(got.states.values()), list(want.states.values()), atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("budget", "num_passes"), [(1000, 1), (200, 2), (30, 13)])

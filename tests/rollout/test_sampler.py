@@ -16,7 +16,7 @@ from tests.model.test_policy import DEVICES
 # With this many stop tokens, sequences end at all lengths.
 PARAMS = SamplingParams(max_new_tokens=14, stop_tokens=frozenset(range(30)), temperature=0.9)
 KINDS = [
-    pytest.param(kind, marks=() if kind in ("llama", "gemma2", "bloom") else pytest.mark.slow)
+    pytest.param(kind, marks=() if kind in ("llama", "gemma2", "qwen3_5_text", "bloom") else pytest.mark.slow)
     for kind in (*tiny.PACKED, *tiny.PADDED)
 ]
 
@@ -81,6 +81,26 @@ def test_prompts_are_computed_once_finished_rows_leave_and_waiting_ones_join():
     complete(policy, max_num_seqs=4, batch=short)
     assert calls == sorted(calls, reverse=True)
     assert calls[0] == 4
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1"])
+def test_a_second_turn_goes_on_from_the_rows_state(kind):
+    model, calls = tiny.model(kind), []
+    policy = probe.probe_policy(model)
+    sequences = [Sequence(np.arange(5, 25), key) for key in range(4)]
+    params = dataclasses.replace(PARAMS, max_new_tokens=200)
+    hook = model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: calls.append(ids[0].numel()))
+    with hook, LocalGenerator(params, 6, lambda: None).session(policy, sequences) as run_turn:
+        run_turn([sequences], lambda _: True)
+        for sequence in sequences:
+            sequence.append_tool_result([40, 41])
+        run_turn([[sequence] for sequence in sequences], lambda _: False)
+    assert sum(calls) == 19 + sum(len(sequence.tokens) for sequence in sequences)
+    for sequence in sequences:
+        expected = tiny.log_probs(model, sequence.all_tokens, params.temperature)[19:-1]
+        generated = np.delete(np.arange(len(sequence.tokens)), sequence.tool_spans[0])
+        chosen = expected[generated, np.array(sequence.tokens)[generated]]
+        assert sequence.log_probs == pytest.approx(chosen.tolist(), abs=1e-4)
 
 
 @pytest.mark.slow

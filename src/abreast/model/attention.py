@@ -6,18 +6,22 @@ keyword arguments, knows which tokens see which.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from abreast.model.dtypes import autocast_dtype
+from abreast.model.kernels.indexer import Indexer
+
+if TYPE_CHECKING:
+    from abreast.model.states import StateView
 
 PACKED_ATTENTION = "abreast"  # its name as an `attn_implementation`
 # Any other tensor that a layer passes, such as a position bias, may change the result.
-_IGNORED_TENSORS = {"position_ids", "cache_position", "abreast_output_indices"}
+_IGNORED_TENSORS = {"position_ids", "cache_position", "abreast_positions", "abreast_output_indices"}
 
 
 class UnsupportedAttentionError(Exception):
@@ -26,13 +30,25 @@ class UnsupportedAttentionError(Exception):
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How one layer attends. A query sees the last `window` tokens, itself included. `sinks` has a logit a head."""
+    """How one layer attends. `sinks` has a logit a head.
+
+    A query sees the last `window` tokens, itself included, or those in its own `chunk` of so many positions, or those
+    that the `indexer` chooses.
+    """
 
     scale: float
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
     dropout: float = 0.0
+    chunk: int | None = None
+    indexer: Indexer | None = None
+
+    def within(self, num_keys: int) -> Self:
+        """Without a chunk or an indexer that hides none of so many keys. Fused kernels have neither."""
+        chunk = self.chunk if self.chunk and self.chunk < num_keys else None
+        indexer = self.indexer if self.indexer and not self.indexer.sees_all(num_keys) else None
+        return self if chunk is self.chunk and indexer is self.indexer else replace(self, chunk=chunk, indexer=indexer)
 
     @property
     def is_plain(self) -> bool:
@@ -59,19 +75,45 @@ class AttentionParams:
 class AttentionView(Protocol):
     """Which keys each query of a pass sees: those of a prefix tree in training, and of the KV cache in decoding."""
 
+    @property
+    def states(self) -> "StateView":
+        """The same for the layers that carry a state."""
+
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, /) -> Tensor:
         """From [1, head, token, head_dim] to [1, token, head, head_dim]."""
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     """What layers get as their mask. The view says all the rest."""
 
-    window: int | None
+    window: int | None = None
+    chunk: int | None = None
+
+    def __getitem__(self, _: object) -> Self:
+        """Gemma 4 takes the rows of the tokens that it has to compute, which are all."""
+        return self
 
 
-def _create_mask(*, local_size: int | None = None, **_: object) -> _Mask:
-    return _Mask(local_size)
+def _create_mask(*, local_size: int | None = None, **_: object) -> Mask:
+    return Mask(local_size)
+
+
+def masks_by_layer_type(config: PreTrainedConfig) -> dict[str, Mask | None] | None:
+    """The masks of a model that has more than plain attention. Making its own, it would wait for the device.
+
+    None for any other model.
+    """
+    if set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention", "attention"}:
+        return None
+    return {
+        "full_attention": Mask(),
+        "sliding_attention": Mask(window=getattr(config, "sliding_window", None)),
+        "chunked_attention": Mask(chunk=getattr(config, "attention_chunk_size", None)),
+        "indexed_attention": Mask(),
+        "linear_attention": None,
+        "conv": None,
+    }
 
 
 @torch.compiler.disable
@@ -87,16 +129,23 @@ def packed_attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: object = None,
     **kwargs: object,
 ) -> tuple[Tensor, None]:
     """Has the signature of transformers' attention functions."""
-    if abreast_view is None or not isinstance(attention_mask, _Mask):
+    if abreast_view is None or not isinstance(attention_mask, Mask):
         raise UnsupportedAttentionError("its layers do not pass their arguments and mask on to attention")
     for name, argument in kwargs.items():
         if isinstance(argument, Tensor) and name not in _IGNORED_TENSORS:
             raise UnsupportedAttentionError(f"its attention takes `{name}`")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    params = AttentionParams(scale, attention_mask.window, softcap, s_aux, dropout)
+    indexer = None
+    if isinstance(indices, tuple):  # from the indexer's adapter
+        indexer, index_keys = indices
+        key = torch.cat([key, index_keys.to(key.dtype).expand(*key.shape[:2], -1, -1)], -1)
+    elif indices is not None:
+        raise UnsupportedAttentionError("its attention takes `indices`")
+    params = AttentionParams(scale, attention_mask.window, softcap, s_aux, dropout, attention_mask.chunk, indexer)
     # Under autocast, rotary embeddings and quantised layers put out float32.
     dtype = autocast_dtype(value)
     return abreast_view.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), params), None

@@ -1,6 +1,7 @@
 """Sequences packed into a prefix tree, so that tokens they share are computed once, and attention over that tree.
 
-Within a micro-batch, `pack` stores a shared prefix once. Across micro-batches, a `Prefix` holds its keys and values.
+Within a micro-batch, `pack` stores a shared prefix once. Across micro-batches, a `Prefix` holds its keys and values,
+and the states of any other layers that mix tokens.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.attention import AttentionParams
 from abreast.model.kernels.attention import KeysAndValues, Segment, TreeAttention, concat_kv
+from abreast.model.states import TreeStates
 
 
 @dataclass(frozen=True)
@@ -64,23 +66,33 @@ def graft(segments: list[Segment], first: int, past: int | None) -> list[Segment
 class Prefix:
     """What later tokens need of a sequence's first `length` tokens, computed once.
 
-    `layers` has each attention layer's keys and values, [1, head, length, head_dim]. `outputs` has the head's inputs,
-    [length, hidden], if the prefix holds loss positions.
+    `layers` has each attention layer's keys and values, [1, head, length, head_dim]. `states` has those of convolutions
+    and recurrent layers after the last token. `outputs` has the head's inputs, [length, hidden], if the prefix holds
+    loss positions.
 
     All of these are detached leaves, in which the gradients of the passes that follow the prefix accumulate. One
     `torch.autograd.backward(*prefix.gradients())` then sends the sum through the prefix's own graph, and on to the
     leaves of any prefix that it follows in turn.
     """
 
-    def __init__(self, length: int, layers: dict[nn.Module, KeysAndValues] | None = None) -> None:
+    def __init__(
+        self,
+        length: int,
+        layers: dict[nn.Module, KeysAndValues] | None = None,
+        states: dict[nn.Module, Tensor] | None = None,
+    ) -> None:
         self.length = length
-        self.layers = layers or {}
+        self.layers, self.states = layers or {}, states or {}
         self.outputs: Tensor | None = None
         self._leaves: list[tuple[Tensor, Tensor]] = []
 
     def store(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
         if layer not in self.layers:  # activation checkpointing runs a layer twice
             self.layers[layer] = (self.detach(key), self.detach(value))
+
+    def store_state(self, layer: nn.Module, state: Tensor) -> None:
+        if layer not in self.states:
+            self.states[layer] = self.detach(state)
 
     def detach(self, tensor: Tensor) -> Tensor:
         """A leaf with the tensor's values, whose gradient `gradients` will report."""
@@ -93,21 +105,30 @@ class Prefix:
         pairs = [(tensor, leaf.grad) for tensor, leaf in self._leaves if leaf.grad is not None]
         return [tensor for tensor, _ in pairs], [gradient for _, gradient in pairs]
 
+    def can_truncate(self, length: int) -> bool:
+        """A state cannot be taken back to an earlier token."""
+        return length == self.length or not self.states
+
     def truncate(self, length: int) -> Self:
-        """A new prefix with the keys and values of the first `length` tokens."""
+        """A new prefix of the first `length` tokens."""
+        assert self.can_truncate(length)
         layers = {layer: (key[:, :, :length], value[:, :, :length]) for layer, (key, value) in self.layers.items()}
-        return type(self)(length, layers)
+        return type(self)(length, layers, self.states)
 
 
 class TreeView:
     """An `AttentionView` in which each segment attends to `past`, to its ancestors and to itself.
 
-    With `store_in`, the pass computes that prefix: each layer's keys and values, after those of `past`, go there.
+    With `store_in`, the pass computes that prefix: each layer's keys and values, after those of `past`, go there,
+    and so do the states.
     """
 
     def __init__(self, segments: list[Segment], *, past: Prefix | None = None, store_in: Prefix | None = None) -> None:
         self._past, self._store_in = past, store_in
-        self._attention = TreeAttention(graft(segments, first=1, past=0) if past else segments)
+        segments = graft(segments, first=1, past=0) if past else segments
+        self._attention = TreeAttention(segments)
+        ends = [(len(segments) - 1, store_in.store_state)] if store_in else []
+        self.states = TreeStates(segments, [past.states] if past else [], ends)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         pasts = [self._past.layers[layer]] if self._past else []

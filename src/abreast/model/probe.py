@@ -1,9 +1,10 @@
 """Which fast paths a model can take. They are tried against its own padded forward pass, not looked up by name."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,16 +18,24 @@ from abreast.log import logger
 from abreast.model.attention import UnsupportedAttentionError, use_attention
 from abreast.model.dtypes import narrowest_dtype
 from abreast.model.head import Head
+from abreast.model.introspection import find_blocks
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS, raise_if_fault
+from abreast.model.mixers import mixer_forwards, unserved_layer
 from abreast.model.network import Network, Policy, Scorer
-from abreast.model.packing import Prefix
 
 N = TypeVar("N", bound=Network)
+_Keywords = dict[str, Tensor]
 
-_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+_PACKABLE_LAYER_TYPES = {
+    *("attention", "full_attention", "sliding_attention", "chunked_attention", "indexed_attention"),
+    *("linear_attention", "conv", "hybrid", "mlp", "moe"),
+}
 _PREFIX_LENGTH = 2  # tokens that all of the probe's samples start with
 # A fast path may differ by this many times the effect of rounding, within these bounds in nats.
 _TOLERANCE_FACTOR, _MIN_TOLERANCE, _MAX_TOLERANCE = 2.0, 1e-3, 0.4
+# A gradient may differ by this many times the effect of rounding, or by this share of itself.
+_GRADIENT_FACTOR, _MIN_GRADIENT_TOLERANCE = 4.0, 0.01
+_MAX_GRADIENT_BLOCKS = 6  # whose weights a backward pass holds, where a model is otherwise streamed
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -97,13 +106,17 @@ def _why_not_packable(network: Network) -> str | None:
     model, config = network.model, network.model.config.get_text_config()
     if isinstance(network, Scorer) and not network.is_decoder:
         return "it is an encoder"
-    if layer_types := set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYER_TYPES:
-        return f"it has {' and '.join(sorted(layer_types))} layers"
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if unknown := layer_types - _PACKABLE_LAYER_TYPES:
+        return f"it has {' and '.join(sorted(unknown))} layers"
     # Text never reaches a vision or audio tower, so their convolutions do not count.
-    has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    if has_convolutions or getattr(model, "_is_stateful", False):
+    if layer := unserved_layer(model.get_decoder()):
+        return f"its {type(layer).__name__} layers mix tokens in a way of their own"
+    carries_state = getattr(model, "_is_stateful", False) or "linear_attention" in layer_types
+    if carries_state and not mixer_forwards(model):
         return "it carries a state from token to token"
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
+    is_chunked = getattr(config, "attention_chunk_size", None) and not layer_types
+    if is_chunked or getattr(config, "index_topk", None):
         return "its attention is chunked or sparse"
     return None
 
@@ -146,45 +159,58 @@ def _infer_head(plain: Policy) -> Head | None:
 # The comparison
 
 
+class _Result(NamedTuple):
+    """The scores at the samples' loss positions, and their sum's gradient, [position, hidden], as `_trace` takes it."""
+
+    scores: Tensor
+    gradient: Tensor | None
+
+
 @dataclass(frozen=True)
 class _Baseline:
-    """The model's own scores at the samples' loss positions, and how far a fast path's may be from them."""
+    """The model's own result, and how far a fast path's may be from it."""
 
     samples: list[Sample]
-    scores: Tensor
+    result: _Result
     tolerance: float
+    gradient_tolerance: float
 
 
 def _compute_baseline(plain: Network) -> _Baseline:
     """Two padded passes with eager attention: one as it is, and one with every layer's output off by a rounding."""
     samples = _create_samples(plain.model.config.get_text_config().vocab_size)
     precision = _PrecisionMode()
-    with plain.running(learn=False), use_attention(plain.model, "eager"), precision:
-        scores = _score(plain, samples)
-        with _perturb_outputs(plain.model, max(precision.epsilon, _matmul_epsilon(plain.device))):
-            rounding = _distance(_score(plain, samples), scores)
-    tolerance = min(max(_TOLERANCE_FACTOR * rounding, _MIN_TOLERANCE), _MAX_TOLERANCE)
-    return _Baseline(samples, scores, tolerance)
+    with use_attention(plain.model, "eager"), precision:
+        try:
+            result = _run(plain, samples, learn=True)
+        except UNSUPPORTED_ERRORS as error:  # a reference or a reward model need not have a backward pass
+            raise_if_fault(error)
+            result = _run(plain, samples, learn=False)
+        perturbed = functools.partial(_perturb_outputs, epsilon=max(precision.epsilon, _matmul_epsilon(plain.device)))
+        rounded = _run(plain, samples, learn=result.gradient is not None, context=perturbed)
+    tolerance = min(max(_TOLERANCE_FACTOR * _distance(rounded.scores, result.scores), _MIN_TOLERANCE), _MAX_TOLERANCE)
+    gradient_tolerance = max(_GRADIENT_FACTOR * _gradient_distance(rounded, result), _MIN_GRADIENT_TOLERANCE)
+    return _Baseline(samples, result, tolerance, gradient_tolerance)
 
 
 def _find_mismatch(packed: Network, baseline: _Baseline) -> str | None:
-    """Why the network, run after a shared prefix, does not give the baseline's scores. None if it does."""
+    """Why the network, run after a shared prefix, does not give the baseline's result. None if it does."""
+    expected = baseline.result
     try:
-        with packed.running(learn=False):
-            prefix = packed.prefix(baseline.samples[0].tokens[:_PREFIX_LENGTH])
-            if not prefix.layers:
-                return "it has attention code of its own"
-            scores = _score(packed, baseline.samples, prefix)
+        result = _run(packed, baseline.samples, learn=expected.gradient is not None)
     except UnsupportedAttentionError as error:
         return str(error)
     except UNSUPPORTED_ERRORS as error:
         raise_if_fault(error)
         return f"packed tokens raise {error!r}"
-    if (baseline.scores.isfinite() & ~scores.isfinite()).any():
+    if (expected.scores.isfinite() & ~result.scores.isfinite()).any():
         return "packed tokens give scores that are not finite"
-    distance = _distance(scores, baseline.scores)
+    distance = _distance(result.scores, expected.scores)
     if distance > baseline.tolerance:
         return f"packed tokens give scores that are off by {distance:.1e}, where {baseline.tolerance:.1e} is allowed"
+    distance, tolerance = _gradient_distance(result, expected), baseline.gradient_tolerance
+    if distance > tolerance:
+        return f"packed tokens give a gradient that is off by {distance:.0%}, where {tolerance:.0%} is allowed"
     return None
 
 
@@ -197,9 +223,80 @@ def _create_samples(vocab_size: int) -> list[Sample]:
     return [Sample.of(tokens, np.arange(len(tokens)) > _PREFIX_LENGTH) for tokens in sequences]
 
 
-def _score(network: Network, samples: list[Sample], prefix: Prefix | None = None) -> Tensor:
-    outputs = network.score(samples, prefix)
-    return outputs.values if isinstance(network, Scorer) else outputs.log_probs
+def _run(
+    network: Network,
+    samples: list[Sample],
+    *,
+    learn: bool,
+    context: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext,
+) -> _Result:
+    """Score the samples inside `context(model)`, after their shared prefix if the network is packed."""
+    length = max(map(len, samples))
+    with (
+        _frozen(network.model),
+        network.running(learn=learn),
+        context(network.model),
+        _trace(network, length) as shifts,
+    ):
+        prefix = network.prefix(samples[0].tokens[:_PREFIX_LENGTH]) if network.packed else None
+        if prefix and not prefix.layers:
+            raise UnsupportedAttentionError("it has no attention, or attention code of its own")
+        outputs = network.score(samples, prefix)
+        scores = outputs.values if isinstance(network, Scorer) else outputs.log_probs
+        if not scores.requires_grad:
+            return _Result(scores, None)
+        scores.sum().backward()
+        if prefix:
+            torch.autograd.backward(*prefix.gradients())
+    return _Result(scores.detach(), shifts[0].grad if shifts else None)
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """No weight gets a gradient, which there may be no room for, and no hook on a weight fires."""
+    with ExitStack() as stack:
+        for weight in model.parameters():
+            if weight.requires_grad:
+                stack.callback(weight.requires_grad_(False).requires_grad_)
+        yield
+
+
+@contextmanager
+def _trace(network: Network, length: int) -> Iterator[list[Tensor]]:
+    """Add zeros, [position, hidden], to a block's input. They are in the list once it has run, and get a gradient.
+
+    From that block on, the model has every type of layer. At the prefix's positions, which have no loss, all of the
+    gradient has come through keys, values and states.
+    """
+    shifts: list[Tensor] = []
+    blocks = find_blocks(network.model.get_decoder())
+    layer_types = getattr(network.model.config.get_text_config(), "layer_types", None) or [None]
+    count = min(1 + max(map(layer_types[::-1].index, layer_types)), _MAX_GRADIENT_BLOCKS)
+
+    def shift(_: nn.Module, args: tuple[Tensor, ...], kwargs: _Keywords) -> tuple[tuple[Tensor, ...], _Keywords] | None:
+        if not args:
+            return None
+        hidden = args[0]
+        if not shifts:
+            shifts.append(hidden.new_zeros(length, hidden.shape[-1], dtype=torch.float32).requires_grad_())
+        positions = kwargs.get("abreast_positions", slice(hidden.shape[-2]))
+        return (hidden + shifts[0][positions].to(hidden.dtype), *args[1:]), kwargs
+
+    with ExitStack() as hooks:
+        for block in blocks[-count:][:1]:
+            hooks.enter_context(block.register_forward_pre_hook(shift, with_kwargs=True))
+        yield shifts
+
+
+def _gradient_distance(actual: _Result, expected: _Result) -> float:
+    """The difference as a share of the gradient: over the prefix, or the upper quartile over positions if greater."""
+    if expected.gradient is None or not expected.gradient.isfinite().all():
+        return 0.0
+    gradient = torch.zeros_like(expected.gradient) if actual.gradient is None else actual.gradient
+    errors, sizes = (gradient - expected.gradient).norm(dim=1).nan_to_num(torch.inf), expected.gradient.norm(dim=1)
+    floor = 1e-3 * sizes.max() + torch.finfo(sizes.dtype).tiny
+    in_prefix = errors[:_PREFIX_LENGTH].norm() / (sizes[:_PREFIX_LENGTH].norm() + floor)
+    return max(in_prefix.item(), (errors / (sizes + floor)).quantile(0.75, interpolation="lower").item())
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

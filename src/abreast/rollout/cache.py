@@ -1,4 +1,7 @@
-"""The KV cache, and decode attention over it. A prompt is stored once, and read once for all its completions."""
+"""The KV cache and the rows' states, and a decoding step's views of them.
+
+A prompt's keys and values are stored once, and read once for all its completions. Its states are copied to each.
+"""
 
 import functools
 from typing import NamedTuple
@@ -11,8 +14,10 @@ from transformers import PreTrainedConfig
 from abreast.model.attention import AttentionParams
 from abreast.model.introspection import layer_size
 from abreast.model.kernels.attention import KeysAndValues
-from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
+from abreast.model.kernels.decode_attention import DecodeGrid, attend_to_caches
+from abreast.model.kernels.scan import ScanInputs, scan_step
 from abreast.model.packing import Prefix
+from abreast.model.states import States, Windowed
 
 _GROWTH = 64  # tokens
 
@@ -23,7 +28,22 @@ def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     size = functools.partial(layer_size, config)
     heads = size("num_key_value_heads") or size("num_attention_heads")
     head_dim = size("head_dim", "qk_head_dim", "global_head_dim") or size("hidden_size") // size("num_attention_heads")
-    return 2 * config.num_hidden_layers * heads * head_dim * dtype.itemsize
+    layers = config.num_hidden_layers - _count_layers(config, "linear_attention", "conv", "mlp", "moe")
+    return layers * heads * (2 * head_dim + size("indexer_head_dim")) * dtype.itemsize
+
+
+def bytes_per_row(config: PreTrainedConfig) -> int:
+    """What a sequence's recurrent states take, over all layers. Those of its convolutions are small beside them."""
+    config = config.get_text_config()
+    size = functools.partial(layer_size, config)
+    heads = size("linear_num_value_heads", "linear_num_heads", "mamba_n_heads", "mamba_num_heads")
+    key_dim = size("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size")
+    value_dim = size("linear_value_head_dim", "linear_head_dim", "mamba_d_head", "mamba_head_dim")
+    return _count_layers(config, "linear_attention", "hybrid") * heads * key_dim * value_dim * torch.float32.itemsize
+
+
+def _count_layers(config: PreTrainedConfig, *layer_types: str) -> int:
+    return sum(layer_type in layer_types for layer_type in getattr(config, "layer_types", None) or ())
 
 
 class KVCache:
@@ -64,11 +84,53 @@ class KVCache:
         return {layer: (keys[index], values[index]) for layer, (keys, values) in self.layers.items()}
 
     def copy_slots(self, sources: list[int], targets: list[int]) -> None:
-        tensors = [tensor for pair in self.layers.values() for tensor in pair]
-        if tensors:
-            source, target = torch.tensor([sources, targets]).to(tensors[0].device, non_blocking=True)
-            for tensor in tensors:
-                tensor.index_copy_(0, target, tensor.index_select(0, source))
+        _copy_slots([tensor for pair in self.layers.values() for tensor in pair], sources, targets)
+
+
+class StateCache:
+    """The states of each convolution and recurrent layer, [slot, ...]. A layer's tensor grows on demand."""
+
+    def __init__(self) -> None:
+        self.layers: dict[nn.Module, Tensor] = {}
+        self.reallocations = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.layers.values())
+
+    def reserve(self, layer: nn.Module, like: Tensor, slots: int) -> Tensor:
+        """A view of a layer's first `slots`. A new layer takes its other sizes and dtype from `like`."""
+        old = self.layers.get(layer, like[:0])
+        if len(old) < slots:
+            self.layers[layer] = old.new_zeros(max(slots, len(old) * 5 // 4), *old.shape[1:])
+            self.layers[layer][: len(old)] = old
+            self.reallocations += 1
+        return self.layers[layer][:slots]
+
+    def fork(self, first_slot: int, groups: list[tuple[States, int]]) -> None:
+        """From `first_slot` on, give each group's states to so many slots. A group without any starts from zeros."""
+        examples = self.layers | {layer: state for states, _ in groups for layer, state in states.items()}
+        if not examples:
+            return
+        owners = torch.from_numpy(np.repeat(np.arange(len(groups)), [count for _, count in groups]))
+        owners = owners.to(next(iter(examples.values())).device, non_blocking=True)
+        for layer, like in examples.items():
+            forked = torch.cat([states[layer] if states else torch.zeros_like(like[:1]) for states, _ in groups])
+            self.reserve(layer, like, first_slot + len(owners))[first_slot:] = forked.index_select(0, owners)
+
+    def read(self, slot: int) -> dict[nn.Module, Tensor]:
+        """Copies of one slot's states."""
+        return {layer: states[slot : slot + 1].clone() for layer, states in self.layers.items()}
+
+    def copy_slots(self, sources: list[int], targets: list[int]) -> None:
+        _copy_slots([*self.layers.values()], sources, targets)
+
+
+def _copy_slots(tensors: list[Tensor], sources: list[int], targets: list[int]) -> None:
+    if tensors:
+        source, target = torch.tensor([sources, targets]).to(tensors[0].device, non_blocking=True)
+        for tensor in tensors:
+            tensor.index_copy_(0, target, tensor.index_select(0, source))
 
 
 def _grow(old: Tensor, slots: int, tokens: int) -> Tensor:
@@ -91,10 +153,35 @@ class DecodeShape(NamedTuple):
     completion_tokens: int
 
 
+class DecodeStates:
+    """A `StateView` for one new token a row. Row `i` has slot `i`, which advances only where `commits` [row] is 1."""
+
+    def __init__(self, cache: StateCache, commits: Tensor) -> None:
+        self._cache, self._commits = cache, commits
+
+    def slide(self, layer: nn.Module, inputs: Tensor, reach: int, function: Windowed) -> Tensor:
+        state = self._cache.reserve(layer, inputs.new_empty(0, reach, inputs.shape[1]), len(inputs))
+        window = torch.cat([state, inputs.unsqueeze(1)], 1)
+        torch.where(self._advances, window[:, 1:], window[:, :-1], out=state)
+        return function(window).squeeze(1)
+
+    def scan(self, layer: nn.Module, inputs: ScanInputs) -> Tensor:
+        rows, heads, value_dim = inputs.value.shape
+        like = inputs.value.new_empty(0, heads, inputs.key.shape[-1], value_dim, dtype=torch.float32)
+        return scan_step(*inputs, self._cache.reserve(layer, like, rows), self._commits)
+
+    @functools.cached_property
+    def _advances(self) -> Tensor:
+        return self._commits.bool()[:, None, None]
+
+
 class DecodeView:
     """Attention for one new token a row. Row `i` has slot `i` of `completions`, and its group's slot of `prompts`."""
 
-    def __init__(self, prompts: KVCache, completions: KVCache, shape: DecodeShape, grid: DecodeGrid) -> None:
+    def __init__(
+        self, prompts: KVCache, completions: KVCache, states: DecodeStates, shape: DecodeShape, grid: DecodeGrid
+    ) -> None:
+        self.states = states
         self._prompts, self._completions, self._shape, self._grid = prompts, completions, shape, grid
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
@@ -104,4 +191,4 @@ class DecodeView:
         for cache, new in zip(completions, (key, value), strict=True):
             cache[grid.rows, :, grid.offsets] = new[0].transpose(0, 1)
         prompts = self._prompts.reserve(layer, (key, value), shape.groups, shape.prompt_tokens)
-        return decode_attention(query[0].transpose(0, 1), prompts, completions, grid, params)[None]
+        return attend_to_caches(query[0].transpose(0, 1), prompts, completions, grid, params)[None]

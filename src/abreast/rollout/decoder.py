@@ -1,4 +1,4 @@
-"""One decoding step, and what it needs on the device: the KV caches, copies of weights, and CUDA graphs."""
+"""One decoding step, and what it needs on the device: the caches, copies of weights, and CUDA graphs."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from abreast.model.introspection import has_user_hooks
 from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.network import Policy
-from abreast.rollout.cache import DecodeShape, DecodeView, KVCache
+from abreast.rollout.cache import DecodeShape, DecodeStates, DecodeView, KVCache, StateCache
 from abreast.rollout.graphs import GraphRunner, pad_shape, with_fewer_rows
 
 # Frozen weights are copied for decoding, with any adapter merged, if the copy takes at most this share of all memory.
@@ -29,7 +29,7 @@ class Decoder:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.prompt_cache, self.completion_cache = caches = KVCache(), KVCache()
+        self.prompt_cache, self.completion_cache, self.state_cache = caches = KVCache(), KVCache(), StateCache()
         self.weights = DecodingWeights(copies_frozen=_has_room_for_a_copy(policy))
         self._addresses = _addresses(policy)
         self._largest = DecodeShape(0, 0, 0, 0, 0)
@@ -39,7 +39,7 @@ class Decoder:
 
     @property
     def cache_bytes(self) -> int:
-        return self.prompt_cache.nbytes + self.completion_cache.nbytes
+        return self.prompt_cache.nbytes + self.completion_cache.nbytes + self.state_cache.nbytes
 
     def is_worth_keeping(self) -> bool:
         """Whether to hold on to its memory while the policy trains, so that the next batch records no graphs."""
@@ -74,8 +74,8 @@ class Decoder:
             shape = self._grow(pad_shape(shape), max_tokens)
             ahead = with_fewer_rows(shape)
         tokens, groups, members, prompt_lengths, offsets = table
-        padded = np.zeros((4, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
-        padded[:, :rows] = tokens, groups * shape.group_size + members, prompt_lengths, offsets
+        padded = np.zeros((5, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
+        padded[:, :rows] = tokens, groups * shape.group_size + members, prompt_lengths, offsets, np.ones(rows)
         inputs = torch.from_numpy(padded).to(self.policy.device, non_blocking=True)
         hidden = graphs.run(self._forward, shape, inputs, ahead) if graphs else self._forward(shape, inputs)
         return self.policy.head.sampling_logits(hidden[:rows])
@@ -89,9 +89,11 @@ class Decoder:
         return self._largest._replace(rows=shape.rows)
 
     def _forward(self, shape: DecodeShape, inputs: Tensor) -> Tensor:
-        tokens, cells, prompt_lengths, offsets = inputs
+        tokens, cells, prompt_lengths, offsets, commits = inputs
         grid = DecodeGrid(shape.groups, shape.group_size, cells, prompt_lengths, offsets)
-        view = DecodeView(self.prompt_cache, self.completion_cache, shape, grid)
+        view = DecodeView(
+            self.prompt_cache, self.completion_cache, DecodeStates(self.state_cache, commits), shape, grid
+        )
         return self.policy.run_packed(tokens, prompt_lengths + offsets, view)
 
 

@@ -76,24 +76,29 @@ class GraphRunner:
         self._may_be_stale = bool(self._graphs)
 
     def run(self, forward: Forward, shape: DecodeShape, inputs: Tensor, ahead: Sequence[DecodeShape] = ()) -> Tensor:
-        """`forward` must be idempotent, also on the first rows of `inputs` [column, row].
+        """Take one step. `inputs` are [column, row], and the last column says which rows' states advance.
 
+        Where it is 0, `forward` must be idempotent, also on only the first rows. So trials come first, with zeros.
         A new shape is captured together with those `ahead`, which have fewer rows.
         """
         self._drop_if_reallocated()
         if not (self.enabled and (graph := self._graphs.get(shape))):
-            output = forward(shape, inputs)
+            trial = _without_commits(inputs)
+            forward(shape, trial)
             self._drop_if_reallocated()
             for new in (shape, *ahead):
                 if self.enabled and new not in self._graphs:
-                    self._try_capture(forward, new, inputs[:, : new.rows].clone())
-            return output
+                    self._try_capture(forward, new, trial[:, : new.rows].clone())
+            return forward(shape, inputs)
 
         if self._trial.passed is None:
+            trial = _without_commits(inputs)
             # One step after the capture, so that the check finds any input that was frozen into the graph.
-            self._trial.run(lambda: [graph.run(inputs)], lambda: [forward(shape, inputs)], self._dtype)
-        elif self._may_be_stale and not torch.equal(graph.run(inputs), forward(shape, inputs)):
-            self._graphs.clear()
+            self._trial.run(lambda: [graph.run(trial)], lambda: [forward(shape, trial)], self._dtype)
+        elif self._may_be_stale:
+            trial = _without_commits(inputs)
+            if not torch.equal(graph.run(trial), forward(shape, trial)):
+                self._graphs.clear()
         self._may_be_stale = False
         return graph.run(inputs) if self.enabled and self._graphs else forward(shape, inputs)
 
@@ -109,6 +114,10 @@ class GraphRunner:
         except UNSUPPORTED_ERRORS as error:
             raise_if_fault(error, unless="captur")  # the driver's word for work that a graph cannot hold
             self._trial.fail(f"recording raises {error!r}")
+
+
+def _without_commits(inputs: Tensor) -> Tensor:
+    return torch.cat([inputs[:-1], torch.zeros_like(inputs[-1:])])
 
 
 def record(work: Callable[[], Tensor], sharing: torch.cuda.CUDAGraph | None) -> tuple[torch.cuda.CUDAGraph, Tensor]:

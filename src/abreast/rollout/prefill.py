@@ -1,4 +1,4 @@
-"""Prefill: the keys and values of prompts, before their first token is decoded. Many prompts take one packed pass."""
+"""Prefill: the keys, values and states of prompts, before a token is decoded. Many prompts take one packed pass."""
 
 import functools
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from abreast.model.introspection import vocab_size
 from abreast.model.kernels.attention import Segment, TreeAttention, concat_kv
 from abreast.model.network import Policy
 from abreast.model.packing import Prefix, graft, pack
+from abreast.model.states import TreeStates
 
 # A prompt's tokens, and a prefix of them that is known already, if any is.
 Prefill = tuple[np.ndarray, Prefix | None]
@@ -40,9 +41,10 @@ class Prefiller:
             for index, prefix in zip(waiting, prefixes, strict=False):
                 known[index] = prefix
             # One object for each length, since `prefill` packs the prompts of one past together.
-            last_tokens, truncate = batch[-1][0], functools.cache(prefixes[-1].truncate)
+            last_tokens, last, truncate = batch[-1][0], prefixes[-1], functools.cache(prefixes[-1].truncate)
             for index in waiting[len(batch) :]:
-                if (shared := common_length(tokens[index], last_tokens)) >= known[index].length + MIN_SHARED_PREFIX:
+                shared = common_length(tokens[index], last_tokens)
+                if shared >= known[index].length + MIN_SHARED_PREFIX and last.can_truncate(shared):
                     known[index] = truncate(shared)
         return known
 
@@ -99,7 +101,10 @@ def prefill(policy: Policy, prompts: list[Prefill]) -> list[Prefix]:
 
 
 class _PrefillView:
-    """An `AttentionView` that fills a prefix for each of `key_indices`, with the keys and values at those indices."""
+    """An `AttentionView` that fills a prefix for each of `key_indices`, with the keys and values at those indices.
+
+    A prompt ends where a segment does, so its states are that segment's.
+    """
 
     def __init__(
         self, segments: list[Segment], pasts: list[Prefix], key_indices: list[np.ndarray], device: torch.device
@@ -107,6 +112,10 @@ class _PrefillView:
         self.prefixes = [Prefix(len(indices)) for indices in key_indices]
         self._attention, self._pasts = TreeAttention(segments), pasts
         self._key_indices = torch.from_numpy(np.concatenate(key_indices)).to(device, non_blocking=True)
+        stops = sum(past.length for past in pasts) + np.cumsum([segment.length for segment in segments])
+        last_segments = np.searchsorted(stops, [indices[-1] for indices in key_indices], side="right").tolist()
+        ends = [(segment, prefix.store_state) for segment, prefix in zip(last_segments, self.prefixes, strict=True)]
+        self.states = TreeStates(segments, [past.states for past in pasts], ends)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         pasts, lengths = [past.layers[layer] for past in self._pasts], [prefix.length for prefix in self.prefixes]

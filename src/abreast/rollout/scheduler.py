@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.packing import Prefix
-from abreast.rollout.cache import DecodeShape, KVCache, bytes_per_token
+from abreast.rollout.cache import DecodeShape, KVCache, StateCache, bytes_per_row, bytes_per_token
 from abreast.rollout.decoder import Decoder
 from abreast.rollout.prefill import Prefiller
 from abreast.rollout.sampling import SamplingParams, Sequence, sample_tokens
@@ -36,7 +36,7 @@ class _Group:
 class Scheduler:
     """Decodes up to `max_num_seqs` sequences at a time, of at most `max_tokens` each. Use it inside `policy.running`.
 
-    `running[i]` has slot `i` of the completion cache, and group `j` has slot `j` of the prompt cache.
+    `running[i]` has slot `i` of the completion and state caches, and group `j` has slot `j` of the prompt cache.
     """
 
     decoder: Decoder
@@ -48,12 +48,15 @@ class Scheduler:
     def __post_init__(self) -> None:
         self.running: list[Sequence] = []
         self._groups: list[_Group] = []
-        self._paused: dict[Sequence, Prefix] = {}  # the keys and values of sequences that are between two turns
+        self._paused: dict[Sequence, Prefix] = {}  # what is cached of sequences that are between two turns
         policy = self.decoder.policy
         self._prompt_cache, self._completion_cache = self.decoder.prompt_cache, self.decoder.completion_cache
+        self._state_cache = self.decoder.state_cache
         self.prefiller = Prefiller(policy)
         budget = (_free_bytes(policy.device) + self.decoder.cache_bytes) * _CACHE_MEMORY_FRACTION
-        self._max_cached_tokens = budget / bytes_per_token(policy.model.config, policy.dtype)
+        token_bytes = bytes_per_token(policy.model.config, policy.dtype)
+        self._max_cached_tokens = budget / token_bytes
+        self._state_tokens = bytes_per_row(policy.model.config) / token_bytes  # as many take the room of a row's states
 
     def run(self, groups: list[list[Sequence]], on_turn_end: Callable[[Sequence], bool]) -> None:
         """Generate a turn of each sequence. If `on_turn_end` returns True, keep its keys and values for another."""
@@ -83,6 +86,8 @@ class Scheduler:
         if missing:
             prefixes.update(zip(missing, self.prefiller.compute([prompts[slot] for slot in missing]), strict=True))
         self._prompt_cache.write(prefixes)
+        states = (prefixes[slot].states if slot in prefixes else {} for slot in prompts)
+        self._state_cache.fork(len(self.running), [*zip(states, (len(group) for group, _ in groups), strict=True)])
         for (group, _), (tokens, _) in zip(groups, prompts.values(), strict=True):
             self._groups.append(_Group(list(group), tokens))
             self.running += group
@@ -117,7 +122,7 @@ class Scheduler:
         for group in waiting:
             rows += len(group)
             longest_prompt = max(longest_prompt, len(group[0].prompt) + len(group[0].tokens))
-            tokens = rows * self.max_tokens + (len(self._groups) + count + 1) * longest_prompt
+            tokens = rows * (self.max_tokens + self._state_tokens) + (len(self._groups) + count + 1) * longest_prompt
             if rows > len(group) and (rows > self.max_num_seqs or tokens > self._max_cached_tokens):
                 break
             count += 1
@@ -125,36 +130,40 @@ class Scheduler:
 
     def _find_prefix(self, tokens: np.ndarray) -> Prefix | None:
         """The longest prefix of `tokens` that a recent group has in the cache, if it is worth reusing."""
+        if self._state_cache.layers:  # the states after a prompt are gone, once its rows have moved on
+            return None
         slots = range(len(self._groups))[-_PREFIX_LOOKBACK:]
         matches = ((common_length(tokens, self._groups[slot].prefilled), slot) for slot in slots)
         length, slot = max(matches, default=(0, 0))
         return Prefix(length, self._prompt_cache.read(slot, length)) if length >= MIN_SHARED_PREFIX else None
 
     def _copy_cache(self, sequence: Sequence) -> Prefix:
-        """The keys and values of all its tokens but the last, which has just been sampled."""
+        """The keys, values and states of all its tokens but the last, which has just been sampled."""
         slot, group = next((slot, group) for slot, group in enumerate(self._groups) if sequence in group.sequences)
         length = len(sequence.prompt) + len(sequence.tokens) - 1
         prompt = self._prompt_cache.read(slot, len(group.prefilled))
-        completion = self._completion_cache.read(self.running.index(sequence), length - len(group.prefilled))
+        row = self.running.index(sequence)
+        completion = self._completion_cache.read(row, length - len(group.prefilled))
         layers = {}
         for layer, (keys, values) in completion.items():
             prompt_keys, prompt_values = prompt[layer]
             layers[layer] = torch.cat([prompt_keys, keys], 2), torch.cat([prompt_values, values], 2)
-        return Prefix(length, layers)
+        return Prefix(length, layers, self._state_cache.read(row))
 
     def _remove(self, finished: set[Sequence]) -> None:
         for group in self._groups:
             group.sequences = [sequence for sequence in group.sequences if sequence not in finished]
-        _compact(self.running, self._completion_cache, [sequence not in finished for sequence in self.running])
-        _compact(self._groups, self._prompt_cache, [bool(group.sequences) for group in self._groups])
+        keep = [sequence not in finished for sequence in self.running]
+        _compact(self.running, keep, self._completion_cache, self._state_cache)
+        _compact(self._groups, [bool(group.sequences) for group in self._groups], self._prompt_cache)
 
 
-def _compact(items: list[T], cache: KVCache, keep: list[bool]) -> None:
+def _compact(items: list[T], keep: list[bool], *caches: KVCache | StateCache) -> None:
     """Drop items and their cache slots. The last items fill the holes, so that the others need not move."""
     count = sum(keep)
     holes = [slot for slot in range(count) if not keep[slot]]
     sources = [slot for slot in range(count, len(items)) if keep[slot]]
-    if holes:
+    for cache in caches if holes else ():
         cache.copy_slots(sources, holes)
     for hole, source in zip(holes, sources, strict=True):
         items[hole] = items[source]

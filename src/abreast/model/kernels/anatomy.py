@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS
-from abreast.model.kernels.elementwise import Activation, NormKind, apply_rotary, rms_norm
+from abreast.model.kernels.elementwise import Activation, NormKind, apply_rotary, gated_rms_norm, rms_norm
 
 
 class BlockLayout(NamedTuple):
@@ -42,6 +42,7 @@ _ATTENTION_NAMES = {
     *("ALL_ATTENTION_FUNCTIONS", "get_interface", "_attn_implementation", "eager_attention_forward", "update"),
     *("shape", "view", "reshape", "transpose", "contiguous"),
 }
+_OUTPUT_GATE_NAMES = {"torch", "chunk", "sigmoid"}
 _NORM_NAMES = {
     *("weight", "variance_epsilon", "eps", "_norm", "with_scale"),
     *("torch", "float32", "dtype", "to", "float", "type_as", "pow", "mean", "rsqrt"),
@@ -64,12 +65,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def block_layout(module: nn.Module) -> BlockLayout | None:
-    names = _names_used(module)
+    names = {"self_attn" if name == "linear_attn" else name for name in names_used(module)} - {"block_type"}
     return next((layout for layout in _BLOCK_LAYOUTS if names == {"self_attn", "mlp", *filter(None, layout)}), None)
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
-    return _names_used(module) in _GATED_MLPS
+    return names_used(module) in _GATED_MLPS
 
 
 def activation(module: nn.Module) -> Activation | None:
@@ -77,14 +78,22 @@ def activation(module: nn.Module) -> Activation | None:
 
 
 def is_rotary_attention(module: nn.Module) -> bool:
-    names = _names_used(module)
+    names = names_used(module) - (_OUTPUT_GATE_NAMES if has_output_gate(module) else set())
     if not {"o_proj", "apply_rotary_pos_emb"} <= names <= _ATTENTION_NAMES:
         return False
     return has_interleaved_rotary(module) is not None
 
 
+def has_output_gate(attention: nn.Module) -> bool:
+    """Whether `q_proj` gives each head a gate for its output, after its query."""
+    if not names_used(attention) >= {"q_proj", "o_proj", *_OUTPUT_GATE_NAMES}:
+        return False
+    q_proj, o_proj = (attention.get_submodule(name) for name in ("q_proj", "o_proj"))
+    return getattr(q_proj, "out_features", None) == 2 * getattr(o_proj, "in_features", 0)
+
+
 def attribute_used(module: nn.Module, name: str) -> bool:
-    return name in _names_used(module)
+    return name in names_used(module)
 
 
 def has_interleaved_rotary(attention: nn.Module) -> bool | None:
@@ -112,7 +121,7 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     if not (isinstance(eps, float) and isinstance(weight, Tensor) and weight.ndim == 1):
         return None
     if (key := (type(module), eps)) not in _norm_kinds:
-        _norm_kinds[key] = _try_norm(module, eps) if set() < _names_used(module) <= _NORM_NAMES else None
+        _norm_kinds[key] = _try_norm(module, eps) if set() < names_used(module) <= _NORM_NAMES else None
     return _norm_kinds[key]
 
 
@@ -121,14 +130,36 @@ _norm_kinds: dict[tuple[type, float], NormKind | None] = {}
 
 def _try_norm(norm: nn.Module, eps: float) -> NormKind | None:
     inputs, weight = _known_numbers(3, 8) * eps**0.5, _known_numbers(8)  # so small that `eps` shows
-    stand_in = copy.copy(norm)
-    vars(stand_in)["_parameters"] = {"weight": weight}
-    theirs = functools.partial(type(norm).forward, stand_in, inputs)
+    theirs = functools.partial(type(norm).forward, _with_weight(norm, weight), inputs)
     kinds = (NormKind(eps, offset) for offset in (0.0, 1.0))
     return next((kind for kind in kinds if _gives(theirs, rms_norm(inputs, weight, kind, torch.float32))), None)
 
 
-def _names_used(module: nn.Module) -> set[str]:
+def gated_norm_kind(module: nn.Module) -> NormKind | None:
+    """None if it is no RMS norm whose output is multiplied by the SiLU of a second input."""
+    names, settings = names_used(module), vars(module)
+    if not {"ACT2FN", "weight"} <= names <= {*_NORM_NAMES, "ACT2FN", "activation"}:
+        return None
+    if settings.get("activation") != "silu" or not isinstance(eps := settings.get("variance_epsilon"), float):
+        return None
+    if (key := (type(module), eps)) not in _gated_norm_kinds:
+        inputs, gate, weight = _known_numbers(3, 8) * eps**0.5, _known_numbers(3, 8).flip(0), _known_numbers(8)
+        theirs = functools.partial(type(module).forward, _with_weight(module, weight), inputs, gate)
+        is_same = _gives(theirs, gated_rms_norm(inputs, gate, weight, NormKind(eps)))
+        _gated_norm_kinds[key] = NormKind(eps) if is_same else None
+    return _gated_norm_kinds[key]
+
+
+_gated_norm_kinds: dict[tuple[type, float], NormKind | None] = {}
+
+
+def _with_weight(norm: nn.Module, weight: Tensor) -> nn.Module:
+    stand_in = copy.copy(norm)
+    vars(stand_in)["_parameters"] = {"weight": weight}
+    return stand_in
+
+
+def names_used(module: nn.Module) -> set[str]:
     """The attributes and globals in a forward of transformers' own. Any other forward has none."""
     forward = inspect.unwrap(type(module).forward)
     return set(forward.__code__.co_names if forward.__module__.startswith("transformers.models.") else ())

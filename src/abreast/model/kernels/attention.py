@@ -6,6 +6,7 @@ Queries, keys and values are [1, head, token, head_dim], and keys and values may
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,12 +55,16 @@ class TreeAttention:
 
     def __init__(self, segments: list[Segment]) -> None:
         self._segments = segments
+        self._longest = max(segment.position + segment.length for segment in segments)
         self._varlen: VarlenAttention | None = None
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, pasts: Sequence[KeysAndValues] = ()
     ) -> Tensor:
         """Returns [1, token, head, head_dim]."""
+        indexer, params = params.indexer, params.within(self._longest)
+        if indexer and not params.indexer:
+            (key, _), pasts = indexer.split(key), [(indexer.split(keys)[0], values) for keys, values in pasts]
         if not can_use_varlen(query, key, value, params):
             return segment_attention(self._segments, query, key, value, params, pasts)
         if self._varlen is None:
@@ -86,10 +91,17 @@ def segment_attention(
     )
     parts = [*pasts, *zip(keys, values, strict=True)]
     outputs = []
-    for index, segment in enumerate(segments):
+    for index, (segment, own) in enumerate(zip(segments, _split_params(params, lengths), strict=True)):
         visible = concat_kv([parts[part] for part in (*segment.ancestors, len(pasts) + index)])
-        outputs.append(causal_attention(queries[index], *visible, params).transpose(1, 2))
+        outputs.append(causal_attention(queries[index], *visible, own).transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _split_params(params: AttentionParams, lengths: list[int]) -> list[AttentionParams]:
+    """For runs of so many queries. An indexer has something for each."""
+    if not (indexer := params.indexer):
+        return [params] * len(lengths)
+    return [replace(params, indexer=replace(indexer, queries=part)) for part in indexer.queries.split(lengths)]
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
@@ -98,29 +110,46 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
     No mask or weights are ever made for all queries at once, so memory grows linearly with the length.
     """
     num_queries, num_keys = query.shape[2], key.shape[2]
+    if params.chunk:
+        return _chunked_attention(query, key, value, params.chunk, replace(params, chunk=None))
     window = params.window if params.window and params.window < num_keys else None
-    if params.is_plain and not window and num_queries == num_keys:
+    if params.is_plain and not (window or params.indexer) and num_queries == num_keys:
         return _sdpa(query, key, value, None, params)
-    attend = functools.partial(_masked_attention, window=window, params=params)
+    attend = functools.partial(_masked_attention, window=window)
     chunk_size = QUERY_CHUNK // 2 if query.is_cpu else QUERY_CHUNK  # a CPU's kernel skips no masked key
     if num_queries <= chunk_size and not window:
-        return attend(query, key, value)
+        return attend(query, key, value, params=params)
     if torch.is_grad_enabled() and (not params.is_plain or num_queries > 4 * QUERY_CHUNK):
         # Saved for the backward pass, the chunks' masks or weights would add up to the whole square.
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     outputs = []
     position = num_keys - num_queries
-    for chunk in query.split(chunk_size, 2):
+    chunks = query.split(chunk_size, 2)
+    for chunk, own in zip(chunks, _split_params(params, [chunk.shape[2] for chunk in chunks]), strict=True):
         first_key = max(0, position - window + 1) if window else 0
         position += chunk.shape[2]
-        outputs.append(attend(chunk, key[:, :, first_key:position], value[:, :, first_key:position]))
+        outputs.append(attend(chunk, key[:, :, first_key:position], value[:, :, first_key:position], params=own))
     return torch.cat(outputs, 2)
+
+
+def _chunked_attention(query: Tensor, key: Tensor, value: Tensor, size: int, params: AttentionParams) -> Tensor:
+    """Each chunk of `size` positions is a sequence of its own."""
+    first_position = key.shape[2] - query.shape[2]
+    keys, values = (tensor.split(size, 2)[first_position // size :] for tensor in (key, value))
+    lengths = [part.shape[2] for part in keys]
+    queries = query.split([lengths[0] - first_position % size, *lengths[1:]], 2)
+    return torch.cat([causal_attention(*parts, params) for parts in zip(queries, keys, values, strict=True)], 2)
 
 
 def _masked_attention(
     query: Tensor, key: Tensor, value: Tensor, *, window: int | None, params: AttentionParams
 ) -> Tensor:
     mask = _causal_mask(query.shape[2], key.shape[2], window, query.dtype, query.device)
+    if indexer := params.indexer:
+        key, index_keys = indexer.split(key)
+        products = matmul_float32(indexer.queries.flatten(0, 1), index_keys[0, 0].T).unflatten(0, (len(mask), -1))
+        positions = torch.arange(key.shape[2] - len(mask), key.shape[2], device=key.device)
+        mask = mask.where(indexer.select(products, positions), -torch.inf)
     if params.is_plain:
         return _sdpa(query, key, value, mask, params)
     key, value = _repeat_kv(key, value, query.shape[1])
@@ -207,7 +236,7 @@ def _by_token(heads: Tensor) -> Tensor:
 
 def can_use_varlen(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> bool:
     """Whether the kernel computes this kind of attention. Each kind is checked at its first use."""
-    if not _has_varlen_kernel(query) or not params.is_plain or params.dropout:
+    if not _has_varlen_kernel(query) or not params.is_plain or params.dropout or params.chunk or params.indexer:
         return False
     if not query.shape[-1] == value.shape[-1] <= 256:
         return False

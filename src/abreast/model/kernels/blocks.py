@@ -16,7 +16,7 @@ from abreast.model.dtypes import autocast_dtype
 from abreast.model.introspection import find_blocks, has_custom_forward, is_unmodified
 from abreast.model.kernels import Forward, Forwards, anatomy
 from abreast.model.kernels.decoding import DecodingWeights
-from abreast.model.kernels.elementwise import NormKind, add_rms_norm, apply_rotary, gated, rms_norm
+from abreast.model.kernels.elementwise import NormKind, add_rms_norm, apply_rotary, gated, gated_rms_norm, rms_norm
 from abreast.model.kernels.projections import Projection, project
 from abreast.model.kernels.tiles import in_tiles
 
@@ -76,6 +76,8 @@ class Fuser:
             return _MLP(module, self)
         if kind := anatomy.norm_kind(module):
             return functools.partial(_norm_forward, module, kind)
+        if kind := anatomy.gated_norm_kind(module):
+            return lambda inputs, gate: gated_rms_norm(inputs, gate, _weight(module), kind)
         return self._linear(module)
 
 
@@ -97,7 +99,8 @@ def _bypassed_norm(norm: nn.Module) -> NormKind | None:
 
 class _Block:
     def __init__(self, block: nn.Module, layout: anatomy.BlockLayout, *, is_last: bool) -> None:
-        self._attention, self._mlp = block.get_submodule("self_attn"), block.get_submodule("mlp")
+        self._attention = block.get_submodule("self_attn" if hasattr(block, "self_attn") else "linear_attn")
+        self._mlp = block.get_submodule("mlp")
         fuses_attention = anatomy.is_rotary_attention(self._attention) and is_unmodified(self._attention)
         fuses_mlp = anatomy.is_gated_mlp(self._mlp) and is_unmodified(self._mlp)
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
@@ -108,7 +111,7 @@ class _Block:
 
     def __call__(self, hidden: Tensor, *, abreast_output_indices: Tensor | None = None, **kwargs: object) -> Tensor:
         """[1, token, hidden] in and out. The last block's output is right only at `abreast_output_indices`."""
-        attended, _ = self._attention(hidden_states=self._before_attention(hidden), **kwargs)
+        attended = _first(self._attention(hidden_states=self._before_attention(hidden), **kwargs))
         if not self._skips or (indices := abreast_output_indices) is None:
             return self._finish(hidden, attended)
         output = self._finish(hidden.index_select(1, indices), attended.index_select(1, indices))
@@ -116,8 +119,12 @@ class _Block:
 
     def _finish(self, residual: Tensor, attended: Tensor) -> Tensor:
         hidden, normalized = self._before_mlp.of_sum(residual, self._after_attention(attended))
-        output = self._mlp(normalized)
-        return hidden + self._after_mlp(output[0] if isinstance(output, tuple) else output)  # experts add their scores
+        return hidden + self._after_mlp(_first(self._mlp(normalized)))
+
+
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Attention adds its weights, and some experts their scores."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 class _Norm:
@@ -159,6 +166,7 @@ class _Attention:
         self._norm_kinds = [norm and _bypassed_norm(norm) for norm in self._norms]
         self._rotates, self._interleaved = used("use_rope", True), bool(anatomy.has_interleaved_rotary(layer))
         self._softcap, self._has_sinks = used("attn_logit_softcapping"), used("sinks") is not None
+        self._is_gated = anatomy.has_output_gate(layer)
 
     def __call__(
         self,
@@ -169,6 +177,9 @@ class _Attention:
     ) -> tuple[Tensor, None]:
         layer, settings = self._layer, vars(self._layer)
         query, key, value = self._split([output.squeeze(0) for output in self._qkv_proj(hidden_states)])
+        if self._is_gated:
+            query, gate = query.unflatten(1, (-1, 2 * self._head_dim)).chunk(2, -1)
+            query = query.flatten(1)
         cos, sin = (part.transpose(0, 1) for part in position_embeddings)
         query, key = (self._embed(index, part, cos, sin) for index, part in enumerate((query, key)))
         heads = (part.transpose(0, 1).unsqueeze(0) for part in (query, key, value.unflatten(1, (-1, self._head_dim))))
@@ -180,6 +191,8 @@ class _Attention:
         }
         attend: Callable[..., tuple[Tensor, None]] = packed_attention
         output, _ = attend(layer, *heads, attention_mask, **kwargs)
+        if self._is_gated:
+            output = gated(gate, output.squeeze(0), _sigmoid).unsqueeze(0)
         return self._o_proj(output.flatten(2)), None
 
     def _split(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -200,6 +213,10 @@ class _Attention:
             return heads
         fused_norm = (_weight(norm), kind) if norm and kind else None
         return apply_rotary(heads, cos, sin, interleaved=self._interleaved, norm=fused_norm)
+
+
+def _sigmoid(inputs: Tensor) -> Tensor:
+    return inputs.sigmoid()
 
 
 class _MLP:

@@ -45,11 +45,44 @@ class DecodeGrid:
             self._masks[window] = torch.where(visible, 0.0, -torch.inf)
         return self._masks[window]
 
+    def sparse_mask(self, prompt_keys: Tensor, keys: Tensor, params: AttentionParams) -> Tensor:
+        """[row, 1, 1, prompt and completion]: whether the chunk or the indexer lets the new token see a cached one."""
+        prompt_tokens, lengths = prompt_keys.shape[2], self.prompt_lengths[:, None]
+        columns = torch.arange(prompt_tokens + keys.shape[2], device=keys.device)
+        positions = torch.where(columns < prompt_tokens, columns, columns - prompt_tokens + lengths)
+        own_positions = self.prompt_lengths + self.offsets
+        if params.chunk:
+            return (positions // params.chunk == own_positions[:, None] // params.chunk)[:, None, None]
+        indexer = params.indexer
+        assert indexer
+        queries, (_, prompt_keys), (_, keys) = indexer.queries[:, None], indexer.split(prompt_keys), indexer.split(keys)
+        products = self.products(queries, prompt_keys, keys)[:, 0]
+        by_position = torch.where(columns < lengths, columns, columns - lengths + prompt_tokens)
+        products = products.gather(2, by_position.clamp(max=len(columns) - 1)[:, None].expand_as(products))
+        return indexer.select(products, own_positions).gather(1, positions)[:, None, None]
+
+    def products(self, query: Tensor, prompt_keys: Tensor, keys: Tensor) -> Tensor:
+        """Of `query` [row, key head, its query heads, head_dim] with the prompt's keys and then the row's own."""
+        return torch.cat([self.by_group(matmul_float32, query, prompt_keys.mT), matmul_float32(query, keys.mT)], -1)
+
     def by_group(self, matmul: Callable[[Tensor, Tensor], Tensor], rows: Tensor, prompts: Tensor) -> Tensor:
         """Multiply each of `rows` [row, head, m, k] by its group's matrix in `prompts` [group, head, k, n]."""
         grid = rows.index_select(0, self.row_of_cell).unflatten(0, (self.groups, self.group_size))
         product = matmul(grid.transpose(1, 2).flatten(2, 3), prompts).unflatten(2, (self.group_size, -1))
         return product.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
+
+
+def attend_to_caches(
+    query: Tensor, prompts: KeysAndValues, completions: KeysAndValues, grid: DecodeGrid, params: AttentionParams
+) -> Tensor:
+    """`decode_attention`, by its kernel unless a chunk or an indexer may hide some of the caches' tokens."""
+    indexer, params = params.indexer, params.within(prompts[0].shape[2] + completions[0].shape[2])
+    visible = grid.sparse_mask(prompts[0], completions[0], params) if params.chunk or params.indexer else None
+    if indexer:
+        prompts, completions = ((indexer.split(keys)[0], values) for keys, values in (prompts, completions))
+    if visible is None:
+        return decode_attention(query, prompts, completions, grid, params)
+    return _masked_attention(query, prompts, completions, grid, params, visible)
 
 
 @TritonKernel
@@ -60,10 +93,23 @@ def decode_attention(
 
     The kernel reads only the tokens that a row has, however many the caches have room for.
     """
+    return _masked_attention(query, prompts, completions, grid, params, None)
+
+
+def _masked_attention(
+    query: Tensor,
+    prompts: KeysAndValues,
+    completions: KeysAndValues,
+    grid: DecodeGrid,
+    params: AttentionParams,
+    visible: Tensor | None,
+) -> Tensor:
     (prompt_keys, prompt_values), (keys, values), (rows, heads, _) = prompts, completions, query.shape
     query = query.unflatten(1, (keys.shape[1], -1))  # [row, key head, its query heads, head_dim]
-    scores = torch.cat([grid.by_group(matmul_float32, query, prompt_keys.mT), matmul_float32(query, keys.mT)], -1)
+    scores = grid.products(query, prompt_keys, keys)
     mask = grid.mask(prompt_keys.shape[2], keys.shape[2], params.window)
+    if visible is not None:
+        mask = mask.where(visible, -torch.inf)
     weights = params.softmax(scores.view(rows, heads, 1, -1), mask).to(values.dtype).view(scores.shape)
     on_prompt, on_completion = weights.tensor_split([prompt_keys.shape[2]], -1)
     output = (on_completion @ values).addcmul_(grid.by_group(torch.matmul, on_prompt, prompt_values), grid.has_prompt)

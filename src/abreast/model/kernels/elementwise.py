@@ -44,6 +44,13 @@ def add_rms_norm(
     return hidden, rms_norm(hidden, weight, kind, dtype)
 
 
+def gated_rms_norm(inputs: Tensor, gate: Tensor, weight: Tensor, kind: NormKind) -> Tensor:
+    """`rms_norm` times the SiLU of `gate`, in the dtype of `inputs`."""
+    if not inputs.is_cpu:
+        return _fused_gated_rms_norm(inputs, gate, weight, *kind)
+    return (rms_norm(inputs, weight, kind, torch.float32) * torch.nn.functional.silu(gate.float())).to(inputs.dtype)
+
+
 def apply_rotary(
     heads: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, norm: tuple[Tensor, NormKind] | None = None
 ) -> Tensor:
@@ -80,6 +87,11 @@ def _fused_add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     hidden = residual + branch
     return hidden, _normalize(hidden, weight, eps, offset).to(dtype)
+
+
+@DifferentiableKernel
+def _fused_gated_rms_norm(inputs: Tensor, gate: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    return (_normalize(inputs, weight, eps, offset) * torch.nn.functional.silu(gate.float())).to(inputs.dtype)
 
 
 @DifferentiableKernel
