@@ -99,23 +99,6 @@ def _create_mask(*, local_size: int | None = None, **_: object) -> Mask:
     return Mask(local_size)
 
 
-def masks_by_layer_type(config: PreTrainedConfig) -> dict[str, Mask | None] | None:
-    """The masks of a model that has more than plain attention. Making its own, it would wait for the device.
-
-    None for any other model.
-    """
-    if set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention", "attention"}:
-        return None
-    return {
-        "full_attention": Mask(),
-        "sliding_attention": Mask(window=getattr(config, "sliding_window", None)),
-        "chunked_attention": Mask(chunk=getattr(config, "attention_chunk_size", None)),
-        "indexed_attention": Mask(),
-        "linear_attention": None,
-        "conv": None,
-    }
-
-
 @torch.compiler.disable
 def packed_attention(
     layer: nn.Module,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from abreast.model.attention import AttentionView, Mask, UnsupportedAttentionError
@@ -28,6 +29,27 @@ def mixer_forwards(model: nn.Module) -> Forwards:
     """A forward for each layer that needs an adapter, and has one."""
     adapters = ((module, _adapter(module)) for module in model.modules() if not has_custom_forward(module))
     return {module: functools.partial(adapter, module) for module, adapter in adapters if adapter}
+
+
+def mask_forwards(model: PreTrainedModel) -> Forwards:
+    """A forward that hands the decoder a mask for each type of layer, if it has more than plain attention.
+
+    Making its own, it would wait for the device, and its chunks could not be told from a window.
+    """
+    config = model.config.get_text_config()
+    if set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention", "attention"}:
+        return {}
+    masks = {
+        "full_attention": Mask(),
+        "sliding_attention": Mask(window=getattr(config, "sliding_window", None)),
+        "chunked_attention": Mask(chunk=getattr(config, "attention_chunk_size", None)),
+        "indexed_attention": Mask(),
+        "linear_attention": None,
+        "conv": None,
+    }
+    *_, decoder = (module for module in model.get_decoder().modules() if isinstance(module, PreTrainedModel))
+    forward = decoder.forward
+    return {decoder: lambda *args, **kwargs: forward(*args, **kwargs | {"attention_mask": masks})}
 
 
 def unserved_layer(decoder: nn.Module) -> nn.Module | None:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from abreast.data.plan import input_length
 from abreast.data.sample import Sample
 from abreast.model.activations import Activations
-from abreast.model.attention import PACKED_ATTENTION, AttentionView, masks_by_layer_type, use_attention
+from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
 from abreast.model.capacity import spare_memory_gauge
 from abreast.model.devices import compute_device
 from abreast.model.dtypes import expert_forwards
@@ -28,7 +28,7 @@ from abreast.model.kernels.attention import Segment
 from abreast.model.kernels.blocks import Fuser
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.kernels.linear import embedding_forwards
-from abreast.model.mixers import mixer_forwards
+from abreast.model.mixers import mask_forwards, mixer_forwards
 from abreast.model.packing import Prefix, TreeView, pack
 from abreast.model.recomputation import Budget, recomputing_forwards
 
@@ -166,7 +166,7 @@ class Network(ABC):
             stack.enter_context(torch.set_grad_enabled(learn))
             if self.packed:
                 stack.enter_context(use_attention(model, PACKED_ATTENTION))
-                stack.enter_context(_replace_forwards(mixer_forwards(model)))
+                stack.enter_context(_replace_forwards(mixer_forwards(model) | mask_forwards(model)))
             if self.dtype != torch.float32:
                 stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode is not None)))
             if learn and self.compiler:
@@ -288,7 +288,7 @@ class Network(ABC):
             "position_ids": position_ids,
             "abreast_positions": position_ids,  # not every block passes those on
             # Without a mask, transformers would search the positions for packing, and wait for the device to do so.
-            "attention_mask": masks_by_layer_type(self.model.config.get_text_config()) or torch.ones_like(input_ids),
+            "attention_mask": torch.ones_like(input_ids),
             "abreast_view": view,
         }
         if self.fused and output_indices is not None and len(output_indices) < len(tokens):
