@@ -160,7 +160,7 @@ def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, message, capsy
         (f"{SFT} --max_steps", "--max_steps needs a value"),
         (f"{SFT} --run_name a b", "--run_name takes one value"),
         (f"{SFT} --lora_r 4", "--lora_r would have no effect without --use_peft"),
-        (f"{SFT} --push_to_hub", "push_to_hub=True is refused"),
+        (f"{SFT} --auto_find_batch_size", "auto_find_batch_size=True is refused"),
         (f"{SFT} --lr_scheduler_type cosin", "cosin is not a valid"),
         (f"{SFT} --learning_rate -1", "The optimizer or its schedule cannot be made: Invalid learning rate"),
         (f"{SFT} --report_to nobody", "--report_to nobody is not an installed tracker"),

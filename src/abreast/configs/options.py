@@ -65,6 +65,7 @@ _FREE = """
     load_best_model_at_end metric_for_best_model greater_is_better resume_from_checkpoint use_cpu ddp_backend
     ddp_timeout ddp_bucket_cap_mb do_train do_eval do_predict local_rank fsdp fsdp_config deepspeed
     remove_unused_columns include_for_metrics batch_eval_metrics eval_do_concat_batches accelerator_config
+    push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
 """
 _UNNEEDED = {
     "rows are read without a DataLoader": """
@@ -76,7 +77,6 @@ _UNNEEDED = {
     "evaluation runs at the precision of training, on the weights that train": "bf16_full_eval fp16_full_eval",
     "a resumed run goes straight to its next batch": "ignore_data_skip",
     "targets are always in 'labels'": "label_names",
-    "nothing is uploaded": "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
     "norms, rotary embeddings, the MLP and the head are fused already": "use_liger_kernel liger_kernel_config",
     "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
     "the sampler has a cache of its own, and training needs none": "use_cache",
@@ -86,7 +86,6 @@ _REFUSED = {
     "a rank's own count would make the loss depend on the number of processes": "average_tokens_across_devices",
     "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
     "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",
-    "nothing is uploaded. Call trainer.model.push_to_hub": "push_to_hub",
     "its hooks stop one rank alone. A gradient that is not finite is traced to its weight without them": "debug",
     "its tracker spins on a core of its own, which slows every step. Use abreast check": "skip_memory_metrics",
 }

@@ -69,8 +69,10 @@ class PPOConfig(PolicyGradientConfig):
     optimize_cuda_cache: bool | None = option(None, "Another name for optimize_device_cache.", Use.FREE)
 
     dataset_num_proc: int | None = option(None, "the trainer maps no data set", Use.UNNEEDED)
-    compare_steps: int = option(1, "nothing is uploaded", Use.UNNEEDED)
-    push_to_hub_if_best_kwargs: dict[str, Any] | str | None = option(None, "nothing is uploaded", Use.REFUSED)
+    compare_steps: int = option(1, "a new best reward starts no upload. Use push_to_hub", Use.UNNEEDED)
+    push_to_hub_if_best_kwargs: dict[str, Any] | str | None = option(
+        None, "a new best reward starts no upload. Use push_to_hub", Use.REFUSED
+    )
     accelerator_kwargs: dict[str, Any] | str | None = option(None, "no Accelerator is made. Set bf16 here", Use.REFUSED)
     generation_batch_size: int | None = option(None, _ONE_BATCH, Use.REFUSED)
     steps_per_generation: int | None = option(None, _ONE_BATCH, Use.REFUSED)

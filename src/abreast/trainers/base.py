@@ -56,6 +56,7 @@ from abreast.trainers.attributes import Fixed
 from abreast.trainers.compat import CompatContext
 from abreast.trainers.generation import generate_texts
 from abreast.trainers.hooks import Hooked
+from abreast.trainers.hub import HubMixin
 from abreast.trainers.predictions import Predictions
 from abreast.trainers.setup import ModelOrName
 from abreast.trainers.views import View, create_dataloader, create_view
@@ -72,7 +73,7 @@ Checkpoint = bool | str | os.PathLike[str] | None
 _EVALUATED_AT_ONCE = 256  # items
 
 
-class Trainer(Hooked[Item], ABC):
+class Trainer(HubMixin, Hooked[Item], ABC):
     """A subclass says how rows become items, and which algorithm trains on those."""
 
     config_class: ClassVar[type[Config]]
@@ -146,6 +147,7 @@ class Trainer(Hooked[Item], ABC):
             self.model = self.callback_handler.model = loading.add_adapter(self.model, peft_config, new_tokens)
         self._prepare_policy()
         require_same_model_setup(self._trained_model, self.processing_class)
+        self._set_up_hub()
         self._callbacks.fire("on_init_end")
 
     @abstractmethod
@@ -264,6 +266,7 @@ class Trainer(Hooked[Item], ABC):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter, and the tokenizer. Rank 0 writes, and no rank waits for another."""
         self._engine.save_model(self._trained_model, self.processing_class, Path(output_dir or self.args.output_dir))
+        self._push_saved_model(Path(output_dir or self.args.output_dir))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add an entry to `state.log_history` and `metrics.jsonl`, and hand it to the callbacks."""
