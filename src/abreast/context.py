@@ -1,9 +1,9 @@
 """The context that algorithms run in. It turns each of their calls into local work and one exchange between ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -54,6 +54,7 @@ class DistributedContext:
     # Applies the gradient, and returns the metrics to log. None in evaluation.
     optimizer_step: Callable[[Update, Metrics], Metrics] | None = None
     step_in_batch: int = 0
+    upcoming: Callable[[], Iterator[list[Any]]] = lambda: iter(())
 
     @property
     def training(self) -> bool:

@@ -5,10 +5,10 @@ answer. So an algorithm is written as if for one process. Only a loss sees part 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -106,6 +106,7 @@ class Result:
     rows: int
     tokens: int  # towards tokens_per_second
     new_tokens: int  # towards num_tokens, where a token that is trained on twice counts once
+    extra_batches: int = 0  # of `context.upcoming()`, which this step has used up, so that the run passes over them
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,9 @@ class Context(Protocol):
     def global_batch_size(self) -> int:
         """The rows of a step. A resumed run keeps its own."""
 
+    def upcoming(self) -> Iterator[list[Any]]:
+        """The batches that follow this one, through the run's last epoch. Evaluation has none."""
+
     def update(self, update: Update) -> Result:
         """Compute the loss and its gradient over all ranks, and step the optimizer."""
 
@@ -189,6 +193,9 @@ class Algorithm(ABC, Generic[Item_contra]):
     @abstractmethod
     def step(self, batch: list[Item_contra], context: Context) -> Result:
         """Make one step of the run, which is usually one call of `context.update`."""
+
+    def before_checkpoint(self, context: Context) -> None:
+        """Bring work that goes on in the background into `state`. All ranks call it, and no signal interrupts it."""
 
 
 def as_rows(samples: list[Sample]) -> list[Row]:
