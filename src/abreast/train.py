@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, NamedTuple
@@ -50,6 +50,7 @@ class Progress:
     batch: int = 0
     step_in_batch: int = 0
     steps_in_epoch: int = 0
+    used_ahead: int = 0  # batches after this one that a step has used up already
     unlogged: Metrics = field(default_factory=dict)  # merged since the last log entry
     latest: dict[str, float] = field(default_factory=dict)  # logged as they last stood, like the learning rate
     overall: Metrics = field(default_factory=dict)  # merged over the whole run
@@ -198,6 +199,8 @@ class Loop(Generic[Item]):
 
     def __post_init__(self) -> None:
         self.args, self.callbacks = self.learner.args, self.learner.callbacks
+        self._read_ahead: dict[tuple[int, int], Batch[Item] | None] = {}  # by epoch and index
+        self.learner.context = replace(self.learner.context, upcoming=self._upcoming)
 
     def run(self) -> None:
         callbacks = self.callbacks
@@ -223,6 +226,12 @@ class Loop(Generic[Item]):
                 progress.batch += 1
                 continue
             steps = self.learner.algorithm.steps_per_batch(len(batch.items), self.learner.context.global_batch_size)
+            if progress.used_ahead and not progress.step_in_batch:
+                self._remember(batch)
+                progress.batch += 1
+                progress.used_ahead -= 1
+                progress.steps_in_epoch += steps
+                continue
             for _ in range(progress.step_in_batch, steps):
                 if self._should_stop() or callbacks.control.should_epoch_stop:
                     break
@@ -251,6 +260,7 @@ class Loop(Generic[Item]):
         progress.overall = combine([progress.overall, loss, {"rows": Sum(result.rows)}])
         progress.unlogged = combine([progress.unlogged, result.metrics])
         progress.latest = self.learner.latest
+        progress.used_ahead += result.extra_batches
         progress.steps_in_epoch += 1
         progress.step_in_batch += 1
         if progress.step_in_batch == steps_in_batch:
@@ -260,8 +270,29 @@ class Loop(Generic[Item]):
         )
 
     def _next_batch(self) -> Batch[Item] | None:
-        with timing.phase("data"):
-            return self.loader.batch(self.order, self.progress.epoch, self.progress.batch)
+        position = self.progress.epoch, self.progress.batch
+        self._read_ahead = {place: batch for place, batch in self._read_ahead.items() if place >= position}
+        return self._read(*position)
+
+    def _upcoming(self) -> Iterator[list[Item]]:
+        epoch, index, found_rows = self.progress.epoch, self.progress.batch + 1, True
+        while epoch < self.schedule.epochs:
+            if batch := self._read(epoch, index):
+                index += 1
+                if not batch.skipped:
+                    found_rows = True
+                    yield batch.items
+            elif found_rows:
+                epoch, index, found_rows = epoch + 1, 0, False
+            else:
+                return
+
+    def _read(self, epoch: int, index: int) -> Batch[Item] | None:
+        """Each batch is read once, and in order, as a stream needs."""
+        if (epoch, index) not in self._read_ahead:
+            with timing.phase("data"):
+                self._read_ahead[epoch, index] = self.loader.batch(self.order, epoch, index)
+        return self._read_ahead[epoch, index]
 
     def _should_stop(self) -> bool:
         return self.callbacks.control.should_training_stop or self.callbacks.state.global_step >= self.schedule.steps
@@ -308,6 +339,7 @@ class Loop(Generic[Item]):
         self.callbacks.fire("on_save")
 
     def save_checkpoint(self) -> Path:
+        self.learner.algorithm.before_checkpoint(self.learner.context)
         return self.checkpointer.save(self.callbacks.state, self._state_dict)
 
     def _state_dict(self) -> dict[str, object]:

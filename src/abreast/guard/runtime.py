@@ -59,7 +59,7 @@ class Guard:
         finally:
             self._exit_hooks.forget_caught_exit()
             activity.progress += 1
-            activity.watches.pop()
+            activity.watches.remove(label)  # another thread may have added its own since
             if not activity.watches:
                 self._set_gil_timer(0.0)
 

@@ -79,6 +79,9 @@ class Engine(ABC):
     def prepare(self, policy: N, reference: Reference | None, optimizer: Optimizer | None) -> N:
         """Distribute the models, and set and return `self.policy`. `optimizer` is the user's own, if there is one."""
 
+    def prepare_frozen(self, network: Network) -> None:  # noqa: B027
+        """Distribute a further model that `probe` has placed, and that runs beside the policy without learning."""
+
     @abstractmethod
     def wrap_optimizer(self, optimizer: Optimizer, scheduler: LRScheduler) -> OptimizerWrapper: ...
 

@@ -110,6 +110,9 @@ class FSDPEngine(Engine):
         self._pause_on_rank_zero(next((loader for loader in self._loaders if loader.model is model), None))
         return policy
 
+    def prepare_frozen(self, network: Network) -> None:
+        self._shard(network)
+
     def wrap_optimizer(self, optimizer: Optimizer, scheduler: LRScheduler) -> OptimizerWrapper:
         require_elementwise(optimizer, "fsdp")
         replicas = self._mesh.size() // self._mesh.shape[-1]
