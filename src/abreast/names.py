@@ -27,11 +27,15 @@ MODULE_OF = {
     "DataCollatorForPreference": "data.collators",
     "DataCollatorForUnpairedPreference": "data.collators",
     "DatasetConfig": "data.mixture",
+    "disable_dropout_in_model": "model.padded",
+    "entropy_from_logits": "model.padded",
     "get_dataset_column_names": "data.helpers",
     "has_generation_markers": "data.chat.marking",
     "is_chat_template_prefix_preserving": "data.chat.marking",
     "is_chat_template_stop_token_trained": "data.chat.marking",
+    "pad": "model.padded",
     "parse_response": "rollout.response_template",
+    "selective_log_softmax": "model.padded",
 }
 
 # Names and paths that scripts for TRL import, by the advice for them.
@@ -76,7 +80,26 @@ ABSENT = {
     "Read the time of each phase in the log, as docs/logs.md says.": "extras",
     "Use abreast.ranks.": "distributed",
     "Subclass one of the trainers or configs, or see abreast.extend.": "trainer.base_config trainer.base_trainer",
-    "Run the command, as in `abreast sft`.": " ".join(f"scripts.{name}" for name in (*_METHODS, "distillation", "env")),
+    "Run the command, as in `abreast sft`.": """
+        scripts.distillation scripts.dpo scripts.env scripts.grpo scripts.kto scripts.reward scripts.rloo scripts.sft
+    """,
+    "Call trainer.create_model_card.": "generate_model_card",
+    "Set log_completions=True, or add a LogCompletionsCallback.": "print_prompt_completions_sample",
+    "Call selective_log_softmax and entropy_from_logits.": "selective_log_softmax_and_entropy",
+    "Call from_pretrained, or give the trainer the model's name.": "create_model_from_path",
+    "Use peft's set_adapter or disable_adapter.": "use_adapter",
+    "Use trainer.accelerator.main_process_first.": "global_then_local_main_first",
+    "It is a part of TRL's own loop, which abreast does not have. See docs/extending.md.": """
+        FusedCausalLMOutput RepeatSampler TRLExperimentalWarning add_hooks common_prefix_length compute_flops_per_token
+        compute_mfu disable_gradient_checkpointing flush_left get_all_parameters get_callable_name
+        get_chat_template_end_of_turn_token_id get_comet_experiment_url get_config_model_id get_git_commit_hash
+        get_peak_flops get_peak_flops_per_device get_trackio_space_url hash_module identity is_async_callable
+        iter_params log_table_to_comet_experiment maybe_gather_lm_head_ctx model_accepts_images nanmax nanmin nanstd
+        permute_sequence_dict redact_secrets remove_hooks remove_none_values repeat_iterable_dataset
+        shuffle_sequence_dict shutdown_event_loop_in_daemon split_pixel_values_by_grid split_tensor_dict
+        start_event_loop_in_daemon strip_images_from_messages suppress_experimental_warning suppress_seqcls_warning
+        suppress_warning unsplit_pixel_values_by_grid
+    """,
 }
 _ADVICE = {name: advice for advice, names in ABSENT.items() for name in names.split()}
 _SEE_THE_LIST = "docs/names.md lists what it has, and what it lacks."
