@@ -14,6 +14,7 @@ from abreast.rollout.generator import LocalGenerator, generate
 from tests import tiny
 from tests.gpu.watching import cuda, warnings_from_now
 from tests.model.test_blocks import with_lora
+from tests.model.test_experts import sample, score, with_adapted_experts
 from tests.rollout.test_sampler import PARAMS, complete, complete_without_cache, requests
 
 LONG = dataclasses.replace(PARAMS, max_new_tokens=150, stop_tokens=frozenset(range(3)))
@@ -228,3 +229,19 @@ def test_packed_weights_change_no_token(kind, monkeypatch):
         if name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.2)
     assert tokens(complete(probe.probe_policy(model))) == tokens(complete_without_cache(model))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+@pytest.mark.slow
+def test_graphs_serve_adapted_experts_and_record_their_routing(kind, gpu):
+    def work(device):
+        logged, policy = (
+            warnings_from_now(),
+            probe.probe_policy(with_adapted_experts(kind).to(device.name), torch.bfloat16),
+        )
+        policy = dataclasses.replace(policy, sampler_routing="compare")
+        return score(policy, sample(policy))[0].rerouted.mean().item(), device.replays, logged
+
+    rerouted, replays, logged = gpu(work)
+    assert logged == []
+    assert rerouted < 0.1 and replays

@@ -12,8 +12,8 @@ from abreast.log import logger
 from abreast.model.introspection import has_custom_forward
 from abreast.model.kernels import Forwards
 
-_EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # each [expert, rows, columns], as transformers names them
-_GROUPED_MM_ALIGNMENT = 8  # the kernel needs rows that are multiples of 16 bytes
+EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # each [expert, rows, columns], as transformers names them
+GROUPED_MM_ALIGNMENT = 8  # the kernel needs rows that are multiples of 16 bytes
 
 
 def narrowest_dtype(model: nn.Module) -> torch.dtype:
@@ -94,7 +94,7 @@ def expert_forwards(model: nn.Module, dtype: torch.dtype, *, decode: bool) -> Fo
     cast_once = functools.cache(lambda weight: weight.to(dtype))
 
     def cast(weight: Tensor) -> Tensor:
-        if weight.element_size() < 2 or any(size % _GROUPED_MM_ALIGNMENT for size in weight.shape[1:]):
+        if weight.element_size() < 2 or any(size % GROUPED_MM_ALIGNMENT for size in weight.shape[1:]):
             return weight
         return cast_once(weight) if decode and weight.requires_grad else weight.to(dtype)
 
@@ -115,7 +115,7 @@ class _CastExperts:
 
     def __init__(self, module: nn.Module, cast: Callable[[Tensor], Tensor]) -> None:
         self._module = module
-        for name in _EXPERT_WEIGHTS:
+        for name in EXPERT_WEIGHTS:
             if isinstance(weight := getattr(module, name, None), Tensor):
                 setattr(self, name, cast(weight))
 

@@ -6,7 +6,6 @@ for the convolution and the recurrence, and those are bound to the ones here. So
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from abreast.model.attention import AttentionView, Mask, UnsupportedAttentionErr
 from abreast.model.dtypes import autocast_dtype
 from abreast.model.introspection import has_custom_forward
 from abreast.model.kernels import Forward, Forwards
-from abreast.model.kernels.anatomy import names_used
+from abreast.model.kernels.anatomy import names_used, rebind
 from abreast.model.kernels.convolution import convolve
 from abreast.model.kernels.indexer import Indexer
 from abreast.model.kernels.scan import ScanInputs
@@ -69,20 +68,20 @@ def _adapter(module: nn.Module) -> Forward | None:
     if (kind := type(module)) not in _adapters:
         names = names_used(module)
         known = (adapter for name, adapter in _BY_NAME_USED.items() if name in names)
-        _adapters[kind] = next(known, None) or _rebind(kind, names)
+        _adapters[kind] = next(known, None) or _with_packed_functions(kind, names)
     return _adapters[kind]
 
 
 _adapters: dict[type, Forward | None] = {}
 
 
-def _rebind(kind: type[nn.Module], names: set[str]) -> Forward | None:
+def _with_packed_functions(kind: type[nn.Module], names: set[str]) -> Forward | None:
     """The class's forward with `_FUNCTIONS` in place of its own, if it calls some of those and no unknown one."""
     forward = inspect.unwrap(kind.forward)
     called = {name for name in names if callable(forward.__globals__.get(name))}
     if not (called & _FUNCTIONS.keys() and called <= _FUNCTIONS.keys() | _HARMLESS_FUNCTIONS):
         return None
-    rebound = types.FunctionType(forward.__code__, forward.__globals__ | _FUNCTIONS, argdefs=forward.__defaults__)
+    rebound = rebind(forward, _FUNCTIONS)
     # The layer hands its keyword arguments on to those functions.
     return lambda layer, *args, **kwargs: rebound(layer, *args, **kwargs, abreast_layer=layer)
 

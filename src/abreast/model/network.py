@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from abreast.model.kernels.linear import embedding_forwards
 from abreast.model.mixers import mask_forwards, mixer_forwards
 from abreast.model.packing import Prefix, TreeView, pack
 from abreast.model.recomputation import Budget, recomputing_forwards
+from abreast.model.routing import FREE, Choices, mismatch, routing_forwards
 
 
 class Routing(NamedTuple):
@@ -61,6 +62,7 @@ class Outputs(NamedTuple):
         hidden: [token, hidden], the head's input, or the logits where the model computes those whole. Differentiable.
         values: [token] from a value head, or [sample] from a reward model, which computes nothing else. Differentiable.
         routing: What the routers did, if the model has a load-balancing loss.
+        rerouted: [token], the share of layers whose router chose other experts than in sampling, if those are known.
     """
 
     log_probs: Tensor
@@ -71,6 +73,7 @@ class Outputs(NamedTuple):
     hidden: Tensor
     values: Tensor
     routing: Routing | None
+    rerouted: Tensor | None = None
 
     @classmethod
     def of(cls, log_probs: Tensor, entropy: Tensor) -> Self:
@@ -91,6 +94,7 @@ class _Batch(NamedTuple):
     inputs: dict[str, object]
     loss_indices: Tensor
     token_indices: list[np.ndarray]
+    host_loss_indices: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class Network(ABC):
         dtype: The dtype of autocast.
         dropout: The model is in training mode while it learns.
         routed: `Outputs.routing` is computed.
+        sampler_routing: The sampler records the routers' choices, which training compares with its own, or replays.
         sharded: An engine shards the model. It hooks gradients, so none is added in place, and has no room for copies.
         recompute_every: Every n-th block uses activation checkpointing, none if 0, and as many as needed if None.
         offload: The inputs of those blocks wait in host memory.
@@ -116,6 +121,7 @@ class Network(ABC):
     dtype: torch.dtype = torch.float32
     dropout: bool = False
     routed: bool = False
+    sampler_routing: Literal["compare", "replay"] | None = None
     sharded: bool = False
     recompute_every: int | None = 0
     offload: bool = False
@@ -167,12 +173,14 @@ class Network(ABC):
             if self.packed:
                 stack.enter_context(use_attention(model, PACKED_ATTENTION))
                 stack.enter_context(_replace_forwards(mixer_forwards(model) | mask_forwards(model)))
-            if self.dtype != torch.float32:
-                stack.enter_context(_replace_forwards(expert_forwards(model, self.dtype, decode=decode is not None)))
+            forwards = {} if self.dtype == torch.float32 else expert_forwards(model, self.dtype, decode=bool(decode))
             if learn and self.compiler:
-                stack.enter_context(_replace_forwards({block: self.compiler(block.forward) for block in blocks}))
+                forwards |= {block: self.compiler(block.forward) for block in blocks}
             else:
-                stack.enter_context(_replace_forwards(self._fast_forwards(learn, decode)))
+                forwards |= self._fast_forwards(learn, decode)
+            stack.enter_context(_replace_forwards(forwards))
+            if self.sampler_routing:
+                stack.enter_context(_replace_forwards(routing_forwards(model)))
             yield
 
     def prefix(
@@ -202,9 +210,14 @@ class Network(ABC):
         positions: np.ndarray | Tensor,
         view: AttentionView,
         output_indices: np.ndarray | None = None,
+        choices: Choices | None = None,
     ) -> Tensor:
         """One pass over [token] ids. A policy returns its head's input, which is right at least at `output_indices`."""
         inputs = self._packed_inputs(tokens, positions, view, output_indices)
+        if self.routed:  # or transformers would compute its balancing loss for every sampled token
+            inputs["output_router_logits"] = False
+        if choices:
+            inputs["abreast_choices"] = choices
         with self._recomputing(inputs):
             return self._forward(inputs)[0]
 
@@ -246,7 +259,7 @@ class Network(ABC):
 
     def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
-            inputs = {**inputs, "output_router_logits": self.routed}
+            inputs = {"output_router_logits": self.routed, **inputs}
         with self.autocast():
             return self.model(**inputs, use_cache=False, return_dict=True)
 
@@ -263,7 +276,7 @@ class Network(ABC):
         loss_indices = _loss_indices(samples, [np.append(prefix_indices, indices) for indices in tree.indices])
         output_indices = np.unique(loss_indices[loss_indices < num_tokens])
         inputs = self._packed_inputs(tree.tokens, tree.positions, TreeView(tree.segments, past=prefix), output_indices)
-        return _Batch(inputs, self._to_device(loss_indices), tree.indices)
+        return _Batch(inputs, self._to_device(loss_indices), tree.indices, loss_indices)
 
     def _pad(self, samples: list[Sample]) -> _Batch:
         lengths = np.array([len(sample) for sample in samples])
@@ -272,7 +285,8 @@ class Network(ABC):
         input_ids[mask] = np.concatenate([sample.tokens for sample in samples])
         token_indices = np.split(np.flatnonzero(mask), lengths.cumsum()[:-1])
         inputs: dict[str, object] = {"input_ids": self._to_device(input_ids), "attention_mask": self._to_device(mask)}
-        return _Batch(inputs, self._to_device(_loss_indices(samples, token_indices)), token_indices)
+        loss_indices = _loss_indices(samples, token_indices)
+        return _Batch(inputs, self._to_device(loss_indices), token_indices, loss_indices)
 
     def _packed_inputs(
         self,
@@ -309,12 +323,15 @@ class Policy(Network):
 
     @property
     def scores_prefixes(self) -> bool:
-        return self.head.linear is not None and not self.valued
+        return self.head.linear is not None and not (self.valued or self.sampler_routing)
 
     def score(self, samples: list[Sample], prefix: Prefix | None = None) -> Outputs:
         batch = self._collate(samples, prefix)
+        sampled = self._sampled_experts(samples)
+        choices = None if sampled is None else Choices(self._replayed_experts(batch, sampled))
+        options = {"output_hidden_states": self.valued, **({"abreast_choices": choices} if choices else {})}
         with self._recomputing(batch.inputs):
-            hidden, output = self._forward({**batch.inputs, "output_hidden_states": self.valued})
+            hidden, output = self._forward({**batch.inputs, **options})
         if prefix and prefix.outputs is not None:
             hidden = torch.cat([hidden, prefix.outputs])
         hidden = hidden.index_select(0, batch.loss_indices)
@@ -325,7 +342,25 @@ class Policy(Network):
             values = self.model.get_submodule("v_head")(last_hidden[batch.loss_indices])[:, 0]
         routing = self._routing(output.router_logits, batch.token_indices) if self.routed else None
         scores = self._sized_head.score(hidden, targets, self.temperature, in_place=not self.sharded)
-        return Outputs(*scores, hidden, values, routing)
+        rerouted = None
+        if choices and sampled is not None:
+            rerouted = mismatch(choices.own.index_select(0, batch.loss_indices), self._to_device(sampled))
+        return Outputs(*scores, hidden, values, routing, rerouted)
+
+    def _sampled_experts(self, samples: list[Sample]) -> np.ndarray | None:
+        """[target, layer, k], if the sampler has recorded them."""
+        if not (self.sampler_routing and all("experts" in sample.per_token for sample in samples)):
+            return None
+        return np.concatenate([sample.per_token["experts"] for sample in samples])
+
+    def _replayed_experts(self, batch: _Batch, sampled: np.ndarray) -> Tensor | None:
+        if self.sampler_routing != "replay":
+            return None
+        input_ids = batch.inputs["input_ids"]
+        assert isinstance(input_ids, Tensor)
+        experts = np.full((input_ids.numel(), *sampled.shape[1:]), FREE, sampled.dtype)
+        experts[batch.host_loss_indices] = sampled  # on the host, since rows that share a token write to one place
+        return self._to_device(experts)
 
     def _forward(self, inputs: dict[str, object]) -> tuple[Tensor, _ModelOutput]:
         if self.head.linear is None:
@@ -410,6 +445,7 @@ class Reference:
             head=head,
             temperature=policy.temperature,
             routed=False,
+            sampler_routing=None,
             valued=False,
             small_tiles=policy.small_tiles,
         )

@@ -13,6 +13,7 @@ from abreast.model.introspection import has_user_hooks
 from abreast.model.kernels.decode_attention import DecodeGrid, decode_attention
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.network import Policy
+from abreast.model.routing import Choices
 from abreast.rollout.cache import DecodeShape, DecodeStates, DecodeView, KVCache, StateCache
 from abreast.rollout.graphs import GraphRunner, pad_shape, with_fewer_rows
 
@@ -29,7 +30,9 @@ class Decoder:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.prompt_cache, self.completion_cache, self.state_cache = caches = KVCache(), KVCache(), StateCache()
+        self.prompt_cache, self.completion_cache, self.state_cache = KVCache(), KVCache(), StateCache()
+        self._experts = StateCache()  # where a step leaves its routers' choices, at an address that graphs can hold
+        caches = self.prompt_cache, self.completion_cache, self.state_cache, self._experts
         self.weights = DecodingWeights(copies_frozen=_has_room_for_a_copy(policy))
         self._addresses = _addresses(policy)
         self._largest = DecodeShape(0, 0, 0, 0, 0)
@@ -80,6 +83,10 @@ class Decoder:
         hidden = graphs.run(self._forward, shape, inputs, ahead) if graphs else self._forward(shape, inputs)
         return self.policy.head.sampling_logits(hidden[:rows])
 
+    def chosen_experts(self, rows: int) -> np.ndarray:
+        """[row, layer, k], in the last step. It needs `policy.sampler_routing`."""
+        return self._experts.layers[self.policy.model][:rows].cpu().numpy().astype(np.int16)
+
     def _grow(self, shape: DecodeShape, max_tokens: int) -> DecodeShape:
         """The kernel reads only the tokens that rows have. So sizes other than the rows only double, and seldom."""
         prompt_tokens, completion_tokens = (1 << (size - 1).bit_length() for size in shape[3:])
@@ -94,7 +101,12 @@ class Decoder:
         view = DecodeView(
             self.prompt_cache, self.completion_cache, DecodeStates(self.state_cache, commits), shape, grid
         )
-        return self.policy.run_packed(tokens, prompt_lengths + offsets, view)
+        choices = Choices() if self.policy.sampler_routing else None
+        hidden = self.policy.run_packed(tokens, prompt_lengths + offsets, view, choices=choices)
+        if choices:
+            experts = choices.own
+            self._experts.reserve(self.policy.model, experts, len(experts)).copy_(experts)
+        return hidden
 
 
 def _can_use_graphs(policy: Policy) -> bool:

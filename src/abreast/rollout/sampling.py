@@ -66,7 +66,8 @@ class Sequence:
     """A prompt and the completion so far. `key` seeds its noise.
 
     `log_probs` and `entropy` have an entry for each generated token. Both are taken after the temperature and before
-    any filter or penalty, as in training. Only the built-in sampler fills `entropy`.
+    any filter or penalty, as in training. Only the built-in sampler fills `entropy`, and if asked `experts`: for each
+    generated token, [layer, k], those that the routers chose in the step that predicted it.
     """
 
     prompt: np.ndarray
@@ -75,6 +76,7 @@ class Sequence:
     max_new_tokens: int | None = None  # overrides that of the SamplingParams
     log_probs: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
     tool_spans: list[slice] = field(default_factory=list)  # where `tokens` holds the results of tools
 
     @property

@@ -68,6 +68,9 @@ class Scheduler:
                 self.on_progress()
 
             sample_tokens(self.running, self.decode(), self.params)
+            if self.decoder.policy.sampler_routing:
+                for sequence, experts in zip(self.running, self.decoder.chosen_experts(len(self.running)), strict=True):
+                    sequence.experts.append(experts)
 
             finished = [sequence for sequence in self.running if sequence.is_finished(self.params)]
             self._paused |= {sequence: self._copy_cache(sequence) for sequence in finished if on_turn_end(sequence)}

@@ -18,6 +18,7 @@ from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.model.introspection import base_model, vocab_size
 from abreast.model.network import Policy
+from abreast.model.routing import FREE
 from abreast.rollout.generator import Generator, generate
 from abreast.rollout.sampling import Request, SamplingParams, Sequence
 from abreast.rollout.user_calls import Watch
@@ -40,8 +41,8 @@ class Dialogue:
 class Completion:
     """A prompt's tokens and those that follow it.
 
-    `generated`, `entropy` and `log_probs` have an entry for each of `tokens`. `generated` is false where a tool or an
-    environment inserted the token. `extra` holds further arguments for the reward functions.
+    `generated`, `entropy`, `log_probs` and `experts` have an entry for each of `tokens`. `generated` is false where a
+    tool or an environment inserted the token. `extra` holds further arguments for the reward functions.
     """
 
     prompt: np.ndarray
@@ -52,12 +53,17 @@ class Completion:
     log_probs: np.ndarray | None = None
     extra: dict[str, object] = field(default_factory=dict)
     dialogue: Dialogue | None = None
+    experts: np.ndarray | None = None
 
     @classmethod
     def from_sequence(cls, sequence: Sequence, params: SamplingParams, dialogue: Dialogue | None = None) -> Self:
         generated = np.ones(len(sequence.tokens), bool)
         for span in sequence.tool_spans:
             generated[span] = False
+        experts = None
+        if sequence.experts:
+            experts = np.full((len(generated), *sequence.experts[0].shape), FREE, np.int16)
+            experts[generated] = sequence.experts
         return cls(
             prompt=sequence.prompt,
             tokens=np.array(sequence.tokens, np.int32),
@@ -66,12 +72,13 @@ class Completion:
             entropy=_scatter(sequence.entropy, generated),
             log_probs=_scatter(sequence.log_probs, generated),
             dialogue=dialogue,
+            experts=experts,
         )
 
     def to_sample(self, loss_mask: np.ndarray) -> Sample:
         """A training sample whose targets are those of `tokens` where `loss_mask` is true."""
         mask = np.concatenate([np.zeros(len(self.prompt), bool), loss_mask])
-        arrays = {"sampler_log_probs": self.log_probs, "entropy": self.entropy}
+        arrays = {"sampler_log_probs": self.log_probs, "entropy": self.entropy, "experts": self.experts}
         known = {name: values[loss_mask] for name, values in arrays.items() if values is not None}
         return Sample.of(np.concatenate([self.prompt, self.tokens]), mask).with_values(**known)
 

@@ -7,14 +7,17 @@ rotary embeddings are recognised by what they make of known numbers. The probe t
 import copy
 import functools
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+import types
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from abreast.model.kernels.check import UNSUPPORTED_ERRORS
 from abreast.model.kernels.elementwise import Activation, NormKind, apply_rotary, gated_rms_norm, rms_norm
+
+T = TypeVar("T")
 
 
 class BlockLayout(NamedTuple):
@@ -163,6 +166,13 @@ def names_used(module: nn.Module) -> set[str]:
     """The attributes and globals in a forward of transformers' own. Any other forward has none."""
     forward = inspect.unwrap(type(module).forward)
     return set(forward.__code__.co_names if forward.__module__.startswith("transformers.models.") else ())
+
+
+def rebind(function: Callable[..., T], replacements: Mapping[str, object]) -> Callable[..., T]:
+    """A copy of the function, without its decorators, to which these global names mean something else."""
+    function = inspect.unwrap(function)
+    names = {**function.__globals__, **replacements}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__, closure=function.__closure__)
 
 
 def _known_numbers(*shape: int) -> Tensor:

@@ -17,6 +17,7 @@ from abreast.model.introspection import find_blocks, has_custom_forward, is_unmo
 from abreast.model.kernels import Forward, Forwards, anatomy
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.kernels.elementwise import NormKind, add_rms_norm, apply_rotary, gated, gated_rms_norm, rms_norm
+from abreast.model.kernels.experts import grouped_forward
 from abreast.model.kernels.projections import Projection, project
 from abreast.model.kernels.tiles import in_tiles
 
@@ -78,7 +79,7 @@ class Fuser:
             return functools.partial(_norm_forward, module, kind)
         if kind := anatomy.gated_norm_kind(module):
             return lambda inputs, gate: gated_rms_norm(inputs, gate, _weight(module), kind)
-        return self._linear(module)
+        return grouped_forward(module) or self._linear(module)
 
 
 def _norm_forward(norm: nn.Module, kind: NormKind, inputs: Tensor) -> Tensor:
