@@ -87,15 +87,21 @@ class Server(ThreadingHTTPServer):
         if len(body["prompt"]) + body["max_tokens"] > CONTEXT:
             raise HTTPError(400, "max_tokens cannot be greater than max_model_len")
         noise, tokens, log_probs, reason = torch.Generator().manual_seed(body["seed"]), [], [], None
+        tops = []
         while not reason:
             raw = self._log_probs(body["prompt"] + tokens)[-1]
             biased = raw.index_fill(0, torch.tensor([*map(int, body["logit_bias"] or ())]).long(), -100)
             processed = (biased / body["temperature"]).log_softmax(-1)
             tokens.append(int((processed.exp() / torch.empty_like(raw).exponential_(generator=noise)).argmax()))
-            log_probs.append((raw if self.mode == "raw_logprobs" else processed)[tokens[-1]].item())
+            reported = raw if self.mode == "raw_logprobs" else processed
+            log_probs.append(reported[tokens[-1]].item())
+            listed = [tokens[-1], *reported.topk(body["logprobs"] or 0).indices.tolist()]
+            tops.append({f"token_id:{token}": reported[token].item() for token in listed})
             reason = "stop" if tokens[-1] in body["stop_token_ids"] else "length" * (len(tokens) == body["max_tokens"])
         for start, stop in [(0, 1), (1, len(tokens))][: len(tokens)]:
             scores = None if body["logprobs"] is None else {"token_logprobs": log_probs[start:stop]}
+            if body.get("return_tokens_as_token_ids"):
+                scores["top_logprobs"] = tops[start:stop]
             ending = reason if stop == len(tokens) else None
             yield {"choices": [{"token_ids": tokens[start:stop], "logprobs": scores, "finish_reason": ending}]}
 

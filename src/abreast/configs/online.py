@@ -22,7 +22,8 @@ _BOUNDS = tuple(f"vllm_importance_sampling_{name}" for name in ("mode", "clip_ma
 # Generation settings that ask for what the sampler does anyway, or concern padding and caches that it does not have.
 _NEUTRAL_VALUES = [("num_beams", 1), ("num_return_sequences", 1), ("synced_gpus", False), ("remove_padding", True)]
 _NEUTRAL_KEYS = ("pad_token_id", "bos_token_id", "use_cache", "pad_to_multiple_of")
-_SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_tokens", "max_model_len"}
+_DERIVED_KEYS = {"stop_tokens", "max_model_len", "top_log_probs"}
+_SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} - _DERIVED_KEYS
 
 
 @dataclass(repr=False)

@@ -45,12 +45,13 @@ class SamplingParams:
     do_sample: bool = True
     max_model_len: int | None = None  # of the prompt and the completion together
     stop_strings: StopStrings | None = None
+    top_log_probs: int = 0  # how many of the likeliest tokens to record at each position
 
     @property
     def has_filters(self) -> bool:
         """Whether anything but the temperature changes the distribution that is sampled."""
         plain = SamplingParams(self.max_new_tokens, self.stop_tokens, self.temperature)
-        return replace(self, max_model_len=None, stop_strings=None) != plain
+        return replace(self, max_model_len=None, stop_strings=None, top_log_probs=0) != plain
 
 
 class Request(NamedTuple):
@@ -77,6 +78,7 @@ class Sequence:
     log_probs: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
+    top: list[list[tuple[int, float]]] = field(default_factory=list)  # the likeliest tokens and their log-probs
     tool_spans: list[slice] = field(default_factory=list)  # where `tokens` holds the results of tools
 
     @property
@@ -123,6 +125,11 @@ def sample_tokens(sequences: list[Sequence], logits: Tensor, params: SamplingPar
         sequence.tokens.append(int(token))
         sequence.entropy.append(entropy)
         sequence.log_probs.append(log_prob)
+    if params.top_log_probs:
+        top_logits, top_tokens = logits.topk(min(params.top_log_probs, logits.shape[1]))
+        top_log_probs = (top_logits - max_logits[:, None]) / params.temperature - log_total[:, None]
+        for sequence, ids, values in zip(sequences, top_tokens.tolist(), top_log_probs.tolist(), strict=True):
+            sequence.top.append(list(zip(ids, values, strict=True)))
 
 
 @fused

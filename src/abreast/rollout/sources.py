@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -19,7 +19,7 @@ from abreast.errors import InputError
 from abreast.model.introspection import base_model, vocab_size
 from abreast.model.network import Policy
 from abreast.model.routing import FREE
-from abreast.rollout.generator import Generator, generate
+from abreast.rollout.generator import Generator, LocalGenerator, generate
 from abreast.rollout.sampling import Request, SamplingParams, Sequence
 from abreast.rollout.user_calls import Watch
 
@@ -54,6 +54,7 @@ class Completion:
     extra: dict[str, object] = field(default_factory=dict)
     dialogue: Dialogue | None = None
     experts: np.ndarray | None = None
+    top: np.ndarray | None = None  # [generated token, k, 2]: the likeliest tokens there, and their log-probs
 
     @classmethod
     def from_sequence(cls, sequence: Sequence, params: SamplingParams, dialogue: Dialogue | None = None) -> Self:
@@ -73,6 +74,7 @@ class Completion:
             log_probs=_scatter(sequence.log_probs, generated),
             dialogue=dialogue,
             experts=experts,
+            top=np.array(sequence.top, np.float32) if sequence.top else None,
         )
 
     def to_sample(self, loss_mask: np.ndarray) -> Sample:
@@ -80,6 +82,9 @@ class Completion:
         mask = np.concatenate([np.zeros(len(self.prompt), bool), loss_mask])
         arrays = {"sampler_log_probs": self.log_probs, "entropy": self.entropy, "experts": self.experts}
         known = {name: values[loss_mask] for name, values in arrays.items() if values is not None}
+        if self.top is not None:
+            tokens, log_probs = np.moveaxis(self.top[loss_mask[self.generated]], -1, 0)
+            known |= {"sampler_top_tokens": tokens.astype(np.int32), "sampler_top_log_probs": log_probs.copy()}
         return Sample.of(np.concatenate([self.prompt, self.tokens]), mask).with_values(**known)
 
 
@@ -118,7 +123,7 @@ class SingleTurnSource:
         def finish_group(index: int, group: list[Sequence]) -> None:
             on_group(index, [Completion.from_sequence(sequence, self.generator.params) for sequence in group])
 
-        with _lock_model(policy):
+        with _lock_model(policy) if isinstance(self.generator, LocalGenerator) else nullcontext():
             generate(self.generator, policy, requests, finish_group)
 
 

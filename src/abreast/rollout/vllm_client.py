@@ -32,9 +32,14 @@ class ServerError(InputError):
     """The vLLM server is gone, slow, or not set up as the run needs it."""
 
 
+class _LogProbs(TypedDict):
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float]]  # by "token_id:7". The sampled token is always among them.
+
+
 class _Choice(TypedDict):
     token_ids: list[int] | None
-    logprobs: dict[str, list[float | None]]
+    logprobs: _LogProbs
     finish_reason: str | None
 
 
@@ -265,7 +270,8 @@ class VLLMGenerator:
             **({"stop": params.stop_strings.strings, "skip_special_tokens": False} if params.stop_strings else {}),
             "ignore_eos": True,
             "cache_salt": self.weight_version(),  # so that no prefix is reused that older weights computed
-            "logprobs": 0 if self.with_log_probs else None,
+            "logprobs": params.top_log_probs if self.with_log_probs else None,
+            **({"return_tokens_as_token_ids": True} if params.top_log_probs else {}),
             "return_token_ids": True,
             "stream": True,
             "stream_interval": _TOKENS_PER_CHUNK,
@@ -280,6 +286,9 @@ class VLLMGenerator:
         if self.with_log_probs and choice["token_ids"]:
             log_probs = choice["logprobs"]["token_logprobs"]
             sequence.log_probs += [math.nan if log_prob is None else log_prob for log_prob in log_probs]
+            for entries in choice["logprobs"]["top_logprobs"] if self.params.top_log_probs else ():
+                likeliest = sorted(entries.items(), key=lambda entry: -entry[1])[: self.params.top_log_probs]
+                sequence.top.append([(int(name.removeprefix("token_id:")), value) for name, value in likeliest])
         reason = choice["finish_reason"]
         if reason and not (reason in ("stop", "length") and sequence.turn_length):
             raise self.client.error(f"gave up a completion ({reason}). Another run may be using it.")

@@ -65,14 +65,25 @@ class WeightUpdater:
 
     def update(self, policy: Policy, label: str) -> str:
         """Returns the weight version, which starts with `label`, under which the server now holds the policy."""
-        version = f"{label}-{uuid.uuid4().hex[:8]}"
+        return self._swap(lambda: self._export(policy), lambda: self._probe_policy(policy), label)
+
+    def snapshot(self, policy: Policy, label: str) -> Callable[[], str]:
+        """Copy the weights to host memory. The result does their `update`, on any thread, while the policy trains."""
+        weights = [(name, tensor.to("cpu", copy=True)) for name, tensor in self._export(policy)]
+        log_probs = self._probe_policy(policy)
+        return lambda: self._swap(lambda: iter(weights), lambda: log_probs, label)
+
+    def _export(self, policy: Policy) -> NamedTensors:
         # On a CPU, vLLM packs its own copy of a tied output layer, and renews it only when that layer is sent too.
-        tied_head = self._server.device == "cpu"
+        return export_weights(policy.model, self._server.dtype, tied_head=self._server.device == "cpu")
+
+    def _swap(self, weights: Callable[[], NamedTensors], probe_policy: Callable[[], np.ndarray], label: str) -> str:
+        version = f"{label}-{uuid.uuid4().hex[:8]}"
         self._client.call("/pause?mode=abort", {})
-        self._transport.send(lambda: export_weights(policy.model, self._server.dtype, tied_head=tied_head))
+        self._transport.send(weights)
         self._client.call("/update_weight_version", {"new_version": version})
         self._client.call("/resume", {})
-        log_probs = _ProbeLogProbs(self._probe_server(version), self._probe_policy(policy))
+        log_probs = _ProbeLogProbs(self._probe_server(version), probe_policy())
         self._verify(log_probs)
         self._warn_if_gap_grew(log_probs.gap)
         return version
