@@ -111,7 +111,8 @@ class Device(Runtime):
         finally:
             self.capture = None
         # A capture computes nothing, so its result holds no numbers before the first replay.
-        for output in graph.calls[-1][-1]:
+        results = ([output for output in call[-1] if output.is_floating_point()] for call in reversed(graph.calls))
+        for output in next(filter(None, results)):
             output.fill_(torch.nan)
 
 
