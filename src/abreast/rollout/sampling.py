@@ -94,6 +94,12 @@ class Sequence:
         self.tool_spans.append(slice(len(self.tokens), len(self.tokens) + len(tokens)))
         self.tokens += tokens
 
+    def rewind(self, num_tokens: int, num_generated: int) -> None:
+        """Go back to when it had this many tokens, and had generated this many of them."""
+        del self.tokens[num_tokens:]
+        for values in (self.log_probs, self.entropy, self.experts, self.top):
+            del values[num_generated:]
+
     def max_tokens(self, params: SamplingParams) -> int:
         """The length at which the completion is cut off."""
         limit = self.max_new_tokens or params.max_new_tokens
