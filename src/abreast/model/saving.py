@@ -27,6 +27,8 @@ from abreast.model.origin import ORIGIN_FILE, write_origin
 from abreast.model.streaming import is_streamed, loaded
 from abreast.model.tokenizer import PROCESSOR_FILES, save_tokenizer
 
+WriteTensors = Callable[[Path, Mapping[str, Tensor], Iterable[tuple[str, Tensor]]], None]
+
 VALUE_HEAD_FILE = "v_head.safetensors"
 TRAINED_FILE = "trained.safetensors"  # beside an adapter: all trained weights, by their names in memory
 MAX_SHARD_BYTES = 50 * 10**9  # as in transformers
@@ -86,9 +88,17 @@ def save_model(
 
 
 def write_model(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, *, restorable: bool = False
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
+    *,
+    restorable: bool = False,
+    write_tensors: WriteTensors | None = None,
 ) -> None:
-    """Fill an empty folder. With `restorable`, weights keep their names in memory, as `restore_weights` needs."""
+    """Fill an empty folder. With `restorable`, weights keep their names in memory, as `restore_weights` needs.
+
+    `write_tensors` takes the place of `write_safetensors` for the files of a full model's weights.
+    """
     trained = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     _require_finite(trained.items())
     _fix_generation_config(model)
@@ -100,8 +110,8 @@ def write_model(
         model.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
-    elif is_streamed(model) and not saves_adapter(model):
-        _write_streamed(model, folder, dtypes, restorable=restorable)
+    elif (write_tensors or is_streamed(model)) and not saves_adapter(model):
+        _write_streamed(model, folder, dtypes, write_tensors or write_safetensors, restorable=restorable)
     else:
         model.save_pretrained(folder, state_dict=_narrowed(state_dict, dtypes), save_original_format=not restorable)
     if dtypes and (folder / _CONFIG).exists():  # transformers has written the dtype that the weights train in
@@ -204,7 +214,7 @@ def _read_json_field(file: Path, key: str) -> str | None:
 
 
 def _write_streamed(
-    model: PreTrainedModel, folder: Path, dtypes: Mapping[str, torch.dtype], *, restorable: bool
+    model: PreTrainedModel, folder: Path, dtypes: Mapping[str, torch.dtype], write: WriteTensors, *, restorable: bool
 ) -> None:
     """Write the files of `save_pretrained`, with one block in memory at a time."""
     model.save_pretrained(folder, state_dict={})
@@ -239,7 +249,7 @@ def _write_streamed(
     for number, parts in enumerate(shards.values(), 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         shapes = {name: tensor for part in parts for name, tensor in placeholders[part].items()}
-        write_safetensors(folder / file, shapes, stream(parts))
+        write(folder / file, shapes, stream(parts))
         weight_map |= dict.fromkeys(shapes, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
