@@ -17,8 +17,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from abreast import guard, threads
+from abreast.data.image_reader import ImageReader
+from abreast.data.images import Picture
 from abreast.data.keys import key, permutation
-from abreast.data.source import Items, Record, Stream, Table, fingerprint, open_source, serialize_record
+from abreast.data.source import Items, Record, Stream, Table, fingerprint, open_source, record_bytes
 from abreast.errors import InputError
 from abreast.log import count, logger
 from abreast.ranks import world
@@ -79,6 +81,7 @@ class Batch(NamedTuple, Generic[Item]):
     items: list[Item]
     fingerprint: str = ""  # of its rows; empty where the loader's own fingerprint covers every row
     skipped: bool = False  # all its rows are bad, so it gives no step
+    pictures: tuple[Picture, ...] = ()  # that its items refer to, where the loader does not hold them
 
 
 class DataLoader(ABC, Generic[Item]):
@@ -115,7 +118,7 @@ def create_loader(
             return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
 
     sample = source.take(range(0, len(source), math.ceil(len(source) / _SAMPLE_ROWS)))
-    bytes_per_row = sum(len(serialize_record(record)) for record in sample) / len(sample)
+    bytes_per_row = sum(map(record_bytes, sample)) / len(sample)
     if len(source) > MAX_EAGER_ROWS or bytes_per_row * len(source) > MAX_EAGER_BYTES:
         return _LazyLoader(source, preprocessor, sample, skip_bad_rows)
     return _EagerLoader(source, preprocessor, skip_bad_rows)
@@ -130,7 +133,7 @@ class _EagerLoader(DataLoader[Item]):
     def __init__(self, source: Table, preprocessor: Preprocessor[Encoded, Item], skip: bool) -> None:
         super().__init__(source, preprocessor, skip)
         name, records = source.name, source.take(range(len(source)))
-        rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, records, skip))
+        rows = _gather_rows(name, preprocessor, lambda: _encode_slice(name, preprocessor, records, skip))
         if not rows.records:
             raise _no_usable_row(name, rows.faults)
         if rows.faults:
@@ -139,7 +142,7 @@ class _EagerLoader(DataLoader[Item]):
         items = preprocessor.finish(rows.records, rows.encoded, name)
         # The rows themselves are let go, and read again if a hook or a view asks for them.
         self._row_numbers = [record.number for record in items.records()] if isinstance(items, Items) else None
-        self.items = list(items)
+        self.items, self._pictures = list(items), rows.pictures
         self.fingerprint = f"{len(records)} rows, {rows.fingerprint}"
 
     def sizes(self, order: Order) -> tuple[int, int]:
@@ -162,7 +165,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
     ) -> None:
         super().__init__(source, preprocessor, skip)
         name = source.name
-        rows = _gather_rows(name, lambda: _encode_slice(name, preprocessor, sample, skip))
+        rows = _gather_rows(name, preprocessor, lambda: _encode_slice(name, preprocessor, sample, skip))
         if not rows.records and (preprocessor.regroups or not self.streams):
             raise _no_usable_row(name, rows.faults)
         length = f"{len(source)} rows" if isinstance(source, Table) else "a stream"
@@ -184,7 +187,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         order = self._row_order(order)
         prefetched, self._prefetched = self._prefetched, {}
         reading = prefetched.get((order, epoch, index)) or self._start_reading(order, epoch, index)
-        rows = _gather_rows(self.source.name, reading.result)
+        rows = _gather_rows(self.source.name, self.preprocessor, reading.result)
 
         epoch_ended = not order.makes_batch(len(rows.records) + len(rows.faults))
         self._require_good_row(rows, index, epoch_ended)
@@ -194,7 +197,7 @@ class _LazyLoader(DataLoader[Item], Generic[Encoded, Item]):
         if epoch == 0:
             _warn_of_skipped(rows.faults)
         items = self.preprocessor.finish(rows.records, rows.encoded, "")
-        return Batch(items, rows.fingerprint, skipped=not rows.records)
+        return Batch(items, rows.fingerprint, skipped=not rows.records, pictures=rows.pictures)
 
     def _row_order(self, order: Order) -> Order:
         """The order in which to read rows, so that a batch gives about `order.size` items."""
@@ -242,16 +245,31 @@ def encode_record(
     name: str, preprocessor: Preprocessor[Encoded, Item], record: Record, *, skip: bool
 ) -> Encoded | Skipped:
     """Encode one row of the data set `name`. A bad row raises an error that names it, or with `skip` is `Skipped`."""
-    fault = record.fault
+    return encode_with_pictures(name, preprocessor, record, skip=skip)[0]
+
+
+def encode_with_pictures(
+    name: str, preprocessor: Preprocessor[Encoded, Item], record: Record, *, skip: bool
+) -> tuple[Encoded | Skipped, tuple[Picture, ...]]:
+    """As `encode_record`, with the pictures that the tokens refer to, which the caller must hold."""
+    fault, reader = record.fault, _image_reader(preprocessor)
     if not fault:
         try:
-            return preprocessor.encode(record.fields)
+            row, pictures = reader.read_row(record.fields) if reader else (record.fields, ())
+            encoded = preprocessor.encode(row)
+            if not all(any(picture.key[0] in tokens for tokens in _token_arrays(encoded)) for picture in pictures):
+                raise InputError("an image is in no text that is read. Put it in 'prompt', 'messages' or 'text'.")
+            return encoded, pictures
         except InputError as error:
             location = record.place or f"{name}, {record.where}"
             fault = f"{location}: {error}"
     if not skip:
         raise InputError(fault)
-    return Skipped(fault)
+    return Skipped(fault), ()
+
+
+def _image_reader(preprocessor: object) -> ImageReader | None:
+    return getattr(getattr(preprocessor, "encoder", None), "images", None)
 
 
 class _LocalRows(NamedTuple, Generic[Encoded]):
@@ -259,7 +277,7 @@ class _LocalRows(NamedTuple, Generic[Encoded]):
 
     records: list[Record]
     fingerprint: str
-    encoded: list[Encoded | Skipped]
+    encoded: list[tuple[Encoded | Skipped, tuple[Picture, ...]]]
 
 
 class _Rows(NamedTuple, Generic[Encoded]):
@@ -270,22 +288,26 @@ class _Rows(NamedTuple, Generic[Encoded]):
     faults: list[str]
     fingerprint: str
 
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        return tuple(picture for record in self.records for picture in record.pictures)
+
 
 def _encode_slice(
     name: str, preprocessor: Preprocessor[Encoded, Item], records: list[Record], skip: bool
 ) -> _LocalRows[Encoded]:
     encoded = []
     for record in records[world.share(len(records))]:
-        encoded.append(encode_record(name, preprocessor, record, skip=skip))
+        encoded.append(encode_with_pictures(name, preprocessor, record, skip=skip))
         guard.advance()
     return _LocalRows(records, fingerprint(records), encoded)
 
 
-def _gather_rows(name: str, read: Callable[[], _LocalRows[Encoded]]) -> _Rows[Encoded]:
+def _gather_rows(name: str, preprocessor: object, read: Callable[[], _LocalRows[Encoded]]) -> _Rows[Encoded]:
     """Join all ranks' encodings, after checking that they read the same rows."""
     records: list[Record] = []
 
-    def work() -> tuple[int, str, list[Encoded | Skipped]]:
+    def work() -> tuple[int, str, list[tuple[Encoded | Skipped, tuple[Picture, ...]]]]:
         with guard.watch(f"reading {name}"):
             local = read()
         records.extend(local.records)  # every rank has read them, so they are not sent
@@ -300,11 +322,14 @@ def _gather_rows(name: str, read: Callable[[], _LocalRows[Encoded]]) -> _Rows[En
             )
 
     rows: _Rows[Encoded] = _Rows([], [], [], fingerprints[0])
-    for record, encoded in zip(records, itertools.chain.from_iterable(slices), strict=True):
+    reader = _image_reader(preprocessor)
+    for record, (encoded, pictures) in zip(records, itertools.chain.from_iterable(slices), strict=True):
         if isinstance(encoded, Skipped):
             rows.faults.append(encoded.fault)
         else:
-            rows.records.append(record)
+            if reader:
+                reader.locate(record.fields, pictures)
+            rows.records.append(record._replace(pictures=pictures) if pictures else record)
             rows.encoded.append(encoded)
     return rows
 

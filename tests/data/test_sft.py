@@ -124,7 +124,7 @@ def test_tokenised_rows_keep_their_labels_and_masks(row, expected):
         ({"messages": [{"content": "a"}]}, {}, r"'messages\[0\]'"),
         ({"messages": [{"role": "user"}]}, {}, r"'messages\[0\].content' holds None"),
         ({"messages": CHAT, "tools": "{"}, {}, "'tools' is not JSON"),
-        ({"text": "a", "image": "x.png"}, {}, "text only"),
+        ({"text": "a", "image": "x.png"}, {}, "need a vision model"),
         ({"text": "a"}, {"assistant_only": True}, "not a conversation"),
         ({"text": "a"}, {"completion_only": True}, "marks no completion"),
         ({"text": "a"}, {"formatter": lambda row: ["a"]}, r"formatting_func\(row\)"),

@@ -102,7 +102,7 @@ def test_an_example_in_another_form_trains_the_right_tokens(row, text):
     ("kind", "row", "error"),
     [
         ("SFT", {"messages": [CAT[0] | {"weight": 0.5}]}, r"'messages\[0\].weight' holds 0.5"),
-        ("SFT", {"messages": turn("user", [{"type": "image_url", "image_url": {}}])}, "trains on text only"),
+        ("SFT", {"messages": turn("user", [{"type": "image_url", "image_url": {}}])}, "need a vision model"),
         ("SFT", {"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}, "needs a 'name'"),
         ("SFT", {"messages": USER + calling()}, r"drops the tool call 'find' of message 2 \(assistant\)"),
         ("KTO", {"prompt": USER, "completion": calling(), "label": True}, "drops the tool call"),

@@ -38,13 +38,14 @@ _WEIGHT_KEYS = ("weight", "train", "training")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "audio_url", "video", "video_url", "file")
+_NO_IMAGES = "need a vision model with its processor, in SFT, DPO, KTO, GRPO or RLOO, and no rollout_func"
 
 
 def filled_fields(row: Mapping[str, object]) -> dict[str, object]:
-    """Return the fields that are not None, which is what a table has for a missing one. Refuse images."""
+    """Return the fields that are not None, which is what a table has for a missing one. Refuse unread images."""
     for name in ("image", "images"):
-        if row.get(name) not in (None, []):
-            raise InputError(f"field {name!r} holds images, and abreast trains on text only. Remove the column.")
+        if row.get(name) not in (None, [], ""):
+            raise InputError(f"field {name!r} holds images, which {_NO_IMAGES}. Remove the column.")
     return _drop_nulls(row)
 
 
@@ -82,8 +83,9 @@ def parse_integers(name: str, value: object, *, length: int | None = None) -> np
     return array.astype(np.int64)
 
 
-def check_vocabulary(name: str, ids: np.ndarray, vocab_size: int) -> None:
-    unknown = ids[(ids < 0) | (ids >= vocab_size)]
+def check_vocabulary(name: str, ids: np.ndarray, vocab_size: int, *, images: bool = False) -> None:
+    """With `images`, the ids are an encoder's, whose negative ones stand for images."""
+    unknown = ids[((ids < 0) & (not images)) | (ids >= vocab_size)]
     if len(unknown):
         raise InputError(
             f"field {name!r} has the token {unknown[0]}, but the model knows only 0 to {vocab_size - 1}. "
@@ -273,9 +275,9 @@ def _parse_text_part(name: str, part: object) -> str:
         return parse_text(name, part)
     kind = part.get("type")
     if kind in _MEDIA_TYPES or any(part.get(key) is not None for key in _MEDIA_TYPES):
-        raise InputError(
-            f"field {name!r} is not text but {kind or 'media'}, and abreast trains on text only. Remove it."
-        )
+        if "image" in str(kind or [key for key in part if part[key] is not None]):
+            raise InputError(f"field {name!r} holds an image, and images {_NO_IMAGES}. Remove it.")
+        raise InputError(f"field {name!r} is not text but {kind or 'media'}, which is refused. Remove it.")
     values = [part[key] for key in ("text", "content", "value", "refusal") if part.get(key) is not None]
     if kind not in (None, *_TEXT_TYPES) or not values:
         raise _wrong_type_error(name, part, "a dict of 'type' and 'text'")

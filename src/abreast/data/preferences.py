@@ -71,7 +71,7 @@ class _AnswerPreprocessor:
             prompt_texts = dict.fromkeys(conversation.prompt_text for conversation in conversations)
             prompts = [self.encoder.tokenize(text) for text in prompt_texts]
         for ids in sequences:
-            fields.check_vocabulary("text", ids, self.vocab_size)
+            fields.check_vocabulary("text", ids, self.vocab_size, images=True)
 
         # Both answers start at the first token that either does not share with the prompt, unless the template
         # writes the prompt differently before each.

@@ -22,7 +22,8 @@ class Prompt:
             which reward functions receive. There, "prompt" is text or a list of messages, and includes the row's
             `system` column.
         tokens: [length] int32. The ids that the model continues. For a conversation, they end in the chat template's
-            generation prompt. They are empty if a `rollout_func` does the tokenising.
+            generation prompt. They are empty if a `rollout_func` does the tokenising. An image's are negative: see
+            `data.images`.
     """
 
     record: Record
@@ -68,7 +69,9 @@ class PromptPreprocessor:
                 f"field 'prompt' has {len(ids):,} tokens, which leaves no room in the model's {self.context_length:,} "
                 "positions. Shorten it, or remove the row."
             )
-        fields.check_vocabulary("prompt", ids, self.vocab_size)
+        if ids[-1] < 0:
+            raise InputError("field 'prompt' ends in an image. Put text after it, or give a conversation.")
+        fields.check_vocabulary("prompt", ids, self.vocab_size, images=True)
         return ids
 
     def finish(self, records: list[Record], encoded: list[np.ndarray], name: str) -> list[Prompt]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from abreast.data.images import cut_after, cut_before
 from abreast.errors import InputError
 
 _MIN_CLIP_LENGTH = 2**16  # tokens
@@ -32,7 +33,8 @@ class Sample:
         ([1, 2], [13, 14])
 
     Attributes:
-        tokens: [length] int32. The input ids, of prompt and completion together.
+        tokens: [length] int32. The input ids, of prompt and completion together. An image's are negative: see
+            `data.images`.
         loss_positions: [targets] int32, ascending. The positions in `tokens` whose outputs are scored.
         targets: [targets] int32. The id to predict at each of those positions, which is usually the next token.
         clipped: What `of_long_text` discarded. It serves only to report a row's true length.
@@ -52,12 +54,12 @@ class Sample:
         Args:
             tokens: [length] The input ids.
             trained: [length] True for each token that the model should learn to predict. The first entry has no
-                effect, since no output comes before the first token.
+                effect, since no output comes before the first token. Nor have those of an image's tokens.
             labels: [length] The ids to predict in place of `tokens`, where they differ.
         """
         tokens = np.asarray(tokens, np.int32)
         labels = tokens if labels is None else np.asarray(labels, np.int32)
-        loss_positions = np.flatnonzero(np.asarray(trained)[1:]).astype(np.int32)
+        loss_positions = np.flatnonzero(np.logical_and(np.asarray(trained)[1:], tokens[1:] >= 0)).astype(np.int32)
         return cls(tokens, loss_positions, labels[loss_positions + 1])
 
     @classmethod
@@ -69,10 +71,10 @@ class Sample:
         limit = max(2 * max_length, _MIN_CLIP_LENGTH) if max_length else len(tokens)
         if len(tokens) <= limit:
             return cls.of(tokens, trained)
-        window = slice(-limit, None) if keep_end else slice(limit)
+        window = slice(cut_after(tokens, len(tokens) - limit), None) if keep_end else slice(cut_before(tokens, limit))
         sample = cls.of(tokens[window].copy(), trained[window])
-        all_targets = int(np.count_nonzero(trained[1:]))
-        return replace(sample, clipped=Clipped(len(tokens) - limit, all_targets - len(sample.targets)))
+        all_targets = int(np.count_nonzero(np.logical_and(trained[1:], tokens[1:] >= 0)))
+        return replace(sample, clipped=Clipped(len(tokens) - len(sample), all_targets - len(sample.targets)))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -103,7 +105,11 @@ class Sample:
         return replace(self, per_token={**self.per_token, **per_token})
 
     def crop(self, start: int, stop: int) -> Self:
-        """Return `tokens[start:stop]` as a sample, with the targets among them and their `per_token` values."""
+        """Return `tokens[start:stop]` as a sample, with the targets among them and their `per_token` values.
+
+        An image that lies only partly inside is left out.
+        """
+        start, stop = cut_after(self.tokens, start), cut_before(self.tokens, stop)
         inside = (self.loss_positions >= start) & (self.loss_positions < stop - 1)
         return type(self)(
             self.tokens[start:stop].copy(),
@@ -145,14 +151,14 @@ def count_targets(rows: Iterable[Row]) -> int:
 
 
 def common_length(first: ArrayLike, *others: ArrayLike) -> int:
-    """Return the length of the longest common prefix of token sequences."""
-    prefix = np.asarray(first)
+    """Return the length of the longest common prefix of token sequences. It does not end inside an image."""
+    prefix = tokens = np.asarray(first)
     for other in map(np.asarray, others):
         prefix = prefix[: len(other)]
         differs = prefix != other[: len(prefix)]
         if differs.any():
             prefix = prefix[: differs.argmax()]
-    return len(prefix)
+    return cut_before(tokens, len(prefix))
 
 
 def suffix_mask(start: int, length: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from abreast import user_code
 from abreast.data import answers, fields
 from abreast.data.fields import Messages
+from abreast.data.images import has_images
 from abreast.data.keys import shuffle
 from abreast.data.sample import Row, Sample, common_length, count_targets, suffix_mask
 from abreast.data.source import Items, Record, report_lost_targets
@@ -59,7 +60,9 @@ class SFTPreprocessor:
                 raise InputError("it has 'input_ids' already, so `formatting_func` cannot apply. Remove one of them.")
             return self._read_token_ids(filled)
         ids, mask = self._tokenize(row, filled)
-        fields.check_vocabulary("text", ids, self.vocab_size)
+        fields.check_vocabulary("text", ids, self.vocab_size, images=True)
+        if self.packing in ("bfd_split", "wrapped") and has_images(ids):
+            raise InputError(f"it has an image, which packing_strategy={self.packing!r} would cut. Use 'bfd'.")
         return (Sample.of_long_text(ids, mask, self._truncation_length, keep_end=self.keep_end),)
 
     def finish(self, records: list[Record], encoded: list[Row], name: str) -> list[Row]:

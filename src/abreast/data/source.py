@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from abreast import user_code
+from abreast.data import image_rows, pixels
+from abreast.data.images import Picture
 from abreast.data.keys import key, shuffle
 from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
@@ -18,6 +20,7 @@ from abreast.log import count, logger
 T = TypeVar("T")
 
 SHUFFLE_WINDOW = 1000  # rows
+_MIN_IMAGE_BYTES = 2**16
 _TOOL_COLUMNS = ("tools", "functions")
 _MESSAGE_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _OPENAI_COLUMNS = ("input", "preferred_output", "non_preferred_output")
@@ -31,12 +34,14 @@ class Record(NamedTuple):
         fields: Its columns. A row that could not be read has none.
         place: Its file and line, where those are known.
         fault: For a row that could not be read, the error message, which names it.
+        pictures: Its images, once it has been encoded. Tokens only refer to them, so this is what keeps them.
     """
 
     number: int
     fields: dict[str, Any]
     place: str = ""
     fault: str = ""
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def where(self) -> str:
@@ -68,7 +73,7 @@ class Table:
 
     def __init__(self, name: str, dataset: Indexable) -> None:
         self.name = name
-        self._dataset = dataset
+        self._dataset = _without_decoding(dataset)
         if not len(dataset):
             raise InputError(f"{name} has no rows.")
         # In a list, as in a table, a row that lacks a column holds None there.
@@ -93,7 +98,7 @@ class Stream:
 
     def __init__(self, name: str, dataset: Iterable[object]) -> None:
         self.name = name
-        self._dataset = dataset
+        self._dataset = _without_decoding(dataset)
         self._peeked: Iterator[Record] | None = None
 
     def peek(self, size: int) -> list[Record]:
@@ -147,7 +152,23 @@ def open_source(name: str, dataset: object) -> Table | Stream:
 
 def serialize_record(record: Record) -> bytes:
     """Return a record's content, which is the same in any process and whichever kind of data set held it."""
-    return json.dumps(_to_canonical(record.fields)).encode()
+    stored = (
+        source.get("bytes") if isinstance(source, Mapping) else source for source in image_rows.sources(record.fields)
+    )
+    digests = (pixels.digest(image) for image in stored if isinstance(image, bytes) or pixels.is_pil(image))
+    return json.dumps(_to_canonical(record.fields)).encode() + b"".join(digests)
+
+
+def record_bytes(record: Record) -> int:
+    """What holding a record costs. An image that is in a file counts too, since checking it takes time."""
+
+    def size(source: object) -> int:
+        data = source.get("bytes") if isinstance(source, Mapping) else source
+        return 3 * data.width * data.height if pixels.is_pil(data) else len(data) if isinstance(data, bytes) else 0
+
+    return len(serialize_record(record)) + sum(
+        max(size(source), _MIN_IMAGE_BYTES) for source in image_rows.sources(record.fields)
+    )
 
 
 def fingerprint(records: Iterable[Record]) -> str:
@@ -182,6 +203,28 @@ def report_lost_targets(name: str, records: list[Record], targets: list[tuple[in
         )
     if name and shortened:
         logger.info(f"{name}: {cause} shortens {count(shortened, 'row')}.")
+
+
+def _without_decoding(dataset: Any) -> Any:
+    """`datasets` would decode every image of every row on every rank. Return a copy that gives them as stored."""
+
+    def find_images(feature: Any) -> list[Any]:
+        if isinstance(feature, dict):
+            return [image for child in feature.values() for image in find_images(child)]
+        if hasattr(feature, "feature"):
+            return find_images(feature.feature)
+        return [feature] if type(feature).__name__ == "Image" and feature.decode else []
+
+    if not (hasattr(type(dataset), "features") and hasattr(dataset, "with_format") and find_images(dataset.features)):
+        return dataset
+    if hasattr(dataset, "decode"):  # a stream
+        return dataset.decode(False)
+    if dataset.format["type"] == "custom":  # the user's transform expects them decoded
+        return dataset
+    dataset = dataset.with_format(None, dataset.format["columns"])
+    for image in find_images(dataset.info.features):
+        image.decode = False
+    return dataset
 
 
 def _rows_or_errors(name: str, rows: Iterator[object]) -> Iterator[object]:

@@ -9,7 +9,9 @@ from transformers import PreTrainedTokenizerBase
 
 from abreast.data.chat import ChatRenderer
 from abreast.data.chat.skeleton import Span
-from abreast.data.fields import Messages, TemplateOptions, message_role
+from abreast.data.fields import Messages, TemplateOptions, message_role, message_text
+from abreast.data.image_reader import reader_of
+from abreast.data.images import MARK, Picture, marked_pictures
 from abreast.data.sample import common_length
 from abreast.errors import InputError
 
@@ -30,12 +32,14 @@ class EncodedConversation(NamedTuple):
 class Encoder:
     """Wraps a tokenizer. It gives one BOS at most, adds EOS only where asked, and loses nothing of a conversation.
 
-    Conversations are parsed messages, of which the first `prompt_length` are the prompt.
+    Conversations are parsed messages, of which the first `prompt_length` are the prompt. A text may hold marks of
+    images, which `images.read_row` has put there.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         # A copy, because a fast tokenizer cannot serve two threads, and rows are encoded in the background.
         self._tokenizer = copy.deepcopy(tokenizer)
+        self.images = reader_of(tokenizer)
         self._renderer = ChatRenderer(self._tokenizer)
         self._double_bos = [tokenizer.bos_token_id] * 2
         # Find the special tokens that the tokenizer puts around a text.
@@ -46,7 +50,8 @@ class Encoder:
 
     def tokenize(self, text: str) -> np.ndarray:
         """Return the ids of a text that has its special tokens written out."""
-        ids = token_ids(self._tokenizer, text)
+        pictures = self._pictures(text)
+        ids = self._tokenize_with_images(text, pictures) if pictures else token_ids(self._tokenizer, text)
         while ids[:2].tolist() == self._double_bos:
             ids = ids[1:]
         return ids
@@ -62,7 +67,8 @@ class Encoder:
 
     def encode_prompt(self, messages: Messages, options: TemplateOptions) -> np.ndarray:
         """Return the ids of a conversation, followed by the generation prompt."""
-        return self.tokenize(self._renderer.render(messages, frozenset(), options, add_generation_prompt=True).text)
+        text = self._renderer.render(messages, frozenset(), options, add_generation_prompt=True).text
+        return self.tokenize(self._mark_images(text, messages))
 
     def encode_for_reward(self, messages: Messages, prompt_length: int, options: TemplateOptions) -> np.ndarray:
         """Return the ids of a conversation for a reward model, with the reasoning of all turns after the prompt."""
@@ -79,19 +85,22 @@ class Encoder:
         trained = frozenset(index for index in turns if "weight" not in messages[index])
         rendering = self._renderer.render(messages, trained, options)
         text, layout = rendering.text_with_stop_token, rendering.layout
-        ids = self.tokenize(text)
+        marked = self._mark_images(text, messages)
+        ids = self.tokenize(marked)
         if not assistant_only:
-            mask = ~self._mask_by_prefixes(text, ids, rendering.map_spans(layout.zero_weight_spans))
-        elif self._tokenizer.is_fast and layout.generation_spans is not None:
+            mask = ~self._mask_by_prefixes(text, messages, ids, rendering.map_spans(layout.zero_weight_spans))
+        elif self._tokenizer.is_fast and layout.generation_spans is not None and marked == text:
             mask = self._mask_by_offsets(text, ids, rendering.map_spans(layout.generation_spans))
         else:
-            mask = self._mask_by_prefixes(text, ids, rendering.map_spans(layout.trained_spans))
-        return EncodedConversation(ids, mask, rendering.prompt_text(prompt_length) if prompt_length else "")
+            mask = self._mask_by_prefixes(text, messages, ids, rendering.map_spans(layout.trained_spans))
+        prompt_text = rendering.prompt_text(prompt_length) if prompt_length else ""
+        return EncodedConversation(ids, mask, self._mark_images(prompt_text, messages, whole=False))
 
     def encode_unchecked(self, messages: Messages, options: TemplateOptions, *, reply: bool = False) -> list[int]:
         """Return the ids of the template's text, even if it drops a piece. `reply` adds the generation prompt."""
         template = self._renderer.get_template(options)
-        return self.tokenize(template.render(template.adapt(messages), options, add_generation_prompt=reply)).tolist()
+        text = template.render(template.adapt(messages), options, add_generation_prompt=reply)
+        return self.tokenize(self._mark_images(text, messages)).tolist()
 
     def stop_tokens(self, options: TemplateOptions | None = None) -> list[int]:
         """Return the ids with which the chat template ends the assistant's turn. There are none without a template."""
@@ -103,11 +112,43 @@ class Encoder:
         assert isinstance(ids, list)
         return ids
 
-    def _mask_by_prefixes(self, text: str, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
+    def _pictures(self, text: str) -> list[Picture]:
+        return marked_pictures(text) if self.images else []
+
+    def _mark_images(self, text: str, messages: Messages, *, whole: bool = True) -> str:
+        """Put the messages' marks where the template has written an image. Unless `whole`, `text` is a prefix."""
+        contents = (message_text(message) for message in messages) if self.images else ()
+        marks = [picture.mark for content in contents for picture in self._pictures(content)]
+        if not (marks and self.images):
+            return text
+        first, *others = text.split(self.images.placeholder)
+        if whole and len(others) != len(marks):
+            raise InputError(
+                f"the chat template writes {self.images.placeholder} {len(others)} times, for {len(marks)} images. "
+                "Use the template of the model's processor (chat_template_path, or `tokenizer.chat_template`)."
+            )
+        return first + "".join(mark + other for mark, other in zip(marks, others, strict=False))
+
+    def _tokenize_with_images(self, text: str, pictures: list[Picture]) -> np.ndarray:
+        """Each image is one special token while the text is tokenised, which splits it as the image's own would."""
+        assert self.images
+        token = self.images.processor.image_token
+        stand_ins = (token.join(picture.layout.margins) for picture in pictures)
+        ids = token_ids(self._tokenizer, MARK.sub(lambda _: next(stand_ins), text))
+        places = np.flatnonzero(ids == self._tokenizer.convert_tokens_to_ids(token))
+        if len(places) != len(pictures):
+            raise InputError(f"its text has the token {token} {len(places)} times, for {len(pictures)} images.")
+        first, *others = np.split(ids, places)
+        parts = (part for picture, other in zip(pictures, others, strict=True) for part in (picture.run, other[1:]))
+        return np.concatenate([first, *parts])
+
+    def _mask_by_prefixes(self, text: str, messages: Messages, ids: np.ndarray, spans: list[Span]) -> np.ndarray:
         """Mark the tokens in the spans. One that straddles a span's start is in it, and one at its end is not."""
 
         def tokens_before(position: int) -> int:
-            return len(ids) if position == len(text) else common_length(self.tokenize(text[:position]), ids)
+            if position == len(text):
+                return len(ids)
+            return common_length(self.tokenize(self._mark_images(text[:position], messages, whole=False)), ids)
 
         mask = np.zeros(len(ids), bool)
         for start, stop in spans:

@@ -8,7 +8,7 @@ loss is reached another way: through `compute_loss`. A hook runs as if one proce
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -23,6 +23,7 @@ from abreast.algorithms.interface import Algorithm, Item, Loss, MicroBatch, Role
 from abreast.context import Compute, DistributedContext, LossTerm
 from abreast.data.collators import Example, Inputs
 from abreast.data.examples import Collator, Format, Placed, collate_completions, pad_samples
+from abreast.data.images import has_images
 from abreast.data.keys import fork_rng, key
 from abreast.data.plan import Limit, Unit, assign_to_ranks
 from abreast.data.sample import Row, count_targets
@@ -108,6 +109,7 @@ class CompatContext(DistributedContext):
         hooks = self.find_hooks()
         if hooks is None or hooks.format is None:
             return batch, replace(self, hooks=hooks)
+        _refuse_images(hooks.format.samples(item) for item in batch)
         form, rows = hooks.format, batch.records() if hooks.keeps_columns and isinstance(batch, Items) else None
         spans = _consecutive([form.samples(item) for item in batch], self._limit)
         assignment = _assign(spans, [form.samples(item) for item in batch])
@@ -154,6 +156,7 @@ class CompatContext(DistributedContext):
     def _run_passes(self, update: Update, compute: Compute) -> Metrics:
         if (hooks := self.hooks) is None:
             return super()._run_passes(update, compute)
+        _refuse_images(update.rows)
         rows, cut = update.rows, self.cut or self._cut_completions(update.rows, hooks)
         if self.cut and sum(map(len, cut.indices)) != len(rows):
             raise InputError("Hooks need an algorithm whose update has one row for each item. Use loss_fn.")
@@ -212,6 +215,14 @@ def loss_outside_a_step(
 
     algorithm.step(items, OneMicroBatch(**vars(context)))
     return results[0]
+
+
+def _refuse_images(rows: Iterable[Row]) -> None:
+    if any(has_images(sample.tokens) for row in rows for sample in row):
+        raise InputError(
+            "Rows with images are refused with data_collator, compute_loss, compute_loss_func, label_smoothing_factor, "
+            "compute_metrics and predict. abreast collates images itself, and loss_fn changes the loss."
+        )
 
 
 @dataclass

@@ -10,12 +10,13 @@ from abreast import guard
 from abreast.configs import options
 from abreast.configs.base import Config
 from abreast.data.fields import Messages
+from abreast.data.images import Picture
 from abreast.data.keys import key
 from abreast.data.prompts import PromptPreprocessor
 from abreast.data.source import Record
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
-from abreast.loader import encode_record
+from abreast.loader import encode_with_pictures
 from abreast.model import loading
 from abreast.model.introspection import context_limit, vocab_size
 from abreast.model.network import Network, Policy
@@ -55,8 +56,12 @@ def generate_texts(
     preprocessor = PromptPreprocessor(encoder, vocab_size(model), context_limit(model), template_options)
     generator = LocalGenerator(params, getattr(args, "max_rows_in_flight", _ROWS_IN_FLIGHT), guard.advance)
 
+    held: list[Picture] = []
+
     def request(index: int) -> Request:
-        tokens = encode_record("prompts", preprocessor, Record(index, {"prompt": prompts[index]}), skip=False)
+        record = Record(index, {"prompt": prompts[index]})
+        tokens, pictures = encode_with_pictures("prompts", preprocessor, record, skip=False)
+        held.extend(pictures)
         assert isinstance(tokens, np.ndarray)
         # The same noise in every call, so that the difference between two is the model's.
         return Request(tokens, [key(args.seed, "generate", index, number) for number in range(num_generations)])

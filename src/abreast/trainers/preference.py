@@ -61,6 +61,7 @@ class PreferenceTrainer(Trainer[Item]):
 
     config_class = PreferenceConfig
     args: PreferenceConfig
+    _takes_images = True
     ref_model = REF_MODEL
 
     def __init__(

@@ -40,6 +40,7 @@ class SFTTrainer(Trainer[Row]):
 
     config_class = SFTConfig
     args: SFTConfig
+    _takes_images = True
 
     def __init__(
         self,

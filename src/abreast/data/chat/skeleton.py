@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from abreast.data.fields import Message, Messages, call_arguments, message_role, to_json
+from abreast.data.images import BLANK_MARK, MARK
 
 Span = tuple[int, int]  # start and stop, in characters
 
@@ -80,8 +81,9 @@ class Outline:
             message["content"] = self._replace_text(owner, Kind.CONTENT, to_json(content))
         elif "think>" in content and message_role(message) == "assistant":
             message["content"] = self._replace_tagged_content(owner, content, is_trained)
-        else:
-            message["content"] = self._replace_text(owner, Kind.CONTENT, content)
+        else:  # an image's place stays, since the template writes its own text there
+            texts = MARK.split(content)[::2]
+            message["content"] = BLANK_MARK.join(self._replace_text(owner, Kind.CONTENT, text) for text in texts)
         if "reasoning_content" in message:
             message["reasoning_content"] = self._replace_text(owner, Kind.REASONING, message["reasoning_content"])
         if "tool_calls" in message:

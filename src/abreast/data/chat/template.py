@@ -16,6 +16,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from abreast.data import fields
 from abreast.data.chat.skeleton import END_THINK, THINK, Outline, Skeleton, Span, placeholder
 from abreast.data.fields import NATIVE_ROLES, Message, Messages, TemplateOptions, canonical_role, message_role
+from abreast.data.images import MARK
 from abreast.errors import InputError
 
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError)
@@ -171,7 +172,9 @@ class Template:
         formatted = []
         for original in messages:
             message = dict(original)
-            if self._needs_parts:
+            if isinstance(original["content"], str) and MARK.search(original["content"]):
+                message["content"] = _image_parts(original["content"])
+            elif self._needs_parts:
                 message["content"] = fields.text_parts(original["content"])
             if "reasoning_content" in message:
                 message |= dict.fromkeys(fields.REASONING_KEYS, message["reasoning_content"])
@@ -320,6 +323,12 @@ class Template:
     @cached_property
     def _prompt_opens_reasoning(self) -> bool:
         return self._probe(self._format([_USER]), add_generation_prompt=True).rstrip().endswith(THINK)
+
+
+def _image_parts(content: str) -> list[dict[str, str]]:
+    """A text with marks of images, as the parts that templates take."""
+    parts = [part for text in MARK.split(content)[::2] for part in ({"type": "image"}, *fields.text_parts(text))]
+    return [part for part in parts[1:] if part.get("text") != ""]
 
 
 def _format_call(call: Message, call_format: CallFormat) -> Message:
