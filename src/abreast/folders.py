@@ -101,12 +101,25 @@ def publish(
         replaces: Given the filled folder, says what else must leave `target`.
         advance: Called after each file is flushed, to show the guard that the work goes on.
     """
+    with _defer_signals(), publishing(target, staging, markers, replaces, advance) as folder:
+        fill(folder)
+
+
+@contextmanager
+def publishing(
+    target: Path,
+    staging: Path,
+    markers: tuple[str, ...],
+    replaces: Callable[[Path], Replaced] = lambda _: Replaced(),
+    advance: Callable[[], None] = lambda: None,
+) -> Iterator[Path]:
+    """`publish` as a context, which gives the empty folder. It leaves signals alone, so another thread may end it."""
     new, old = staging / "new", staging / "old"
     try:
         staging.parent.mkdir(parents=True, exist_ok=True)
-        with _defer_signals(), _scratch_folder(staging):
+        with _scratch_folder(staging):
             new.mkdir()
-            fill(new)
+            yield new
             for path in (*new.rglob("*"), new):
                 _fsync(path)
                 advance()

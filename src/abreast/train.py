@@ -5,32 +5,40 @@ and applies or skips each gradient that the algorithm asks for.
 """
 
 import copy
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, NamedTuple
 
 import torch
+from transformers import TrainerState
 
 from abreast import timing
 from abreast.algorithms.interface import Algorithm, Item, Result, Update
 from abreast.callbacks.display import ENDLESS
+from abreast.callbacks.spikes import History, rows_by_loss
 from abreast.checkpoint import Checkpointer, from_plain, to_plain
 from abreast.configs.base import Config, ReferenceConfig
 from abreast.context import DistributedContext
+from abreast.data.provenance import locate
 from abreast.errors import InputError
+from abreast.guard import rescue
 from abreast.loader import Batch, DataLoader, Order, digest_tokens
 from abreast.log import count, logger
 from abreast.metrics import Mean, Metrics, Sum, combine, report
+from abreast.model.oom import Fit, OutOfMemory
 from abreast.model.saving import first_not_finite
+from abreast.parallel.memory import Recut
 from abreast.parallel.optimizer import OptimizerWrapper
 from abreast.parallel.tensors import local_tensor, shard_like
 from abreast.ranks.sync import run_on_all_ranks
 
 PATIENCE = 10  # steps in a row that may be lost to a gradient that is not finite
+_ROWS_NAMED = 3
 _LOWER_THE_RATE = "Lower learning_rate, and check the optimizer's settings and the model that the run starts from."
 
 
@@ -69,6 +77,7 @@ class Health:
     lost_steps: int = 0  # since the last update
     last_lost: int = 0  # the last one's number. A PPO step tries many updates, and counts once.
     cause: str = ""  # of the first one
+    history: History = field(default_factory=History)
 
 
 class Learner(Generic[Item]):
@@ -83,9 +92,11 @@ class Learner(Generic[Item]):
     def step(self, batch: list[Item], step_in_batch: int = 0) -> Result:
         args, state, started = self.args, self.callbacks.state, time.perf_counter()
         self.callbacks.fire("on_step_begin")
-        context = replace(self.context, optimizer_step=self._optimizer_step, step_in_batch=step_in_batch)
+        optimizer_step = functools.partial(self._optimizer_step, batch)
+        context = replace(self.context, optimizer_step=optimizer_step, step_in_batch=step_in_batch)
         result = _run(self.algorithm, batch, context)
 
+        rescue.begin_change()
         number = state.global_step + 1
         if context.collector:
             context.collector.check_sampling_gap(result.metrics, number)
@@ -121,26 +132,32 @@ class Learner(Generic[Item]):
                 "ended while the loss scale was still falling. Train for more steps, or in bf16 or float32."
             )
 
-    def _optimizer_step(self, update: Update, metrics: Metrics) -> Metrics:
+    def _optimizer_step(self, batch: list[Item], update: Update, metrics: Metrics) -> Metrics:
         """Apply the gradient, unless there is none, it is not finite, or the algorithm vetoes it."""
         # As many as in transformers. The real micro-batches are no guide, since ranks have different numbers of them.
         for _ in range(self.args.gradient_accumulation_steps - 1):
             self.callbacks.fire("on_substep_end")
         with timing.phase("update"):
             norm, loss_scale = self.optimizer.clip_grad_norm(), self.engine.loss_scale
+            loss = {"loss": metrics["loss"].value} if "loss" in metrics else {}
+            if norm and math.isfinite(norm) and (spike := self.health.history.find_spike({**loss, "grad_norm": norm})):
+                logger.warning(f"Step {self.context.step + 1} has {spike}.{self._name_rows(spike, batch, update)}")
             self.latest = {"learning_rate": self.optimizer.learning_rate}
             if norm is None:
                 logger.warning(f"Step {self.context.step + 1} has no token to learn on any rank, and changes nothing.")
             elif not math.isfinite(norm):
-                metrics = self._skip_non_finite(metrics)
+                metrics = self._skip_non_finite(batch, update, metrics)
             elif update.veto and (reason := update.veto(metrics)):
                 metrics = self._skip(reason, metrics)
             else:
                 self.latest["grad_norm"] = norm
                 self.callbacks.fire("on_pre_optimizer_step")
+                rescue.begin_change()
                 self.optimizer.step()
+                self.health.history.add({**loss, "grad_norm": norm})
                 self.health = replace(self.health, updates=self.health.updates + 1, lost_steps=0, cause="")
                 self.callbacks.fire("on_optimizer_step")
+            rescue.begin_change()
             if norm is not None and loss_scale:
                 self.latest["loss_scale"] = loss_scale.value
                 loss_scale.observe(overflowed=not math.isfinite(norm))
@@ -153,15 +170,24 @@ class Learner(Generic[Item]):
             metrics = {name: metric for name, metric in metrics.items() if _is_finite(metric.value)}
         return {**metrics, "skipped_steps": Sum(1)}
 
-    def _skip_non_finite(self, metrics: Metrics) -> Metrics:
-        health, number, remark = self.health, self.context.step + 1, ""
+    def _skip_non_finite(self, batch: list[Item], update: Update, metrics: Metrics) -> Metrics:
+        health, number, cause, remark = self.health, self.context.step + 1, "a gradient that is not finite", ""
         if self.engine.loss_scale and self.engine.loss_scale.value > 1:
             health.overflows += 1
             remark = " The loss scale is halved, as is usual now and then in fp16."
         elif health.last_lost != number:
             health.cause = health.cause or f"At step {number}, {self._diagnose(metrics)}"
+            remark = self._name_rows(cause, batch, update)
             health.lost_steps, health.last_lost = health.lost_steps + 1, number
-        return self._skip("a gradient that is not finite", metrics, remark)
+        return self._skip(cause, metrics, remark)
+
+    def _name_rows(self, cause: str, batch: list[Item], update: Update) -> str:
+        """The rows of highest loss, for a warning. `metrics.jsonl` gets them too. All ranks call it."""
+        tokenizer = self.callbacks.handler.processing_class
+        rows = rows_by_loss(self.engine, tokenizer, update, batch)[:_ROWS_NAMED]
+        self.callbacks.note_bad_step(cause, [{"place": row.place, "loss": row.loss, "text": row.text} for row in rows])
+        listed = "".join(f"\n  {row}" for row in rows)
+        return f" Its rows of highest loss:{listed}" if rows else ""
 
     def _diagnose(self, metrics: Metrics) -> str:
         """Why the gradient that the weights still hold is not finite, and what to do. All ranks call it."""
@@ -196,18 +222,23 @@ class Loop(Generic[Item]):
     log: Callable[[dict[str, float]], None]
     evaluate: Callable[[], dict[str, float]]
     progress: Progress = field(default_factory=Progress)
+    skipped: Collection[str] = ()  # requests that a replay passes over, such as "should_save"
 
     def __post_init__(self) -> None:
         self.args, self.callbacks = self.learner.args, self.learner.callbacks
         self._read_ahead: dict[tuple[int, int], Batch[Item] | None] = {}  # by epoch and index
         self.learner.context = replace(self.learner.context, upcoming=self._upcoming)
+        self._being_saved: TrainerState | None = None  # the state at a save whose `on_save` is still due
+        # Taken now, since under FSDP2 a rescue may find the reference in the middle of a pass.
+        reference, syncs = self.learner.context.reference, getattr(self.args, "sync_ref_model", False)
+        self._synced_reference = reference.state_dict() if reference and syncs else {}
 
     def run(self) -> None:
         callbacks = self.callbacks
         stopped = callbacks.control.should_training_stop  # `on_train_begin` clears it
         callbacks.fire("on_train_begin")
         callbacks.control.should_training_stop |= stopped
-        if self.args.eval_on_start and not callbacks.state.global_step:
+        if self.args.eval_on_start and not (callbacks.state.global_step or "should_evaluate" in self.skipped):
             self.evaluate()
         callbacks.sync_control()
         self._log_evaluate_save()
@@ -216,6 +247,7 @@ class Loop(Generic[Item]):
             callbacks.sync_control()
             self._epoch()
             self._end("on_epoch_end")
+        self._finish_save(wait=True)
         self.learner.require_progress(stopped_early=callbacks.state.global_step < self.schedule.steps < ENDLESS)
 
     def _epoch(self) -> None:
@@ -244,6 +276,7 @@ class Loop(Generic[Item]):
         if not progress.steps_in_epoch and not callbacks.control.should_epoch_stop:
             logger.warning(f"train_dataset has no rows left for epoch {progress.epoch + 1}, so training ends.")
             callbacks.control.should_training_stop = True
+        rescue.begin_change()
         progress.epoch += 1
         progress.batch = progress.step_in_batch = progress.steps_in_epoch = 0
         if self.schedule.steps_per_epoch is None:
@@ -299,7 +332,9 @@ class Loop(Generic[Item]):
 
     def _end(self, event: str) -> None:
         """End a step or an epoch."""
+        rescue.settle()
         self.callbacks.fire(event)
+        self._finish_save(wait=False)
         self.callbacks.sync_control()
         self.callbacks.stopwatch.stop()
         self._log_evaluate_save()
@@ -307,6 +342,7 @@ class Loop(Generic[Item]):
     def _log_evaluate_save(self) -> None:
         """Do each at most once, if a callback on any rank asks for it. Each may bring new requests."""
         actions = {"should_log": self._log, "should_evaluate": self._evaluate, "should_save": self._save}
+        actions |= dict.fromkeys(self.skipped, lambda: None)
         while request := next((name for name in actions if getattr(self.callbacks.control, name)), None):
             actions.pop(request)()
             setattr(self.callbacks.control, request, False)
@@ -314,10 +350,10 @@ class Loop(Generic[Item]):
         self.callbacks.stopwatch.start()
 
     def _log(self) -> None:
-        values, self.progress.unlogged = report(self.progress.unlogged), {}
-        if values:
+        if values := report(self.progress.unlogged):
             loss_first = {"loss": values["loss"]} if "loss" in values else {}
             tokens, times = self.callbacks.state.num_input_tokens_seen, self.callbacks.stopwatch.read()
+            self.progress.unlogged = {}
             self.log({**loss_first, **self.progress.latest, **values, "num_tokens": tokens, **times})
 
     def _evaluate(self) -> None:
@@ -335,26 +371,42 @@ class Loop(Generic[Item]):
 
     def _save(self) -> None:
         self.callbacks.control.should_save = False
-        self.save_checkpoint()
-        self.callbacks.fire("on_save")
+        self._finish_save(wait=True)
+        waits = self.callbacks.must_wait_for_saves()
+        self.save_checkpoint(wait=waits)
+        self._being_saved = self.callbacks.state if waits else copy.copy(self.callbacks.state)
+        if waits:
+            self._finish_save(wait=True)
 
-    def save_checkpoint(self) -> Path:
+    def _finish_save(self, *, wait: bool) -> None:
+        if (state := self._being_saved) and self.checkpointer.is_written(wait=wait):
+            control, should_save = self.callbacks.control, self.callbacks.control.should_save
+            self._being_saved = None
+            self.callbacks.fire("on_save", state=state)
+            control.should_save |= should_save  # transformers clears it, but it may be a later step's request
+
+    def save_checkpoint(self, *, wait: bool = True) -> Path:
+        """Save this step. Without `wait`, it is copied, and written while the run goes on."""
         self.learner.algorithm.before_checkpoint(self.learner.context)
-        return self.checkpointer.save(self.callbacks.state, self._state_dict)
+        return self.checkpointer.save(self.callbacks.state, self._state_dict, wait=wait)
+
+    def rescue(self, all_alive: bool) -> None:
+        self.checkpointer.rescue(self.callbacks.state, self._state_dict, all_alive)
 
     def _state_dict(self) -> dict[str, object]:
         """All that a resume needs besides the weights. All ranks call it, since DeepSpeed gathers its optimizer."""
-        learner, reference = self.learner, self.learner.context.reference
-        synced = isinstance(self.args, ReferenceConfig) and self.args.sync_ref_model
+        learner = self.learner
         return {
             "progress": to_plain(self.progress),
             "health": to_plain(learner.health),
             "optimizer": learner.optimizer.state_dict(),
             "loss_scale": to_plain(learner.engine.loss_scale) or {},
-            "reference": reference.state_dict() if reference and synced else {},
+            "reference": self._synced_reference,
+            "fit": to_plain(learner.engine.recovery.fit),
             "algorithm": to_plain(learner.algorithm.state),
             "callbacks": self.callbacks.state_dict(),
             "settings": self.callbacks.settings.changed(),
+            "log_due": self.callbacks.control.should_log,
             "evaluation_due": self.callbacks.control.should_evaluate,
             "stop_due": self.callbacks.control.should_training_stop,
         }
@@ -378,6 +430,8 @@ class Loop(Generic[Item]):
         if self.args.restore_callback_states_from_checkpoint:
             self.callbacks.load_state_dict(saved["callbacks"])
         self.callbacks.settings.restore(saved.get("settings", {}))
+        learner.engine.restore_fit(from_plain(Fit, saved.get("fit", {})))
+        control.should_log = saved.get("log_due", False)
         control.should_evaluate, control.should_training_stop = saved["evaluation_due"], saved["stop_due"]
         self.checkpointer.check_tokens(self._reads_the_same_tokens())
 
@@ -455,9 +509,16 @@ def plan_schedule(
 
 
 def _run(algorithm: Algorithm[Item], batch: list[Item], context: DistributedContext) -> Result:
-    result: object = algorithm.step(*context.for_batch(batch))
+    try:
+        result: object = algorithm.step(*context.for_batch(batch))
+    except Recut:  # only with hooks, whose micro-batches are cut before the step
+        return _run(algorithm, batch, context)
+    except OutOfMemory as error:
+        raise type(error)(error.naming(locate(batch, error.tokens)), error.tokens) from error.__cause__
     if not isinstance(result, Result):
         raise InputError(f"{type(algorithm).__name__}.step must return what context.update returns.")
+    if retries := context.engine.recovery.take_retries():
+        return replace(result, metrics={**result.metrics, "oom_retries": Sum(retries)})
     return result
 
 

@@ -54,12 +54,19 @@ class Callbacks:
         """Start a new run."""
         self.control.should_training_stop = False  # the last run ended with it
         self.stopwatch = Stopwatch()
+        self._bad_steps: list[dict[str, object]] = []  # since the last log entry
         self.state = TrainerState(
             is_world_process_zero=self._args.process_index == 0,
             is_local_process_zero=self._args.local_process_index == 0,
         )
 
-    def fire(self, event: str, only: Callable[[TrainerCallback], bool] | None = None, **kwargs: object) -> None:
+    def fire(
+        self,
+        event: str,
+        only: Callable[[TrainerCallback], bool] | None = None,
+        state: TrainerState | None = None,
+        **kwargs: object,
+    ) -> None:
         """Call the method `event`, such as "on_step_end", of every callback on this rank, or `only` of some."""
         handler = self.handler
         if only:
@@ -67,7 +74,7 @@ class Callbacks:
             handler.callbacks = [*filter(only, handler.callbacks)]
         try:
             with guard.watch(f"callback {event}"):
-                self.control = getattr(handler, event)(self._args, self.state, self.control, **kwargs)
+                self.control = getattr(handler, event)(self._args, state or self.state, self.control, **kwargs)
         except SystemExit:
             # The exit is deliberate, so it goes ahead. If other ranks go on, the guard ends them and names this one.
             logger.warning(
@@ -75,6 +82,10 @@ class Callbacks:
                 "To end training and go on with the script, set control.should_training_stop = True."
             )
             raise
+
+    def must_wait_for_saves(self) -> bool:
+        """Whether a callback on any rank needs `on_save` before the model moves on. All ranks must call it."""
+        return any_rank([any(map(_acts_on_save, self.handler.callbacks))], label="ask for on_save")[0]
 
     def sync_control(self) -> None:
         """Set on every rank each control flag that is set on any, and compare the settings. All ranks must call it."""
@@ -103,9 +114,14 @@ class Callbacks:
             log(added)
         self.fire("on_evaluate", only=stops_early, metrics=metrics)
 
+    def note_bad_step(self, cause: str, rows: list[Mapping[str, object]]) -> None:
+        self._bad_steps.append({"step": self.state.global_step + 1, "cause": cause, "rows": rows})
+
     def notes(self) -> dict[str, object]:
         """The last entry's fields for `metrics.jsonl` alone, being too large for `log_history` and the trackers."""
-        notes = self.stopwatch.notes()
+        notes, self._bad_steps, bad_steps = self.stopwatch.notes(), [], self._bad_steps
+        if bad_steps:
+            notes["_bad_steps"] = bad_steps
         for callback in self.handler.callbacks:
             if isinstance(callback, CompletionLog):
                 notes |= callback.notes()
@@ -127,6 +143,16 @@ class Callbacks:
             if isinstance(callback, ExportableState):
                 by_class[type(callback).__name__].append(callback)
         return by_class
+
+
+def is_tracker(callback: TrainerCallback) -> bool:
+    return type(callback).__module__.startswith("transformers.integrations")
+
+
+def _acts_on_save(callback: TrainerCallback) -> bool:
+    """A tracker only uploads the folder, which it can do some steps later."""
+    listens = getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
+    return listens and not is_tracker(callback) and getattr(callback, "acts_on_save", True)
 
 
 class Stopwatch:

@@ -33,6 +33,7 @@ class MetricsLog(TrainerCallback):
         self._args = args
         self._early_lines: list[str] | None = []  # None once training has begun
         self._owns_file = self._warned = False
+        self.is_muted = False
         self._file_stat: os.stat_result | None = None  # finds the file again if it is moved
 
     @property
@@ -45,6 +46,8 @@ class MetricsLog(TrainerCallback):
 
     def write(self, entry: Entry, notes: Mapping[str, object]) -> None:
         """Append an entry of `log_history`, with the `notes` that only this file gets."""
+        if self.is_muted:
+            return
         with self._warning_on_failure():
             line = _format_line({**entry, "_time": datetime.now(UTC).isoformat(timespec="seconds"), **notes})
             if self._early_lines is not None:
@@ -150,7 +153,10 @@ def _offset_after(history: Sequence[Entry], path: Path) -> int | None:
     """
     if not path.exists():
         return None
-    last_entry = _strict_entry(history[-1]) if history else None
+    # Times differ between ranks, and any rank may have saved the history.
+    last_entry = (
+        {name: value for name, value in _strict_entry(history[-1]).items() if not _is_time(name)} if history else None
+    )
     offset = 0
     with path.open("rb") as file:
         for line in file:
@@ -161,6 +167,17 @@ def _offset_after(history: Sequence[Entry], path: Path) -> int | None:
             if last_entry is not None and last_entry.items() <= entry.items():
                 return offset
     return offset if last_entry is None else None
+
+
+def read_entries(output_dir: Path) -> list[Entry]:
+    """Those that are whole. None if there is no file."""
+    with suppress(FileNotFoundError), (output_dir / FILE_NAME).open("rb") as file:
+        return [*filter(None, map(_parse_line, file))]
+    return []
+
+
+def _is_time(name: str) -> bool:
+    return "time" in name or "second" in name
 
 
 def _parse_line(line: bytes) -> Entry:

@@ -9,7 +9,7 @@ import re
 import shutil
 import socket
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -23,6 +23,7 @@ FORMAT = 2
 MANIFEST = "manifest.json"
 TRAINER_STATE = "trainer_state.json"
 IDENTITY = "identity.json"
+RUN_RECORD = ".abreast-run.json"  # in the output folder: what a replay needs to know of the run
 RUN_STATE = "run.json"  # its tensors are in run.safetensors
 
 _RESUME_FILES = frozenset({IDENTITY, RUN_STATE, "run.safetensors"})  # what save_only_model leaves out
@@ -74,16 +75,13 @@ def list_checkpoints(output_dir: Path) -> dict[int, Path]:
     return _list_numbered(output_dir, "checkpoint")
 
 
-def write_checkpoint(path: Path, fill: Callable[[Path], None]) -> None:
-    """Make a checkpoint of the files that `fill` writes into an empty folder."""
-
-    def fill_with_manifest(staging: Path) -> None:
-        fill(staging)
-        files = {name: _size_and_checksum(staging / name) for name in folders.files_in(staging)}
-        (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
-
-    staging = path.with_name(_STAGING)
-    folders.publish(path, fill_with_manifest, staging=staging, markers=(MANIFEST,), advance=guard.advance)
+@contextmanager
+def writing_checkpoint(path: Path, staging: str = _STAGING) -> Iterator[Path]:
+    """Gives an empty folder, and makes a checkpoint of the files that are then in it."""
+    with folders.publishing(path, path.with_name(staging), (MANIFEST,), advance=guard.advance) as folder:
+        yield folder
+        files = {name: _size_and_checksum(folder / name) for name in folders.files_in(folder)}
+        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
 
 
 def prune_checkpoints(output_dir: Path, limit: int | None, best: str | None) -> None:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from torch import nn
 from torch.optim import Optimizer
@@ -67,6 +67,7 @@ class Identity(TypedDict):
     versions: list[str | None]  # of the libraries that define the parts' settings
     tokens: str | None  # a digest of the data set's tokens, where all are held in memory
     launch: Launch | None
+    attempt: NotRequired[str]  # tells one call of `train` from any other
 
 
 def describe_run(

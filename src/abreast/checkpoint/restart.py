@@ -38,13 +38,17 @@ def find_checkpoint(launch: Launch, output_dir: Path) -> Path | None:
 
 
 def begin_launch(output_dir: Path) -> tuple[Launch, bool]:
-    """Count a call of `train`. Returns it, and whether torchrun has restarted the job. All ranks must call it."""
+    """Count a call of `train`. Returns it, and whether it may have run before. All ranks must call it.
+
+    Under torchrun it always may: a restart for a host that joins is not counted anywhere.
+    """
     restart_count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    may_be_restarted = restart_count > 0 or "TORCHELASTIC_ERROR_FILE" in os.environ
     key = restart_count, output_dir.resolve()
     _train_calls[key] += 1
-    by_rank = run_on_all_ranks("share the launch", lambda: (_agent_id(), _train_calls[key], restart_count))
-    agents, calls, restart_counts = zip(*by_rank, strict=True)
-    return Launch(agents=sorted(set(agents)), call=calls[0]), any(restart_counts)
+    by_rank = run_on_all_ranks("share the launch", lambda: (_agent_id(), _train_calls[key], may_be_restarted))
+    agents, calls, restarted = zip(*by_rank, strict=True)
+    return Launch(agents=sorted(set(agents)), call=calls[0]), any(restarted)
 
 
 def _agent_id() -> str:

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from abreast.errors import InputError
 from abreast.metrics import Metric, pack, unpack
-from abreast.model.saving import write_safetensors
+from abreast.model.saving import WriteTensors, write_safetensors
 
 T = TypeVar("T")
 
@@ -175,11 +175,16 @@ def encode(state: object, name: str) -> EncodedState:
     return EncodedState(_encode(state, name, tensors), tensors)
 
 
-def write(state: EncodedState, path: Path, fetch: Callable[[str], torch.Tensor]) -> None:
+def write(
+    state: EncodedState,
+    path: Path,
+    fetch: Callable[[str], torch.Tensor],
+    write_tensors: WriteTensors = write_safetensors,
+) -> None:
     """Write the JSON file `path`, and the tensors beside it. `fetch` gives each tensor unsharded, one at a time."""
     path.write_text(json.dumps(state.values))
     tensors = ((name, fetch(name)) for name in state.tensors)
-    write_safetensors(path.with_suffix(".safetensors"), state.tensors, tensors)
+    write_tensors(path.with_suffix(".safetensors"), state.tensors, tensors)
 
 
 def read(path: Path) -> Any:

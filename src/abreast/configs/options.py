@@ -75,6 +75,7 @@ _UNNEEDED = {
     "gradients are summed without the DDP wrapper": "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph",
     "predictions of any shape leave the device at once": "eval_use_gather_object eval_accumulation_steps",
     "evaluation runs at the precision of training, on the weights that train": "bf16_full_eval fp16_full_eval",
+    "a rank that runs out of memory always tries again, with smaller micro-batches": "auto_find_batch_size",
     "a resumed run goes straight to its next batch": "ignore_data_skip",
     "targets are always in 'labels'": "label_names",
     "norms, rotary embeddings, the MLP and the head are fused already": "use_liger_kernel liger_kernel_config",
@@ -84,7 +85,6 @@ _UNNEEDED = {
 _REFUSED = {
     "a model is split by fsdp or deepspeed only": "parallelism_config",
     "a rank's own count would make the loss depend on the number of processes": "average_tokens_across_devices",
-    "a smaller batch would be another run. Set max_tokens_per_micro_batch": "auto_find_batch_size",
     "rank 0 writes checkpoints, to a folder that all ranks share": "save_on_each_node",
     "its hooks stop one rank alone. A gradient that is not finite is traced to its weight without them": "debug",
     "its tracker spins on a core of its own, which slows every step. Use abreast check": "skip_memory_metrics",

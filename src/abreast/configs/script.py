@@ -2,6 +2,7 @@
 
 The command has the same flags, so this imports nothing that is slow to load.
 """
+# ruff: noqa: RUF009
 
 import dataclasses
 import importlib.util

@@ -19,6 +19,8 @@ EXIT_LINGER = 2.0  # how long an exiting rank stays, in case another needs it
 GATHER_TIMEOUT = 2.0  # for all ranks to post their status after a fault
 REPORT_TIMEOUT = GATHER_TIMEOUT + 3.0  # for the rank that announced a fault to write the report
 ATEXIT_TIMEOUT = 2.0  # for the `atexit` handlers of a rank that raised
+SETTLE_TIMEOUT = 10.0  # for an optimizer step to end before a rescue, and for sharded ranks to meet in one
+RESCUE_TIMEOUT = 600.0  # for a rescue in all
 NO_TIMEOUT = timedelta(days=20)  # the store's client counts milliseconds in 31 bits
 
 _OUTPUT_DIR_ENV = "ABREAST_GUARD_OUTPUT_DIR"

@@ -13,7 +13,7 @@ from torch.distributed import DistError, ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 from torch.library import Library
 
-from abreast.guard import config, diagnosis, report
+from abreast.guard import config, diagnosis, report, rescue
 from abreast.guard.exits import ExitHooks, SigtermHandler, can_take_signal, exit_now, reset_after_fork
 from abreast.guard.intercept import Interceptor, has_peers, register_kernels
 from abreast.guard.records import Exit
@@ -132,6 +132,7 @@ class Guard:
         if self._monitor:
             self._sigterm.uninstall(self._monitor.wakeup_fd)
         self._interceptor, self._monitor, self.activity = None, None, Activity()
+        rescue.register(None)
 
 
 class Monitor(threading.Thread):
@@ -173,12 +174,12 @@ class Monitor(threading.Thread):
     def _check_watchdog(self, watchdog: Watchdog) -> None:
         """Over a cut link, a request to the store blocks for good, and the watchdog with it."""
         # This counts checks and not seconds, since a held GIL stops both threads alike.
-        if watchdog.client.heartbeats == self._last_heartbeat and watchdog.store_must_answer():
+        if watchdog.client.heartbeats == self._last_heartbeat:
             self._checks_without_heartbeat += 1
         else:
             self._checks_without_heartbeat = 0
         self._last_heartbeat = watchdog.client.heartbeats
-        if self._checks_without_heartbeat * _MONITOR_INTERVAL > config.STORE_TIMEOUT:
+        if self._checks_without_heartbeat * _MONITOR_INTERVAL > watchdog.store_timeout():
             watchdog.abort_for_lost_store()
 
     def _check_single_process(self) -> None:
@@ -189,6 +190,7 @@ class Monitor(threading.Thread):
         statuses = {state.rank: state.status()}
         if fault := diagnosis.diagnose(statuses, strict=False):
             report.publish_report(report.build_report(fault, statuses, 1), state.settings.output_dir)
+            rescue.run(all_ranks_alive=True)
             exit_now()
         if self._progress_at_notice != activity.progress and (slow := diagnosis.find_slow(statuses)):
             self._progress_at_notice = activity.progress

@@ -1,6 +1,7 @@
 """The watchdog thread of a rank: it runs a health check on every heartbeat, and aborts the job on a fault."""
 
 import atexit
+import math
 import os
 import tempfile
 import threading
@@ -13,7 +14,7 @@ from typing import NoReturn
 
 from torch.distributed import DistError, TCPStore
 
-from abreast.guard import config, diagnosis, heartbeat, report
+from abreast.guard import config, diagnosis, heartbeat, report, rescue
 from abreast.guard.compare import DigestComparator, unlink_shared_file
 from abreast.guard.exits import exit_now
 from abreast.guard.heartbeat import HeartbeatClient, LivenessProbe
@@ -56,13 +57,20 @@ class Watchdog(threading.Thread):
         if self._fault_handler.aborting:
             self.join()
 
-    def store_must_answer(self) -> bool:
-        """Whether a store that does not answer means a lost host, rather than a stopped process on this one."""
+    def store_timeout(self) -> float:
+        """The seconds that the store may take to answer. One in a stopped process on this host has the deadline."""
+        if self.offline or not (self.is_alive() and self._is_tcp_store) or self._fault_handler.has_reported:
+            return math.inf
+        return max(self._state.deadline(), config.STORE_TIMEOUT) if self._store_is_local() else config.STORE_TIMEOUT
+
+    def _store_is_local(self) -> bool:
         rank_0 = self.client.latest.get(0)
-        store_is_local = self._rank_0_hosts_store and rank_0 is not None and heartbeat.is_local(rank_0)
-        return self.is_alive() and self._is_tcp_store and not (self.offline or store_is_local)
+        return self._rank_0_hosts_store and rank_0 is not None and heartbeat.is_local(rank_0)
 
     def abort_for_lost_store(self) -> NoReturn:
+        if self._state.rank and self._store_is_local():
+            self.client.latest[0] = replace(self.client.latest[0], lost=True, silent=config.STORE_TIMEOUT)
+            self._fault_handler.abort_without_store(diagnosis.lost_fault([0]))
         host = getattr(heartbeat.unwrap_store(self.client.store), "host", "a file server")
         self._fault_handler.abort_without_store(diagnosis.store_fault(host))
 
@@ -230,7 +238,7 @@ class FaultHandler:
     """Aborts the job: every rank posts its status, the first to announce the fault writes the report, and all exit."""
 
     def __init__(self, state: RankState, client: HeartbeatClient, probe: LivenessProbe, run_id: str) -> None:
-        self.aborting = False
+        self.aborting = self.has_reported = False
         self.atexit_thread = threading.Thread(target=atexit._run_exitfuncs, daemon=True)
         self._state = state
         self._client = client
@@ -315,11 +323,13 @@ class FaultHandler:
                 time.sleep(self._poll_interval)
 
     def _exit(self, fault: Fault) -> NoReturn:
+        self.has_reported = True  # heartbeats end here, though a rescue may take minutes
         unlink_shared_file(self._run_id)
         # A rank whose GIL is held cannot end itself, and there may be no launcher to do it.
         for rank, status in self._client.latest.items():
             if rank != self._state.rank and status.silent > config.GATHER_TIMEOUT and not status.exit:
                 heartbeat.kill_if_local(status)
+        rescue.run(all_ranks_alive=fault.kind not in ("lost", "store"))
         if self._state.exit and self._state.exit.how == "raised":
             # Python would have run the `atexit` handlers, and trackers and data loaders count on it.
             with suppress(RuntimeError):

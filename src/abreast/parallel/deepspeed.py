@@ -9,7 +9,7 @@ import copy
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,11 +20,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from abreast import guard
 from abreast.configs import sharding
-from abreast.model.network import Reference
+from abreast.model.network import Network, Reference
+from abreast.model.streaming import Fetch
 from abreast.parallel.engine import DEEPSPEED_ENGINE, N, release_deepspeed
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.optimizer import OptimizerState, OptimizerWrapper, require_elementwise
 from abreast.parallel.replicated import ReplicatedEngine
+from abreast.parallel.side_channel import SideChannel
 from abreast.ranks import world
 from abreast.ranks.collectives import all_reduce, any_rank
 
@@ -48,6 +50,20 @@ class DeepSpeedEngine(ReplicatedEngine):
         model, max_grad_norm = self.policy.model, self.args.max_grad_norm
         self._optimizer = ZeroOptimizer(model, optimizer, scheduler, max_grad_norm, engine, has_gradient)
         return self._optimizer
+
+    def rescue(
+        self,
+        step: int,
+        tensors: Callable[[], Mapping[str, Tensor]],
+        work: Callable[[Network, Fetch], None],
+        all_alive: bool,
+    ) -> None:
+        """The optimizer's state is partitioned, so it needs every rank."""
+        if all_alive and self._optimizer:
+            self._optimizer.sum_over_ranks = SideChannel(str(step)).sum
+            gathered = tensors()
+            if world.rank() == 0:
+                work(self.policy, gathered.__getitem__)
 
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum:
         assert self._optimizer, "wrap_optimizer must come first"
@@ -97,6 +113,7 @@ class ZeroOptimizer(OptimizerWrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.sum_over_ranks: Callable[[Tensor], Tensor] = _sum_over_ranks
         self._zero = self.engine.optimizer
         self._inner: Optimizer = self._zero.optimizer
         self._zero.refresh_fp32_params()  # it updates its own copy of the weights, which may have been set since
@@ -138,7 +155,9 @@ class ZeroOptimizer(OptimizerWrapper):
             for key, value in self._inner.state.get(fragment.partition, {}).items():
                 is_partitioned = isinstance(value, Tensor) and value.ndim > 0
                 state = states.setdefault(names[fragment.weight], {})
-                state[key] = _gather_state(fragment, value) if is_partitioned else copy.deepcopy(value)
+                state[key] = (
+                    _gather_state(fragment, value, self.sum_over_ranks) if is_partitioned else copy.deepcopy(value)
+                )
         return {**super().state_dict(), "weights": states}
 
     def load_state_dict(self, state: OptimizerState) -> None:
@@ -175,12 +194,16 @@ class ZeroOptimizer(OptimizerWrapper):
                 yield _Fragment(weight, inner_group["params"][0], in_weight, in_partition)
 
 
-def _gather_state(fragment: _Fragment, partition_value: Tensor) -> Tensor:
+def _gather_state(fragment: _Fragment, partition_value: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
     """One weight's part of a partitioned state tensor: in host memory on rank 0, and on the meta device elsewhere."""
     full = partition_value.new_zeros(fragment.weight.numel())
     full[fragment.in_weight] = partition_value[fragment.in_partition]
-    all_reduce([full], label="gather the optimizer's state")
-    return full.view(fragment.weight.shape).to("cpu" if world.rank() == 0 else "meta")
+    return sum_over_ranks(full).view(fragment.weight.shape).to("cpu" if world.rank() == 0 else "meta")
+
+
+def _sum_over_ranks(tensor: Tensor) -> Tensor:
+    all_reduce([tensor], label="gather the optimizer's state")
+    return tensor
 
 
 class _Group(NamedTuple):

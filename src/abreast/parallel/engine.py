@@ -1,12 +1,13 @@
 """The interface of an engine, and what all engines share: dividing a batch among the ranks and collecting results."""
 
 import dataclasses
+import functools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +26,11 @@ from abreast.log import logger
 from abreast.metrics import Metric, Metrics, combine
 from abreast.model import loading
 from abreast.model.network import Network, Outputs, Policy, Reference
+from abreast.model.oom import Fit, OutOfMemoryAlone, free_memory, is_out_of_memory
 from abreast.model.saving import save_model
 from abreast.model.streaming import Fetch
 from abreast.parallel.gradients import GradientSum
+from abreast.parallel.memory import LimitName, Recovery, Recut, Shortage
 from abreast.parallel.optimizer import LossScale, OptimizerWrapper
 from abreast.parallel.passes import Passes, Plan, UnitContext, make_plan, run_unshared
 from abreast.parallel.tensors import is_sharded
@@ -40,6 +43,15 @@ T = TypeVar("T")
 N = TypeVar("N", bound=Network)
 
 DEEPSPEED_ENGINE = "_abreast_deepspeed"  # the attribute of a weight that DeepSpeed has put its hooks on
+
+
+class _Work(NamedTuple):
+    """Passes, and what is needed if a rank runs out of memory in them."""
+
+    network: Network
+    digest: int  # of their plan
+    limit: LimitName  # the one that would make their micro-batches smaller
+    current_rows: Callable[[], list[Row]]  # of the micro-batch under way
 
 
 class Engine(ABC):
@@ -60,6 +72,7 @@ class Engine(ABC):
         self.args = args
         self.device = torch.device("cpu") if args.use_cpu else torch.empty(0, device=args.device).device
         self.loss_scale = LossScale() if args.fp16 else None
+        self.recovery = Recovery(args)
 
     # Setting up
 
@@ -115,6 +128,19 @@ class Engine(ABC):
         """
         return run_on_rank_zero(label, lambda: work(self.policy, tensors.__getitem__))
 
+    def rescue(
+        self,
+        step: int,
+        tensors: Callable[[], Mapping[str, Tensor]],
+        work: Callable[[Network, Fetch], None],
+        all_alive: bool,
+    ) -> None:
+        """As `on_rank_zero`, for a side thread after a fault, when the process group is of no more use.
+
+        Every rank that is left calls it. Where each holds everything, each runs `work`.
+        """
+        work(self.policy, tensors().__getitem__)
+
     def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
         """No rank waits for another, so a script may call it on all ranks or on rank 0 alone."""
         if world.rank() == 0:
@@ -136,11 +162,14 @@ class Engine(ABC):
         `read` gets a micro-batch's row indices and outputs. Every rank gets all its results, in the plan's order, with
         NumPy arrays in place of tensors. They are converted after the last micro-batch, so none waits for the device.
         """
-        plan = self._plan(rows, limit)
-        passes = Passes(network or self.policy, plan, lambda indices, outputs: (None, read(indices, outputs)))
-        return self._infer(
-            label, passes.network, lambda: passes.run(lockstep=self._forward_communicates), plan.digest()
-        )
+        while True:
+            plan = self._plan(rows, limit, self.recovery.fit.limits.get("tokens without gradients"))
+            passes = Passes(self.recovery.apply(network or self.policy), plan, lambda *batch: (None, read(*batch)))
+            run = functools.partial(passes.run, lockstep=self._forward_communicates)
+            with suppress(Recut):
+                return self._infer(
+                    label, _Work(passes.network, plan.digest(), "tokens without gradients", passes.rows), run
+                )
 
     def forward_backward(
         self,
@@ -154,13 +183,24 @@ class Engine(ABC):
 
         `loss` gets a micro-batch's row indices and outputs. `step` seeds dropout, and rows in `skip` are left out.
         """
-        plan = self._plan(rows, self.args.limit(), skip)
 
-        def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[Metrics]]:
-            passes = Passes(self.policy, plan, loss, gradients, unit_context)
-            return {unit: [combine(parts)] for unit, parts in passes.run(lockstep=self._backward_communicates).items()}
+        def attempt(plan: Plan) -> list[Metrics]:
+            passes = Passes(self.policy, plan, loss)
 
-        return combine(self._learn(self.policy, run, step, len(plan.units), plan.digest()))
+            def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[Metrics]]:
+                passes.gradients, passes.unit_context = gradients, unit_context
+                results = passes.run(lockstep=self._backward_communicates)
+                return {unit: [combine(parts)] for unit, parts in results.items()}
+
+            metrics = self._learn(_Work(self.policy, plan.digest(), "tokens", passes.rows), run, step, len(plan.units))
+            self.recovery.most_tokens = max(self.recovery.most_tokens, plan.most_tokens)
+            return metrics
+
+        while True:
+            with suppress(Recut):
+                return combine(
+                    attempt(self._plan(rows, self.args.limit(), self.recovery.fit.limits.get("tokens"), skip))
+                )
 
     def run_whole(
         self,
@@ -168,79 +208,120 @@ class Engine(ABC):
         assignment: list[list[int]],
         compute: Callable[[int], tuple[Tensor, T]],
         step: int | None,
+        rows_of: Callable[[int], list[Row]] = lambda _: [],
     ) -> list[T]:
         """For micro-batches that the caller has cut and assigned, and on which it calls the model itself.
 
         `compute` gets a micro-batch's number, and returns its loss and a result. Every rank gets all results, in the
-        order of the numbers. With a `step`, the gradient of the losses' sum is computed too.
+        order of the numbers. With a `step`, the gradient of the losses' sum is computed too. If a rank runs out of
+        memory, it raises `Recut`.
         """
-        digest = zlib.crc32(repr(assignment).encode())
-        if step is not None:
+        started: list[int] = []
+        work = _Work(network, zlib.crc32(repr(assignment).encode()), "rows with hooks", lambda: rows_of(started[-1]))
 
-            def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[T]]:
-                results = run_unshared(assignment, compute, self._backward_communicates, gradients, unit_context)
-                return tree_map(_to_host, results)
-
-            return self._learn(network, run, step, sum(map(len, assignment)), digest)
-
-        def compute_on_host(number: int) -> tuple[Tensor, T]:
-            """At once, since whole logits would fill the device."""
+        def compute_one(number: int) -> tuple[Tensor, T]:
+            started.append(number)
             loss, result = compute(number)
-            return loss, tree_map(_to_host, result)
+            # Predictions leave at once, since whole logits would fill the device.
+            return loss, tree_map(_to_host, result) if step is None else result
 
-        lockstep = self._forward_communicates
-        return self._infer("evaluate", network, lambda: run_unshared(assignment, compute_on_host, lockstep), digest)
+        def run(gradients: GradientSum, unit_context: UnitContext) -> dict[int, list[T]]:
+            results = run_unshared(assignment, compute_one, self._backward_communicates, gradients, unit_context)
+            return tree_map(_to_host, results)
 
-    def _infer(self, label: str, network: Network, passes: Callable[[], dict[int, list[T]]], digest: int) -> list[T]:
+        if step is not None:
+            return self._learn(work, run, step, sum(map(len, assignment)))
+        return self._infer("evaluate", work, lambda: run_unshared(assignment, compute_one, self._forward_communicates))
+
+    def restore_fit(self, fit: Fit) -> None:
+        """Go on with the remedies that a run had found."""
+        self.recovery.restore(fit)
+        self.policy = self.recovery.apply(self.policy)
+
+    def _infer(self, label: str, work: _Work, passes: Callable[[], dict[int, list[T]]]) -> list[T]:
         lockstep = self._forward_communicates
         if lockstep:
             _stop_if_signalled()
 
-        def run() -> dict[int, list[T]]:
-            with network.running(learn=False):
-                results = passes()
-            return tree_map(_to_host, results)
+        def run() -> dict[int, list[T]] | Shortage:
+            with work.network.running(learn=False):
+                return self._watch_memory(work, lambda: tree_map(_to_host, passes()), lockstep)
 
         with phase("survey"):
-            return _in_plan_order(run_on_all_ranks(label, run, interruptible=not lockstep, plan=digest))
+            outcomes = self._exchange(label, run, work, interruptible=not lockstep)
+        return self._results(work, outcomes, learning=False)
 
     def _learn(
-        self,
-        network: Network,
-        passes: Callable[[GradientSum, UnitContext], dict[int, list[T]]],
-        step: int,
-        num_units: int,
-        digest: int,
+        self, work: _Work, passes: Callable[[GradientSum, UnitContext], dict[int, list[T]]], step: int, num_units: int
     ) -> list[T]:
-        if self._backward_communicates:
+        lockstep = self._backward_communicates
+        if lockstep:
             _stop_if_signalled()
         gradients = self._start_gradient_sum(self.loss_scale.value if self.loss_scale else 1.0, num_units)
 
         @contextmanager
         def unit_context(unit: int) -> Iterator[None]:
-            with fork_rng(key(self.args.seed, "dropout", step, unit), network.device):
+            with fork_rng(key(self.args.seed, "dropout", step, unit), work.network.device):
                 yield
             gradients.end_unit()
 
-        def run() -> dict[int, list[T]]:
-            with network.running(learn=True), gradients.accumulating():
-                return passes(gradients, unit_context)
+        def run() -> dict[int, list[T]] | Shortage:
+            with work.network.running(learn=True), gradients.accumulating():
+                return self._watch_memory(work, lambda: passes(gradients, unit_context), lockstep)
 
         with phase("learn"):
-            results = run_on_all_ranks("merge metrics", run, interruptible=False, plan=digest)
+            outcomes = self._exchange("merge metrics", run, work, interruptible=False)
         with phase("reduce"):
-            gradients.reduce()
-        return _in_plan_order(results)
+            if any(isinstance(outcome, Shortage) for outcome in outcomes):
+                gradients.discard()
+            else:
+                gradients.reduce()
+        return self._results(work, outcomes, learning=True)
+
+    def _watch_memory(self, work: _Work, passes: Callable[[], T], lockstep: bool) -> T | Shortage:
+        try:
+            return passes()
+        except RuntimeError as error:
+            if lockstep or not is_out_of_memory(error):
+                raise
+        free_memory()
+        return Shortage.of(world.rank(), work.current_rows())
+
+    def _exchange(self, label: str, run: Callable[[], T], work: _Work, *, interruptible: bool) -> list[T]:
+        """Every rank's outcome. What each has learned of its memory since the last exchange comes along."""
+        try:
+            reports = run_on_all_ranks(
+                label, lambda: (run(), self.recovery.report()), interruptible=interruptible, plan=work.digest
+            )
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            shortage = Shortage.of(world.rank(), work.current_rows())
+            reason = "A sharded pass cannot be taken back" if self.policy.sharded else "Its gradient does not fit"
+            raise OutOfMemoryAlone(*self.recovery.error(shortage, reason).args) from error
+        self.recovery.merge([report for _, report in reports])
+        return [outcome for outcome, _ in reports]
+
+    def _results(self, work: _Work, outcomes: list[dict[int, list[T]] | Shortage], *, learning: bool) -> list[T]:
+        """The results in the plan's order. If a rank ran out of memory, it takes a remedy and raises `Recut`."""
+        if shortages := [outcome for outcome in outcomes if isinstance(outcome, Shortage)]:
+            smallest = min(shortages, key=lambda shortage: shortage.num_tokens)
+            self.recovery.remedy(work.network, smallest, work.limit, learning=learning)
+            self.policy = self.recovery.apply(self.policy)
+            raise Recut
+        self.recovery.succeeded()
+        return _in_plan_order([outcome for outcome in outcomes if not isinstance(outcome, Shortage)])
 
     @abstractmethod
     def _start_gradient_sum(self, loss_scale: float, num_units: int) -> GradientSum: ...
 
-    def _plan(self, rows: list[Row], limit: Limit, skip: frozenset[int] = frozenset()) -> Plan:
+    def _plan(self, rows: list[Row], limit: Limit, cut_at: int | None, skip: frozenset[int] = frozenset()) -> Plan:
         return make_plan(
             rows,
             limit,
             world.size(),
             skip=skip,
+            cut_at=cut_at,
             share_prefixes=self.policy.shares_prefixes,
             fixed_units=self.args.full_determinism or self.policy.dropout,
             lockstep=self._backward_communicates,

@@ -35,6 +35,7 @@ from abreast.parallel.engine import Engine, N, T, agree_on_fast_paths, require_s
 from abreast.parallel.gradients import GradientSum, find_grad_accumulators
 from abreast.parallel.mesh import create_mesh
 from abreast.parallel.optimizer import OptimizerWrapper, require_elementwise
+from abreast.parallel.side_channel import SideChannel
 from abreast.parallel.tensors import full_tensor, is_sharded, local_tensor
 from abreast.parallel.unsharded import NetworkSpec, UnshardedCopy, locate, named_tensors
 from abreast.ranks import world
@@ -123,7 +124,7 @@ class FSDPEngine(Engine):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self._training = True
+        self._training, self._shards = True, named_tensors(self.policy.model)
         try:
             yield
             self._unpause()  # for the last step's pending saves
@@ -161,6 +162,22 @@ class FSDPEngine(Engine):
                 return work(copy.network_like(self.policy), fetch)
 
         return run_on_rank_zero_with_requests(label, self._gatherer(tensors), work_streamed)
+
+    def rescue(
+        self,
+        step: int,
+        tensors: Callable[[], Mapping[str, Tensor]],
+        work: Callable[[Network, Fetch], None],
+        all_alive: bool,
+    ) -> None:
+        def work_streamed(fetch: Fetch) -> None:
+            # In a pass that is stuck, some of the model's weights are gathered copies, in a narrower dtype.
+            self._paused_copy.source_weight = self._shards.__getitem__
+            self._paused_copy.stream(fetch)
+            work(self._paused_copy.network_like(self.policy), fetch)
+
+        if all_alive:
+            SideChannel(str(step)).on_rank_zero({**self._shards, **tensors()}, work_streamed)
 
     def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
         if self._paused:

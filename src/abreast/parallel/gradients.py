@@ -39,6 +39,11 @@ class GradientSum(ABC):
     def reduce(self) -> None:
         """Leave the sum in `grad`. A weight that no rank used keeps None, so that optimizers skip it."""
 
+    def discard(self) -> None:
+        """In place of `reduce`, on all ranks, after one has failed. Nothing of the passes counts."""
+        for weight in self._weights:
+            weight.grad = None
+
     def _used_on_any_rank(self, used: Iterable[bool]) -> list[bool]:
         return any_rank(list(used), label="find unused weights")
 

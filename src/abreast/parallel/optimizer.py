@@ -114,6 +114,10 @@ class OptimizerWrapper:
     def learning_rate(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
 
+    @property
+    def follows_metric(self) -> bool:
+        return type(self.scheduler).__name__ in _METRIC_SCHEDULERS
+
     def clip_grad_norm(self) -> float | None:
         """Clip the gradient, and return its norm before clipping. None if there is no gradient."""
         gradients = [local_tensor(weight.grad) for weight in self.model.parameters() if weight.grad is not None]
@@ -132,14 +136,14 @@ class OptimizerWrapper:
 
     def step_scheduler(self) -> None:
         """Call it after a skipped update too: the learning rate follows the step's number."""
-        if type(self.scheduler).__name__ not in _METRIC_SCHEDULERS:
+        if not self.follows_metric:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self.scheduler.step()
 
     def observe_metric(self, metric: float) -> None:
         """Pass an evaluation's metric to a scheduler that follows one."""
-        if type(self.scheduler).__name__ in _METRIC_SCHEDULERS:
+        if self.follows_metric:
             cast(ReduceLROnPlateau, self.scheduler).step(metric)
 
     def state_dict(self) -> OptimizerState:

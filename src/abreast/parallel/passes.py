@@ -6,7 +6,7 @@ A unit is a group of micro-batches that one rank computes: see `abreast.data.pla
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -49,6 +49,12 @@ class Plan:
     assignment: list[list[int]]  # the indices of each rank's units
     fixed_units: bool  # whether a unit is computed the same way on any number of ranks: whole, and sharing nothing
 
+    @functools.cached_property
+    def most_tokens(self) -> int:
+        """Of any micro-batch."""
+        batches = (batch for unit in self.units for batch in unit.micro_batches)
+        return max((count_tokens(self.rows[index] for index in batch) for batch in batches), default=0)
+
     def digest(self) -> int:
         """A checksum of the rows' tokens, and of which rank computes which."""
         digest = zlib.crc32(repr(([unit.micro_batches for unit in self.units], self.assignment)).encode())
@@ -67,12 +73,18 @@ def make_plan(
     fixed_units: bool,
     lockstep: bool = False,
     skip: frozenset[int] = frozenset(),
+    cut_at: int | None = None,
 ) -> Plan:
-    """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks."""
+    """Cut the rows that are not in `skip` into micro-batches within `limit`, and assign them to the ranks.
+
+    Micro-batches of over `cut_at` tokens are then cut within their units, so that all others keep their dropout.
+    """
     included = (index for index in range(len(rows)) if index not in skip)
     units = make_units(rows, limit, share=share_prefixes, only=included)
     if len(units) < ranks and not fixed_units:
         units = split_units(units, rows, limit, ranks, share=share_prefixes)
+    if cut_at is not None:
+        units = [dataclasses.replace(unit, micro_batches=tuple(_cut(unit, rows, cut_at))) for unit in units]
     if fixed_units or not lockstep:
         return Plan(rows, units, assign_to_ranks(units, ranks), fixed_units)
     # In lockstep the ranks wait for the longest micro-batch, so those of similar length run at the same time.
@@ -83,6 +95,17 @@ def make_plan(
     ]
     units.sort(key=lambda unit: -unit.cost)
     return Plan(rows, units, [list(range(rank, len(units), ranks)) for rank in range(ranks)], fixed_units)
+
+
+def _cut(unit: Unit, rows: list[Row], max_tokens: int) -> Iterator[tuple[int, ...]]:
+    for batch in unit.micro_batches:
+        start = tokens = 0
+        for position, index in enumerate(batch):
+            tokens += count_tokens([rows[index]])
+            if tokens > max_tokens and position > start:
+                yield batch[start:position]
+                start, tokens = position, count_tokens([rows[index]])
+        yield batch[start:]
 
 
 def run_unshared(
@@ -124,6 +147,7 @@ class Passes(Generic[T]):
 
     _results: dict[int, list[T]] = field(init=False, default_factory=dict)
     _error: InputError | None = field(init=False, default=None)
+    _current: tuple[int, ...] = field(init=False, default=())  # the micro-batch under way
 
     def run(self, *, lockstep: bool) -> dict[int, list[T]]:
         """Return the results of each of this rank's units.
@@ -140,12 +164,21 @@ class Passes(Generic[T]):
             raise self._error
         return self._results
 
+    def rows(self) -> list[Row]:
+        """Those of the micro-batch under way. Between two, as in a shared prefix, those of this rank's largest."""
+        plan = self.plan
+        own = (batch for unit in plan.assignment[world.rank()] for batch in plan.units[unit].micro_batches)
+        batches = [self._current] if self._current else own
+        return max(([plan.rows[index] for index in batch] for batch in batches), key=count_tokens, default=[])
+
     def run_micro_batch(self, unit: int | None, indices: tuple[int, ...], prefix: Prefix | None, *, last: bool) -> None:
         """A micro-batch without a `unit` is a dummy: it is computed like any other, and counts for nothing."""
+        self._current = indices
         samples = [sample for index in indices for sample in self.plan.rows[index]]
         loss = self._compute_loss(unit, indices, self.network.score(samples, prefix))
         if self.gradients and loss is not None:
             self.gradients.backward([loss * 0 if unit is None else loss], None, last=last)
+        self._current = ()
         guard.advance()
 
     def _compute_loss(self, unit: int | None, indices: tuple[int, ...], outputs: Outputs) -> Tensor | None:
@@ -220,13 +253,7 @@ class Passes(Generic[T]):
         return self._compute_prefix(tokens, parent, scored=with_outputs)
 
     def _compute_prefix(self, tokens: np.ndarray, parent: Prefix | None, *, scored: bool) -> Prefix:
-        return self.network.prefix(tokens, parent, scored=scored, room_for=self._most_tokens)
-
-    @functools.cached_property
-    def _most_tokens(self) -> int:
-        """Of any micro-batch."""
-        batches = (batch for unit in self.plan.units for batch in unit.micro_batches)
-        return max(count_tokens(self.plan.rows[index] for index in batch) for batch in batches)
+        return self.network.prefix(tokens, parent, scored=scored, room_for=self.plan.most_tokens)
 
     def _backward_prefix(self, prefix: Prefix, *, last: bool) -> None:
         if self.gradients:

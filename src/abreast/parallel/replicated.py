@@ -95,11 +95,16 @@ class FloatSum(GradientSum):
             weight.grad = ensure_grad(weight) if used else None
         self._unscale([weight.grad for weight in self._weights if weight.grad is not None])
 
+    def discard(self) -> None:
+        self._all_reduce.wait()
+        super().discard()
+
     def _send_finished_buckets(self, pending: Container[Tensor]) -> None:
         while self._unsent_buckets and not any(weight in pending for weight in self._unsent_buckets[-1]):
-            bucket = self._unsent_buckets.pop()
+            bucket = self._unsent_buckets[-1]
             self._unused.update(weight for weight in bucket if weight.grad is None)
             flat, views = flatten([ensure_grad(weight) for weight in bucket])
+            self._unsent_buckets.pop()  # only now, since `flatten` may run out of memory
             for weight, view in zip(bucket, views, strict=True):
                 weight.grad = view
             self._all_reduce.start(flat)
@@ -139,6 +144,10 @@ class FixedPointSum(GradientSum):
         scale = torch.nan if self._overflows else 2.0**-FRACTION_BITS
         for weight in used:
             weight.grad = self._totals.pop(weight).to(weight.dtype).mul_(scale)
+
+    def discard(self) -> None:
+        self._totals.clear()
+        super().discard()
 
     def _total(self, weight: Tensor) -> Tensor:
         if weight not in self._totals:

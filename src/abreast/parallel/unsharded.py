@@ -33,6 +33,7 @@ class UnshardedCopy:
                     memo[id(config)] = config
         self.model = copy.deepcopy(source, memo)
         self._source = source
+        self.source_weight: Fetch = source.get_parameter
         self._hooks = ExitStack()
         # A tied tensor has several names, and is known by the first.
         first_names = {tensor: name for name, tensor in named_tensors(self.model).items()}
@@ -86,7 +87,7 @@ class UnshardedCopy:
     def _loading(self, names: list[str], fetch: Fetch) -> Iterator[None]:
         try:
             for name in names:
-                weight = fetch(name).to(self._source.get_parameter(name).dtype)
+                weight = fetch(name).to(self.source_weight(name).dtype)
                 self._set(name, weight, frozen=True)  # autocast would cache its copy of a trainable weight
             yield
         finally:
@@ -94,12 +95,12 @@ class UnshardedCopy:
 
     def _free(self, names: list[str]) -> None:
         for name in names:
-            weight = self._source.get_parameter(name)
+            weight = self.source_weight(name)
             self._set(name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
 
     def _set(self, name: str, tensor: Tensor, *, frozen: bool = False) -> None:
         if isinstance(getattr(*locate(self.model, name)), nn.Parameter):
-            tensor = nn.Parameter(tensor, self._source.get_parameter(name).requires_grad and not frozen)
+            tensor = nn.Parameter(tensor, self.source_weight(name).requires_grad and not frozen)
         for alias in self._aliases[name]:
             setattr(*locate(self.model, alias), tensor)
 

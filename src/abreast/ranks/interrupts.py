@@ -12,6 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from abreast import user_code
+from abreast.guard import rescue
 from abreast.guard.exits import exit_now, reset_after_fork
 
 GRACE = 2.0  # seconds for user code to clean up after a signal, and again for its threads at exit
@@ -57,6 +58,7 @@ def defer() -> Iterator[None]:
 @contextmanager
 def allow() -> Iterator[None]:
     """Let `Interrupted` be raised inside. For work that changes nothing lasting, and so can be dropped at any point."""
+    rescue.settle()  # where a signal may stop the run, its state is fit to be saved
     _state.allowed, _state.raised = True, False
     try:
         if _state.signum is not None:

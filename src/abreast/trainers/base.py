@@ -33,6 +33,7 @@ from abreast.configs.base import Config, Sizes
 from abreast.data.collators import Example
 from abreast.data.fields import Messages
 from abreast.errors import InputError
+from abreast.guard import rescue
 from abreast.loader import DataLoader, Order, Preprocessor, create_loader
 from abreast.log import logger
 from abreast.metrics import report
@@ -40,13 +41,14 @@ from abreast.model import loading
 from abreast.model.dtypes import narrowest_dtype
 from abreast.model.introspection import has_adapter
 from abreast.model.network import Network, Policy, Reference
+from abreast.model.oom import OutOfMemory, OutOfMemoryAlone
 from abreast.model.restoring import fingerprint
 from abreast.model.tokenizer import load_tokenizer
 from abreast.parallel import create_engine
 from abreast.parallel.bf16_adamw import BF16AdamW
 from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, create_scheduler
 from abreast.parallel.tensors import full_tensor
-from abreast.ranks import interrupts
+from abreast.ranks import interrupts, world
 from abreast.ranks.sync import require_same, run_on_all_ranks
 from abreast.rollout.sampling import SamplingParams
 from abreast.train import Learner, Loop, plan_schedule, run_evaluation
@@ -58,6 +60,7 @@ from abreast.trainers.generation import generate_texts
 from abreast.trainers.hooks import Hooked
 from abreast.trainers.hub import HubMixin
 from abreast.trainers.predictions import Predictions
+from abreast.trainers.replay import Replay, replay_step
 from abreast.trainers.setup import ModelOrName
 from abreast.trainers.views import View, create_dataloader, create_view
 
@@ -78,6 +81,7 @@ class Trainer(HubMixin, Hooked[Item], ABC):
 
     config_class: ClassVar[type[Config]]
     _peft_config: "PeftConfig | None" = None  # of a subclass that adds the adapter itself, in `_load_model`
+    _command: list[str] | None = None  # the arguments of `abreast`, where that has made the trainer
     _live_fields: ClassVar[tuple[str, ...]] = ()  # of the config, which a callback may change: see `attributes.py`
 
     aux_loss_enabled = Fixed(lambda self: bool(self.router_aux_loss_coef), "Set router_aux_loss_coef in the config.")
@@ -221,6 +225,16 @@ class Trainer(HubMixin, Hooked[Item], ABC):
         output = self._run_evaluation(loader, metric_key_prefix, self._create_predictions(keep=True))
         self._callbacks.fire("on_predict", metrics=output.metrics)
         return output
+
+    def replay(self, step: int) -> Replay:
+        """Compute a step of the run in `output_dir` again, and list its rows. Print the result.
+
+        Make the trainer as the run's was made. It starts from the nearest earlier checkpoint, and writes nothing.
+        """
+        if self._sizes is not None:
+            raise InputError("replay() needs a trainer that has not trained. Make a new one, as the run's was made.")
+        self._callbacks.settings = LiveSettings(self._read_live_settings, self._change_setting)
+        return replay_step(self, step)
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Example]:
         """This rank's padded micro-batches of the first epoch, to look at. Training does not use it."""
@@ -419,8 +433,15 @@ class Trainer(HubMixin, Hooked[Item], ABC):
         )
 
     def _create_loop(self, resume_from: Checkpoint) -> Loop[Item]:
+        checkpointer = Checkpointer(self.args, self._engine, self.processing_class, resume_from)
+        loop = self._assemble_loop(checkpointer)
+        checkpointer.record_run(self._command)
+        if self.args.save_strategy != "no":
+            checkpointer.claim_output_dir()
+        return loop
+
+    def _assemble_loop(self, checkpointer: Checkpointer) -> Loop[Item]:
         args = self.args
-        checkpointer = Checkpointer(args, self._engine, self.processing_class, resume_from)
         loader, model = self._loader("train_dataset", self.train_dataset), self._policy.model
         self._engine.begin_training()
 
@@ -447,25 +468,38 @@ class Trainer(HubMixin, Hooked[Item], ABC):
         if checkpointer.resume_path:
             loop.resume()
             logger.info(f"Resumed from {checkpointer.resume_path}, after step {state.global_step}.")
-        if args.save_strategy != "no":
-            checkpointer.claim_output_dir()
         return loop
 
     def _run(self, loop: Loop[Item]) -> None:
-        """Run the loop. SIGTERM or Ctrl-C saves the last complete step, and exits."""
+        """Run the loop. A signal, a lost rank or a lack of memory ends it, after its last complete step is saved."""
+
+        def save() -> str:
+            return f" Its last complete step is saved in {loop.save_checkpoint()}." if self.state.global_step else ""
+
         with interrupts.defer(), self._engine.training(), setup.deterministic_kernels(self.args.full_determinism):
+            rescue.register(loop.rescue)
             try:
                 loop.run()
                 run_on_all_ranks("end training", lambda: None)
             except interrupts.Interrupted as stop:
-                saved = (
-                    f" Its last complete step is saved in {loop.save_checkpoint()}." if self.state.global_step else ""
-                )
+                saved = save()
                 self._engine.pause()
+                rescue.register(None)
                 logger.warning(f"{stop.signal.name} stopped the run.{saved}")
                 raise SystemExit(128 + stop.signal) from None
+            except InputError as error:
+                if isinstance(error, OutOfMemoryAlone) and world.size() > 1:
+                    raise  # for the guard to report, which starts the rescue
+                rescue.register(None)
+                if isinstance(error, OutOfMemory):
+                    raise OutOfMemory(f"{error}{save()}", error.tokens) from error.__cause__
+                raise
+            else:
+                # After any other exception it stays, since the guard learns of that only when it ends the script.
+                rescue.register(None)
             finally:
                 self._display.close()
+                loop.checkpointer.finish_alone()
 
     def _evaluate(self, name: str, dataset: Dataset, prefix: str) -> dict[str, float]:
         predictions = self._create_predictions(keep=False)

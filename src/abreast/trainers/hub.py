@@ -150,6 +150,10 @@ class _Hub(TrainerCallback):
         self._skipped: Path | None = None  # the newest checkpoint, if it came during an upload
 
     @property
+    def acts_on_save(self) -> bool:
+        return self.args.push_to_hub
+
+    @property
     def holds_saves_back(self) -> bool:
         """Whether `save_model` would write only before the next update."""
         return self._is_training and isinstance(self._trainer._engine, FSDPEngine)
