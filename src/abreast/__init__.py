@@ -138,7 +138,7 @@ _MODULE_OF = {
     "supports_tool_calling": "data.chat.marking",
     "unpair_preference_dataset": "data.helpers",
 }
-_SUBMODULES = ("core", "extend", "guard", "objectives", "ranks", "rewards")
+_SUBMODULES = ("core", "extend", "guard", "objectives", "ranks", "rewards", "trained")
 
 sys.meta_path.append(names.Finder())
 

@@ -36,7 +36,7 @@ T = TypeVar("T")
 # Of `output_dir`. The logs quote the user's data, and the reports name their machines.
 _NOT_UPLOADED = (
     *(".*", "_*", "checkpoint-*", "earlier-*"),
-    *("completions/*", "fault-report*", "metrics.jsonl", "report.html"),
+    *("completions/*", "eval-*/*", "fault-report*", "metrics.jsonl", "report.html"),
 )
 # Of a checkpoint, when only its model is wanted.
 _RUN_FILES = (directory.MANIFEST, directory.TRAINER_STATE, directory.IDENTITY, "run.*", TRAINED_FILE)
