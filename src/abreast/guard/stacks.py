@@ -1,11 +1,14 @@
 """Captures stacks and exceptions, and finds the user's own code in them."""
 
+import gc
 import linecache
+import os
 import re
 import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Literal
@@ -20,6 +23,26 @@ _MAX_FRAMES = 60
 _MAX_STACKS = 6
 _MAX_CAUSES = 5
 _MAX_MESSAGE = 20_000
+_gc_lock = threading.RLock()
+# Or a child that is forked during a walk would never collect garbage.
+os.register_at_fork(before=_gc_lock.acquire, after_in_parent=_gc_lock.release, after_in_child=_gc_lock.release)
+
+
+@contextmanager
+def reading_other_threads() -> Iterator[None]:
+    """A context in which another thread's frames may be walked.
+
+    On Python 3.11, making a frame's object can start a garbage collection. If a finalizer then lets the other thread
+    return from that frame, the walk reads freed memory, and the process crashes.
+    """
+    with _gc_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def find_user_line() -> tuple[str, bool]:
@@ -28,9 +51,11 @@ def find_user_line() -> tuple[str, bool]:
     if line:
         return line, direct
     # On an accelerator, backward hooks run on a thread of torch's while the main thread waits in `backward()`.
-    return _search_stack(sys._current_frames().get(threading.main_thread().ident or 0))[0], False
+    with reading_other_threads():
+        return _search_stack(sys._current_frames().get(threading.main_thread().ident or 0))[0], False
 
 
+@reading_other_threads()
 def capture_stacks() -> list[Stack]:
     """The main thread's stack, then those of the other threads and the asyncio tasks that are in user code."""
     top_frames = sys._current_frames()

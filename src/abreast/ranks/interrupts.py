@@ -14,6 +14,7 @@ from typing import NoReturn
 from abreast import user_code
 from abreast.guard import rescue
 from abreast.guard.exits import exit_now, reset_after_fork
+from abreast.guard.stacks import reading_other_threads
 
 GRACE = 2.0  # seconds for user code to clean up after a signal, and again for its threads at exit
 _POLL_INTERVAL = 0.05
@@ -93,7 +94,9 @@ def _repeat_signal(done: threading.Event) -> None:
     """Interrupt user code until it returns. It may block while it unwinds, as `with ThreadPoolExecutor()` does."""
     done.wait(GRACE)
     while not done.wait(_POLL_INTERVAL):
-        if _state.allowed and user_code.is_running(sys._current_frames().get(_main_thread_id())):
+        with reading_other_threads():
+            in_user_code = user_code.is_running(sys._current_frames().get(_main_thread_id()))
+        if _state.allowed and in_user_code:
             signal.pthread_kill(_main_thread_id(), signal.SIGTERM)
 
 
