@@ -102,7 +102,7 @@ class Preview:
 
     def encode_rows(self, limit: int) -> list[EncodedRow]:
         """All rows, or `limit` that are evenly spread, or a stream's first."""
-        source = open_source("train_dataset", self._trainer.train_dataset)
+        source = open_source("train_dataset", self._trainer._original(self._trainer.train_dataset))
         if isinstance(source, Stream):
             records = list(itertools.islice(source.read(0, None), limit))
         else:
