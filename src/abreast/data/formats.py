@@ -1,7 +1,7 @@
 """Converting a row from a file or the hub to a format that a trainer reads.
 
 This renames its columns, parses the values that a table holds as text, and converts ShareGPT's, Alpaca's and OpenAI's
-formats.
+formats. Images move to a column, with their paths taken from the row's file.
 """
 
 import ast
@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from abreast.data import answers, fields
+from abreast.data import answers, fields, image_rows
 from abreast.data.columns import ColumnMapper, describe_columns, suggest_mapping
 from abreast.data.rows import BadRowError, LocatedRow
 from abreast.errors import InputError
@@ -49,11 +49,15 @@ class RowFormatter:
         except InputError as error:
             raise BadRowError(f"{row.place}: {error}") from None
 
-    def _convert(self, row: Fields) -> Fields:
-        row = self.column_mapper.rename(row)
+    def _convert(self, located: LocatedRow) -> Fields:
+        row = self.column_mapper.rename(located)
         row = self._from_openai(row)
         row = self._drop_unmapped_formats(row)
         row = _parse_cells(row, self._columns_to_parse(row))
+        if isinstance(images := row.get("images"), str) and images.lstrip().startswith("["):
+            row = row | {"images": _parse_literal("images", images)}
+        if image_rows.has_images(row):
+            row = image_rows.relative_to(located.folder, image_rows.with_images_in_column(row))
         if self._needs_conversion(row):
             row = self._from_conversation(row) or self._from_alpaca(row) or row
         elif row.get("system"):

@@ -105,21 +105,51 @@ def with_decoded_images(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def relative_to(folder: Path, row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row with its images' relative paths taken from `folder`."""
+    """The row with the relative paths in its image columns taken from `folder`."""
 
-    def locate(source: Any) -> Any:
+    def locate(source: object) -> object:
         if isinstance(source, Mapping) and not source.get("bytes"):
-            return {key: locate(value) if key in _SOURCE_KEYS else value for key, value in source.items()}
-        return os.fspath(folder / Path(source).expanduser()) if source and pixels.is_path(source) else source
+            return {**source, "path": locate(source.get("path"))}
+        return os.fspath(folder / os.path.expanduser(source)) if source and pixels.is_path(source) else source  # noqa: PTH111
 
-    def walk(value: Any) -> Any:
-        if isinstance(value, list):
-            return [*map(walk, value)]
-        if not isinstance(value, Mapping):
-            return value
-        return locate(value) if _is_image_part(value) else {key: walk(item) for key, item in value.items()}
+    return map_sources(row, locate)
 
-    return map_sources(row, locate) | {name: walk(row[name]) for name in _TEXT_COLUMNS if name in row}
+
+def with_images_in_column(row: dict[str, Any]) -> dict[str, Any]:
+    """The same row in LLaMA-Factory's form: with `<image>` in place of each image part, and all sources in `images`."""
+    if not any(map(_is_image_part, _parts(row))):
+        return row
+    found: list[object] = []
+
+    def mark(_: str, source: object) -> str:
+        found.append(source)
+        return f"\ufdd0{len(found) - 1}\ufdd1"
+
+    def unmark(value: object, own: list[object]) -> object:
+        if isinstance(value, str):
+            own += [found[int(number)] for number in MARK.findall(value)]
+            return MARK.sub(PLACEHOLDER, value)
+        if isinstance(value, dict):
+            return {key: unmark(item, own) for key, item in value.items()}
+        return [unmark(item, own) for item in value] if isinstance(value, list) else value
+
+    marked, images = mark_images(row, mark, re.compile(PLACEHOLDER)), list[object]()
+    for name in (name for name in _TEXT_COLUMNS if name in marked):
+        own: list[object] = []
+        marked[name] = unmark(marked[name], own)
+        if images and own and own != images:
+            raise InputError(f"field {name!r} has other images than the field before it. Put them all in the prompt.")
+        images = images or own
+    return marked | {"images": images}
+
+
+def prompt_without_pixels(row: dict[str, Any]) -> object:
+    """The row's prompt for a log, with `<image>` in place of an image part."""
+    return with_images_in_column({name: row[name] for name in ("prompt", *COLUMNS) if name in row})["prompt"]
+
+
+def thumbnails(row: Mapping[str, object]) -> list[str]:
+    return [url for source in sources(row) if (url := pixels.thumbnail(source))]
 
 
 class _Column:

@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 64_000_000
 _MAX_BYTES = 2**28  # of a file or a download
+_THUMBNAIL_SIZE = (160, 160)
 _FETCH_TIMEOUT = 30.0  # seconds
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # for some others, pillow starts a program
 _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
@@ -132,6 +134,15 @@ def describe(source: object) -> str:
     if isinstance(source, str | os.PathLike) and not str(source).startswith("data:"):
         return f"{os.fspath(source)!r:.300}"
     return "the image"
+
+
+def thumbnail(source: object) -> str | None:
+    """A small JPEG as a `data:` URL. None if the image is not at hand, as one on the web is not."""
+    with suppress(InputError):
+        image, _ = Opener(max_pixels=sys.maxsize).open(source)
+        image.thumbnail(_THUMBNAIL_SIZE)
+        return f"data:image/jpeg;base64,{base64.b64encode(encode(image, 'JPEG')).decode()}"
+    return None
 
 
 def encode(image: "Image", kind: str = "PNG") -> bytes:

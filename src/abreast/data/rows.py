@@ -3,17 +3,20 @@
 import bisect
 import itertools
 import marshal
+import re
 import tempfile
 import threading
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from abreast.errors import InputError
 
 MAX_ROW_CHARS = 2**24
+_PLACE = re.compile(r", (line \d|row \d|split ).*", re.DOTALL)  # what follows the file's name
 _MAX_SPOOL_BYTES_IN_MEMORY = 2**26
 
 
@@ -23,6 +26,12 @@ class LocatedRow(dict[str, Any]):
     def __init__(self, place: str, fields: Mapping[str, object]) -> None:
         super().__init__(fields)
         self.place = place
+
+    @property
+    def folder(self) -> Path:
+        """Where the row's own paths start: at its file, or else at the working folder."""
+        path = Path(_PLACE.sub("", self.place))
+        return path.parent if path.is_file() else path if path.is_dir() else Path()
 
 
 class BadRowError(InputError):

@@ -73,7 +73,7 @@ class Table:
 
     def __init__(self, name: str, dataset: Indexable) -> None:
         self.name = name
-        self._dataset = _without_decoding(dataset)
+        self._dataset = without_decoding(dataset)
         if not len(dataset):
             raise InputError(f"{name} has no rows.")
         # In a list, as in a table, a row that lacks a column holds None there.
@@ -98,7 +98,7 @@ class Stream:
 
     def __init__(self, name: str, dataset: Iterable[object]) -> None:
         self.name = name
-        self._dataset = _without_decoding(dataset)
+        self._dataset = without_decoding(dataset)
         self._peeked: Iterator[Record] | None = None
 
     def peek(self, size: int) -> list[Record]:
@@ -205,7 +205,7 @@ def report_lost_targets(name: str, records: list[Record], targets: list[tuple[in
         logger.info(f"{name}: {cause} shortens {count(shortened, 'row')}.")
 
 
-def _without_decoding(dataset: Any) -> Any:
+def without_decoding(dataset: Any) -> Any:
     """`datasets` would decode every image of every row on every rank. Return a copy that gives them as stored."""
 
     def find_images(feature: Any) -> list[Any]:
