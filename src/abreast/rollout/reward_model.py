@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -14,6 +15,9 @@ from abreast.data.fields import Messages, parse_messages, parse_text_or_messages
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.model.oom import Fit, LocalRetries, OutOfMemory, is_out_of_memory
+
+_LIMIT = "rows for a reward model"
 
 
 class RewardModel:
@@ -32,6 +36,7 @@ class RewardModel:
         self.tokenizer = tokenizer
         self._encoder = Encoder(tokenizer)
         self._batch_size = batch_size
+        self.retries = LocalRetries(Fit(), exact=False)  # a trainer puts its own here
         self._template_options = template_options
         self._warned = False
         # RewardTrainer marks the models that it trained on texts ending in EOS.
@@ -47,16 +52,32 @@ class RewardModel:
 
     def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float]:
         encoded = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        rewards = []
-        for start in range(0, len(encoded), self._batch_size):
-            rows = [torch.tensor(ids) for ids in encoded[start : start + self._batch_size]]
-            input_ids = pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_token_id)
-            input_ids = input_ids.to(self.model.device)
-            mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-            with torch.no_grad():
-                logits = self.model(input_ids=input_ids, attention_mask=mask.to(input_ids)).logits
-            rewards += logits[:, 0].float().tolist()
+        rewards: list[float] = []
+        while rows := encoded[len(rewards) : len(rewards) + self.retries.fit.limit(_LIMIT, self._batch_size)]:
+            try:
+                rewards += self._score(rows)
+                self.retries.succeeded(_LIMIT)
+                continue
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not self.retries.halve(_LIMIT, len(rows)):
+                longest = max(rows, key=len)
+                raise OutOfMemory(
+                    f"The reward model {self.__name__} ran out of memory on {{row}}, which has {len(longest):,} "
+                    "tokens with its completion. Lower max_completion_length or per_device_eval_batch_size.",
+                    np.array(longest),
+                )
         return rewards
+
+    @torch.no_grad()
+    def _score(self, rows: list[list[int]]) -> list[float]:
+        input_ids = pad_sequence(
+            [*map(torch.tensor, rows)], batch_first=True, padding_value=self.tokenizer.pad_token_id
+        )
+        input_ids = input_ids.to(self.model.device)
+        mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        return self.model(input_ids=input_ids, attention_mask=mask.to(input_ids)).logits[:, 0].float().tolist()
 
     def prompt_check(self) -> Callable[[Messages], None]:
         """A function that raises if this model's chat template cannot render a prompt. Make one for each thread."""

@@ -95,6 +95,9 @@ class _Cut(NamedTuple):
     assignment: list[list[int]]
     pad: Callable[[int], _Padded]
 
+    def rows(self, all_rows: list[Row], number: int) -> list[Row]:
+        return [all_rows[index] for index in self.indices[number]]
+
 
 @dataclass(frozen=True)
 class CompatContext(DistributedContext):
@@ -134,7 +137,8 @@ class CompatContext(DistributedContext):
 
     @property
     def _limit(self) -> Limit:
-        return self.args.limit() if self.training else self.limit
+        limit = self.args.limit() if self.training else self.limit
+        return replace(limit, rows=min(limit.rows, self.engine.recovery.fit.limits.get("rows with hooks", limit.rows)))
 
     def _run_forward(self, rows: list[Row], read: Callable[[tuple[int, ...], Outputs], T], model: Role) -> list[T]:
         """In the micro-batches of the loss, so that a reference that equals the policy also rounds like it."""
@@ -151,7 +155,7 @@ class CompatContext(DistributedContext):
                 outputs = network.call(network.model, _tokens_and_mask(inputs), scored)[0]
             return torch.zeros(()), read(cut.indices[number], outputs)
 
-        return self.engine.run_whole(network, cut.assignment, run, None)
+        return self.engine.run_whole(network, cut.assignment, run, None, functools.partial(cut.rows, rows))
 
     def _run_passes(self, update: Update, compute: Compute) -> Metrics:
         if (hooks := self.hooks) is None:
@@ -179,7 +183,9 @@ class CompatContext(DistributedContext):
             if self.reference and hooks.overridden:  # it may call `ref_model`
                 stack.enter_context(as_plain(self.reference.policy).running(learn=False))
                 stack.enter_context(torch.enable_grad())
-            results = self.engine.run_whole(network, assignment, run, self.step if self.training else None)
+            results = self.engine.run_whole(
+                network, assignment, run, self.step if self.training else None, functools.partial(cut.rows, rows)
+            )
         for _, prediction in results:
             if self.predictions and prediction:
                 self.predictions.add(prediction)

@@ -24,6 +24,7 @@ from abreast.parallel.engine import Engine
 from abreast.ranks import world
 from abreast.ranks.sync import require_same, run_on_all_ranks
 from abreast.rollout.generator import LocalGenerator, generate
+from abreast.rollout.retrying import RetryingGenerator
 from abreast.rollout.sampling import Request, SamplingParams
 
 _ROWS_IN_FLIGHT = 64  # for a config without max_rows_in_flight
@@ -54,7 +55,8 @@ def generate_texts(
     stop_tokens = loading.add_stop_tokens(model, tokenizer.eos_token_id, *encoder.stop_tokens(template_options))
     params = replace(params, stop_tokens=frozenset(stop_tokens), max_model_len=context_limit(model))
     preprocessor = PromptPreprocessor(encoder, vocab_size(model), context_limit(model), template_options)
-    generator = LocalGenerator(params, getattr(args, "max_rows_in_flight", _ROWS_IN_FLIGHT), guard.advance)
+    rows_in_flight = getattr(args, "max_rows_in_flight", _ROWS_IN_FLIGHT)
+    generator = RetryingGenerator(LocalGenerator(params, rows_in_flight, guard.advance), engine.recovery.local)
 
     held: list[Picture] = []
 
