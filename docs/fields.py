@@ -9,7 +9,7 @@ from abreast.configs.base import Config
 from abreast.configs.options import INHERITED, Use, use_of
 from abreast.trainers.attributes import Setting
 
-METHODS = ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "PPO")
+METHODS = ("SFT", "DPO", "KTO", "Reward", "GRPO", "AsyncGRPO", "RLOO", "PPO", "Distillation")
 OPENING = """# Config fields
 
 These are the fields that all trainers share. Each trainer's page has its own, and its arguments: {links}.
@@ -27,6 +27,7 @@ MARKS = {Use.UNNEEDED: "**No effect:** {}.", Use.REFUSED: "**Refused:** {}."}
 ARGUMENTS = {
     "model": "A name, a folder, a saved adapter's folder, or a loaded model.",
     "ref_model": "The reference. By default a frozen copy of the model as it is given.",
+    "teacher_model": "A name, a folder or a loaded model, or a dict of [several](../distillation.md#teachers).",
     "args": "The config. One of TRL's class, or plain `TrainingArguments`, is converted.",
     "train_dataset": "A `datasets` object, a list of dicts or any iterable of dicts. [The columns](../data.md).",
     "eval_dataset": "The same, or a dict of several by name.",
@@ -101,7 +102,7 @@ def trainer_page(method: str) -> str:
     ]
     lines += table(rows_of(trainer.config_class))
     live = [name for name, value in inspect.getmembers(trainer) if isinstance(value, Setting) and value.live]
-    if live := live + ["reward_weights"] * hasattr(trainer, "reward_weights"):
+    if live := live + ["reward_weights"] * ("reward_funcs" in inspect.signature(trainer).parameters):
         names = ", ".join(f"`{name}`" for name in live)
         lines.append(
             f"A callback may [change these attributes](../customizing.md#a-schedule) of the trainer: {names}.\n"

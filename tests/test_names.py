@@ -57,10 +57,10 @@ def test_trls_paths_lead_to_the_same_objects():
 @pytest.mark.parametrize(
     ("statement", "advice"),
     [
-        ("from abreast import AsyncGRPOTrainer", "has no AsyncGRPOTrainer. .* not built yet. Use GRPOTrainer"),
+        ("from abreast import GKDTrainer", "has no GKDTrainer. Use DistillationTrainer"),
         ("from abreast import SFTrainer", "Did you mean SFTTrainer"),
         ("from abreast.experimental.orpo import ORPOTrainer", "has no experimental.orpo. Use DPOTrainer"),
-        ("from abreast.experimental.gold.gold_trainer import GOLDTrainer", "Distillation is not built yet"),
+        ("from abreast.experimental.gold.gold_trainer import GOLDTrainer", "Use DistillationTrainer"),
         ("from abreast.models import unwrap_model_for_generation", "trainer.generate"),
         ("from abreast.trainer.utils import nothing", "docs/names.md"),
         ("import abreast.extras.profiling", "docs/logs.md"),
@@ -72,10 +72,10 @@ def test_importing_an_absent_name_says_what_to_use(statement, advice):
 
 
 def test_probing_for_a_name_works_as_on_any_module():
-    assert not hasattr(abreast, "DistillationTrainer")
+    assert not hasattr(abreast, "GKDTrainer")
     assert importlib.util.find_spec("abreast.nothing") is None
-    with pytest.raises(AttributeError, match="Distillation is not built yet"):
-        abreast.trainer.DistillationTrainer  # noqa: B018
+    with pytest.raises(AttributeError, match="Use DistillationTrainer"):
+        abreast.trainer.GKDTrainer  # noqa: B018
 
 
 def test_a_scripts_flags_are_imported_without_the_slow_libraries():

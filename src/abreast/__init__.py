@@ -9,6 +9,8 @@ from abreast import names
 if TYPE_CHECKING:
     from abreast.callbacks.averaging import BEMACallback, SyncRefModelCallback
     from abreast.callbacks.rich_progress import RichProgressCallback
+    from abreast.configs.async_grpo import AsyncGRPOConfig
+    from abreast.configs.distillation import DistillationConfig
     from abreast.configs.grpo import GRPOConfig, RLOOConfig
     from abreast.configs.offline import DPOConfig, KTOConfig, RewardConfig, SFTConfig
     from abreast.configs.parser import TrlParser, init_zero_verbose
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from abreast.model.cloning import clone_chat_template
     from abreast.model.value_head import AutoModelForCausalLMWithValueHead, create_reference_model
     from abreast.rollout.response_template import add_response_schema
+    from abreast.trainers.async_grpo import AsyncGRPOTrainer
+    from abreast.trainers.distillation import DistillationTrainer
     from abreast.trainers.grpo import GRPOTrainer, RLOOTrainer
     from abreast.trainers.ppo import PPOTrainer
     from abreast.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
@@ -41,11 +45,15 @@ if TYPE_CHECKING:
     from abreast.trainers.sft import SFTTrainer
 
 __all__ = [
+    "AsyncGRPOConfig",
+    "AsyncGRPOTrainer",
     "AutoModelForCausalLMWithValueHead",
     "BEMACallback",
     "DPOConfig",
     "DPOTrainer",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "InputError",
@@ -91,11 +99,15 @@ __all__ = [
 
 # Names are imported when first used: transformers takes seconds to load, and the command and the guard do without it.
 _MODULE_OF = {
+    "AsyncGRPOConfig": "configs.async_grpo",
+    "AsyncGRPOTrainer": "trainers.async_grpo",
     "AutoModelForCausalLMWithValueHead": "model.value_head",
     "BEMACallback": "callbacks.averaging",
     "DPOConfig": "configs.offline",
     "DPOTrainer": "trainers.preference",
     "DatasetMixtureConfig": "data.mixture",
+    "DistillationConfig": "configs.distillation",
+    "DistillationTrainer": "trainers.distillation",
     "GRPOConfig": "configs.grpo",
     "GRPOTrainer": "trainers.grpo",
     "InputError": "errors",

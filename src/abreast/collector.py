@@ -5,7 +5,8 @@ A group stays on one rank, so that reward functions see it whole.
 
 import copy
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,7 +44,7 @@ _REWARD_ARGUMENTS = ("prompts", "completions", "trainer_state", "log_metric", "l
 _TRAINERS_METRICS = ("loss", "entropy", "kl", "grad_norm", "learning_rate", "num_tokens", "epoch", "step")
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     """Groups that were decoded and scored together."""
 
     completions: list[Completion]
@@ -69,30 +70,50 @@ class Collector:
         self._synced_step: int | None = None
         self._warned_of_gap = False
 
-    def collect(self, prompts: list[Prompt], state: TrainerState, *, evaluation: bool) -> Rollouts:
+    def collect(self, prompts: list[Prompt], state: TrainerState, *, evaluation: bool, attempt: int = 0) -> Rollouts:
         args = self.args
         if evaluation:
             # The same noise at every evaluation, so that the difference between two is the model's.
             keys = [key(args.seed, "evaluate", prompt.record.number) for prompt in prompts]
         else:
-            keys = [key(args.seed, "sample", state.global_step, index) for index in range(len(prompts))]
+            keys = self._keys(prompts, state.global_step, attempt)
         group_size = (evaluation and args.num_generations_eval) or args.num_generations
         columns, spans = self._reward_columns(prompts), self._own_spans(len(prompts), group_size, evaluation)
-        with timing.phase("generate"), self._generating(state.global_step) as policy:
+        with timing.phase("generate"), self.generating(state.global_step) as policy:
 
-            def run(span: slice) -> _Chunk:
-                return self._sample_and_score(policy, prompts[span], keys[span], group_size, columns, state)
+            def run(span: slice) -> Chunk:
+                with fork_rng(keys[span][0], policy.device):
+                    return self._sample_chunk(policy, prompts[span], keys[span], group_size, columns, state)()
 
             by_rank = run_on_all_ranks("share rollouts and rewards", lambda: [*map(run, spans)])
-        rollouts = self._assemble(prompts, [chunk for chunks in by_rank for chunk in chunks])
-        self._warn_of_failures(rollouts)
+        rollouts = self.assemble(prompts, [chunk for chunks in by_rank for chunk in chunks])
         self.completion_log.record(rollouts, evaluation=evaluation)
         return rollouts
 
+    def sample(
+        self, policy: Policy, prompts: list[Prompt], step: int, state: TrainerState, *, score_later: bool, alone: bool
+    ) -> Callable[[], list[Chunk]]:
+        """Sample this rank's share of a later step's batch, with no exchange. The result gives it with its rewards.
+
+        A thread that samples `alone` takes the whole batch, and leaves the global generators to the thread that trains.
+        """
+        keys, group_size, columns = self._keys(prompts, step), self.args.num_generations, self._reward_columns(prompts)
+        scores: list[Callable[[], Chunk]] = []
+        chunks: list[Chunk] = []
+        for span in [slice(None)] if alone else self._own_spans(len(prompts), group_size, evaluation=False):
+            with nullcontext() if alone else fork_rng(keys[span][0], policy.device):
+                score = self._sample_chunk(policy, prompts[span], keys[span], group_size, columns, state)
+                if score_later:
+                    scores.append(score)
+                else:
+                    chunks.append(score())
+        return lambda: [*chunks, *(score() for score in scores)]
+
     def check_sampling_gap(self, metrics: Metrics, step: int) -> None:
-        """Warn at the first step whose gap is large. Dropout explains one, since the sampler runs without it."""
+        """Warn at the first step whose gap is large. A lag explains one, and so does dropout."""
         gap = metrics.get(f"{GAP}/mean")
-        if gap and gap.value > LARGE_GAP and not (self._warned_of_gap or self.policy.dropout):
+        lags = "staleness" in metrics and metrics["staleness"].value > 0
+        if gap and gap.value > LARGE_GAP and not (self._warned_of_gap or self.policy.dropout or lags):
             self._warned_of_gap = True
             logger.warning(
                 f"In step {step}, the sampler's log-probs are {gap.value:.2g} nats a token from the trainer's "
@@ -100,7 +121,11 @@ class Collector:
                 "rollout_func has the trainer's weights and temperature, or compute in a wider precision."
             )
 
-    def _generating(self, step: int) -> AbstractContextManager[Policy]:
+    def _keys(self, prompts: list[Prompt], step: int, attempt: int = 0) -> list[int]:
+        name = f"sample {attempt}" if attempt else "sample"
+        return [key(self.args.seed, name, step, index) for index in range(len(prompts))]
+
+    def generating(self, step: int) -> AbstractContextManager[Policy]:
         """Get the weights to whatever generates. A sharded policy is gathered only for the built-in sampler."""
         if self.weight_sync and self._synced_step != step:
             self.weight_sync.send(step)
@@ -133,7 +158,7 @@ class Collector:
             size = math.ceil(rows / group_size)
         return _chunks(range(num_prompts)[world.share(num_prompts)], size)
 
-    def _sample_and_score(
+    def _sample_chunk(
         self,
         policy: Policy,
         prompts: list[Prompt],
@@ -141,7 +166,8 @@ class Collector:
         group_size: int,
         columns: list[str],
         state: TrainerState,
-    ) -> _Chunk:
+    ) -> Callable[[], Chunk]:
+        """Sample, and return the function that scores."""
         groups: dict[int, list[Completion]] = {}
         replies: dict[int, list[object]] = {}
 
@@ -155,13 +181,20 @@ class Collector:
         rows = [prompt.record.number for prompt in prompts for _ in range(group_size)]
         # Without overlap, users' functions draw from the global generators in a fixed order.
         overlap = not self.args.full_determinism
-        with fork_rng(keys[0], policy.device), RewardBatch(self.rewards, rows, state, overlap=overlap) as scoring:
+        with ExitStack() as stack:
+            scoring = stack.enter_context(RewardBatch(self.rewards, rows, state, overlap=overlap))
             self.source(policy, prompts, keys, group_size, on_group)
-            return _Chunk(
-                [completion for index in sorted(groups) for completion in groups[index]],
-                [reply for index in sorted(replies) for reply in replies[index]],
-                scoring.result(),
-            )
+            unfinished = stack.pop_all()
+
+        def score() -> Chunk:
+            with unfinished:
+                return Chunk(
+                    [completion for index in sorted(groups) for completion in groups[index]],
+                    [reply for index in sorted(replies) for reply in replies[index]],
+                    scoring.result(),
+                )
+
+        return score
 
     def _reward_arguments(self, prompt: Prompt, group: list[Completion], columns: list[str]) -> Columns:
         fields = prompt.record.fields
@@ -182,7 +215,7 @@ class Collector:
         text = self.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
         return text if isinstance(prompt.record.fields["prompt"], str) else [{"role": "assistant", "content": text}]
 
-    def _assemble(self, prompts: list[Prompt], chunks: list[_Chunk]) -> Rollouts:
+    def assemble(self, prompts: list[Prompt], chunks: list[Chunk]) -> Rollouts:
         completions = [completion for chunk in chunks for completion in chunk.completions]
         scores, names = [chunk.scores for chunk in chunks], self.rewards.names
         rewards = torch.from_numpy(np.concatenate([part.rewards for part in scores])).unflatten(0, (len(prompts), -1))
@@ -190,7 +223,7 @@ class Collector:
         total_rewards = weighted_sum(rewards, weights)
         metrics = combine([_reward_metrics(total_rewards, rewards, names), _completion_metrics(completions)])
         firsts = completions[:: rewards.shape[1]]
-        return Rollouts(
+        rollouts = Rollouts(
             prompts=[_with_observation(prompt, first) for prompt, first in zip(prompts, firsts, strict=True)],
             samples=[self._to_sample(completion) for completion in completions],
             total_rewards=total_rewards,
@@ -202,13 +235,15 @@ class Collector:
             replies=[reply for chunk in chunks for reply in chunk.replies],
             extra=_logged_columns(scores),
         )
+        self._warn_of_failures(rollouts)
+        return rollouts
 
     def _to_sample(self, completion: Completion) -> Sample:
         masked = self.args.mask_truncated_completions and completion.truncated
         return completion.to_sample(completion.generated & (not masked))
 
     def _warn_of_failures(self, rollouts: Rollouts) -> None:
-        if len(unscored := rollouts.total_rewards.isnan().nonzero()):
+        if rollouts.reward_names and len(unscored := rollouts.total_rewards.isnan().nonzero()):
             row = rollouts.prompts[int(unscored[0, 0])].record.number
             logger.warning(f"No reward function scored {count(len(unscored), 'completion')}, the first of row {row}.")
         threaded = isinstance(self.source, ToolSource) and self.source.max_concurrent_calls > 1

@@ -130,8 +130,12 @@ class DistributedContext:
             )
         return ref_outputs.log_probs, kl
 
-    def rollout(self, prompts: list[Prompt]) -> Rollouts:
-        return self._require_collector().collect(prompts, self.callbacks.state, evaluation=not self.training)
+    def rollout(self, prompts: list[Prompt], attempt: int = 0) -> Rollouts:
+        collector = self._require_collector()
+        return collector.collect(prompts, self.callbacks.state, evaluation=not self.training, attempt=attempt)
+
+    def log_rollouts(self, rollouts: Rollouts) -> None:
+        self._require_collector().completion_log.record(rollouts, evaluation=not self.training)
 
     def log_advantages(self, advantages: Tensor) -> None:
         self._require_collector().completion_log.record_advantages(advantages)

@@ -14,10 +14,11 @@ from types import ModuleType
 
 from abreast.errors import suggest
 
-_METHODS = ("dpo", "grpo", "kto", "reward", "rloo", "sft")
+_METHODS = ("async_grpo", "distillation", "dpo", "grpo", "kto", "reward", "rloo", "sft")
 PATHS = {
     *("chat_template_utils", "data_utils", "import_utils", "models", "models.utils", "scripts", "scripts.utils"),
     *("trainer", "trainer.callbacks", "trainer.model_config", "trainer.utils", "experimental", "experimental.kto"),
+    *("experimental.async_grpo", "experimental.distillation"),
     *(f"trainer.{method}_{part}" for method in _METHODS for part in ("config", "trainer")),
 }
 
@@ -40,13 +41,9 @@ MODULE_OF = {
 
 # Names and paths that scripts for TRL import, by the advice for them.
 ABSENT = {
-    "Asynchronous training is not built yet. Use GRPOTrainer, with use_vllm=True for a server.": """
-        AsyncGRPOConfig AsyncGRPOTrainer trainer.async_grpo_config trainer.async_grpo_trainer experimental.async_grpo
-    """,
-    "Distillation is not built yet. Have the teacher write completions, and give those to SFTTrainer.": """
-        DistillationConfig DistillationTrainer trainer.distillation_config trainer.distillation_trainer
-        experimental.async_distillation experimental.distillation experimental.gkd experimental.gold
-        experimental.iw_opd experimental.sdft experimental.sdpo experimental.server_distillation GKDConfig GKDTrainer
+    "Use DistillationTrainer, with a teacher of the student's vocabulary.": """
+        experimental.async_distillation experimental.gkd experimental.gold experimental.iw_opd experimental.sdft
+        experimental.sdpo experimental.server_distillation GKDConfig GKDTrainer
     """,
     "Use DPOTrainer, with its loss_type or a loss_fn of your own.": """
         experimental.cpo experimental.orpo CPOConfig CPOTrainer ORPOConfig ORPOTrainer

@@ -1,6 +1,7 @@
 """Keeping a vLLM server on the policy's weights. Rank 0 sends them, and every rank asks for its own completions."""
 
 import importlib.util
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,12 +25,21 @@ from abreast.rollout.vllm_weights import PROBE_TEXT, FolderTransport, NcclTransp
 class WeightSync:
     """All ranks make it together, and call `send` together."""
 
-    def __init__(self, args: OnlineConfig, engine: Engine, policy: Policy, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        args: OnlineConfig,
+        engine: Engine,
+        policy: Policy,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        in_background: bool = False,
+    ) -> None:
         self._args, self._engine, self._temperature = args, engine, policy.temperature
         self._vocabulary = range(vocab_size(policy.model))
         self._client = VLLMClient(args.server_url(), args.vllm_server_timeout)
         self._server = run_on_rank_zero("find the vLLM server", self._find_server)
-        transport = self._choose_transport()
+        # NCCL calls from a second thread could deadlock with those of training.
+        transport = self._folder_transport() if in_background else self._choose_transport()
         probe = Encoder(tokenizer).encode_text(PROBE_TEXT)[:64].tolist()
         self._updater = WeightUpdater(self._client, transport, self._server, probe)
         self._weight_version = self._logged_reason = ""
@@ -48,15 +58,29 @@ class WeightSync:
 
         self._weight_version = self._engine.on_rank_zero("send weights to the vLLM server", update)
 
+    def snapshot(self, step: int) -> Callable[[], None]:
+        """Copy the weights to rank 0. There the result sends them, on any thread, while training goes on."""
+        updates: list[Callable[[], str]] = []
+
+        def copy(policy: Network, _: object) -> None:
+            assert isinstance(policy, Policy)
+            updates.append(self._updater.snapshot(policy, f"step-{step}"))
+
+        def send() -> None:
+            with guard.watch("sending weights to the vLLM server"):
+                self._weight_version = updates.pop()()
+
+        self._engine.on_rank_zero("copy the weights for the vLLM server", copy)
+        return send
+
     def generator(self, params: SamplingParams, max_num_seqs: int) -> VLLMGenerator:
         """It fails if the server holds other weights than those that were sent last."""
         regex, server_len = self._args.vllm_structured_outputs_regex, self._server.max_model_len
         reason = self._server.why_incomparable(params, self._temperature, regex)
         if reason and self._args.correction():
-            raise InputError(
-                f"The vLLM server's log-probs cannot be compared with the policy's: {reason}. "
-                "Change that, or set vllm_importance_sampling_correction=False."
-            )
+            switch = "vllm_importance_sampling_correction"
+            remedy = f"Change that, or set {switch}=False" if hasattr(self._args, switch) else "Change that"
+            raise InputError(f"The vLLM server's log-probs cannot be compared with the policy's: {reason}. {remedy}.")
         if reason and reason != self._logged_reason:
             logger.info(f"The gap between the server's log-probs and the policy's is not logged: {reason}.")
             self._logged_reason = reason
@@ -86,4 +110,7 @@ class WeightSync:
             )
         if options.non_default(args, "vllm_group_port"):
             logger.info("vllm_group_port has no effect: the weights do not go over NCCL.")
-        return FolderTransport(self._client, Path(args.vllm_weights_dir or args.output_dir))
+        return self._folder_transport()
+
+    def _folder_transport(self) -> Transport:
+        return FolderTransport(self._client, Path(self._args.vllm_weights_dir or self._args.output_dir))

@@ -1,5 +1,6 @@
 """The step that GRPO and RLOO share: sample groups of completions, compare each with its group, and train on them."""
 
+import itertools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.algorithms.dynamic_sampling import fill_batch
 from abreast.algorithms.interface import Algorithm, Context, MicroBatch, Result, Role, Rollouts, Update, as_rows
+from abreast.configs.grpo import GroupConfig
 from abreast.configs.online import PolicyGradientConfig
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
@@ -29,7 +32,7 @@ class GroupState:
 class GroupAlgorithm(Algorithm[Prompt]):
     """A generation batch is cut into steps of the global batch size, and gone through `num_iterations` times."""
 
-    args: PolicyGradientConfig
+    args: GroupConfig
     state: GroupState
 
     @property
@@ -52,7 +55,7 @@ class GroupAlgorithm(Algorithm[Prompt]):
         if context.step_in_batch == 0:
             result = self._first_step(prompts, context, reused=steps > 1)
         else:
-            parts = _parts(len(self.state.samples), context)
+            parts = self._parts(len(prompts), len(self.state.samples), context)
             part = parts[context.step_in_batch % len(parts)]
             update = self._update(self.state.samples[part], self.state.advantages[part], context)
             result = replace(context.update(update), new_tokens=0)
@@ -66,10 +69,14 @@ class GroupAlgorithm(Algorithm[Prompt]):
         return self.update(samples, torch.tensor(advantages), context)
 
     def _first_step(self, prompts: list[Prompt], context: Context, *, reused: bool) -> Result:
-        rollouts = context.rollout(prompts)
+        if self.args.dynamic_sampling and context.training:
+            rollouts, new_tokens, extra_batches = fill_batch(prompts, context, self.args.max_sampling_rounds)
+        else:
+            rollouts = context.rollout(prompts)
+            new_tokens, extra_batches = rollouts.num_tokens, 0
 
         # Log-probs are taken now, before the policy or the reference moves.
-        samples, parts = list(rollouts.samples), _parts(len(rollouts.samples), context)
+        samples, parts = list(rollouts.samples), self._parts(len(prompts), len(rollouts.samples), context)
         for part in parts:
             if reused or self.advantages_need_log_probs:
                 samples[part] = _with_log_probs(samples[part], "old_log_probs", "policy", context)
@@ -82,9 +89,19 @@ class GroupAlgorithm(Algorithm[Prompt]):
         self.state.advantages = advantages.flatten().tolist()
 
         update = self._update(samples[parts[0]], self.state.advantages[parts[0]], context)
-        metrics = {**rollouts.metrics, "frac_reward_zero_std": Mean.of((std < 1e-8).double()), **update.metrics}
+        metrics = {**rollouts.metrics, **update.metrics}
+        metrics.setdefault("frac_reward_zero_std", Mean.of((std < 1e-8).double()))
         result = context.update(replace(update, metrics=metrics))
-        return replace(result, tokens=result.tokens if reused else rollouts.num_tokens, new_tokens=rollouts.num_tokens)
+        tokens = result.tokens if reused else new_tokens
+        return replace(result, tokens=tokens, new_tokens=new_tokens, extra_batches=extra_batches)
+
+    def _parts(self, num_prompts: int, num_samples: int, context: Context) -> list[slice]:
+        """Each step's samples. A batch that dynamic sampling could not fill still gives as many steps."""
+        if not context.training:
+            return [slice(None)]
+        size, full = context.global_batch_size, num_prompts * self.args.num_generations
+        bounds = [-(-min(start, full) * num_samples // full) for start in range(0, full + size, size)]
+        return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
 def policy_tokens(batch: MicroBatch, outputs: Outputs) -> PolicyTokens:
@@ -113,11 +130,6 @@ def importance_weights(
 
 def zero_advantage_rows(advantages: Tensor) -> list[int]:
     return (advantages == 0).nonzero().flatten().tolist()
-
-
-def _parts(num_samples: int, context: Context) -> list[slice]:
-    size = context.global_batch_size if context.training else num_samples
-    return [slice(start, start + size) for start in range(0, num_samples, size)]
 
 
 def _with_log_probs(samples: list[Sample], name: str, model: Role, context: Context) -> list[Sample]:

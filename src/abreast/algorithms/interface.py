@@ -166,8 +166,11 @@ class Context(Protocol):
     def reference_kl(self, batch: MicroBatch, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """For use in `forward`'s `read`: the reference's log-probs, and the exact KL to it. Both are [token]."""
 
-    def rollout(self, prompts: list[Prompt]) -> Rollouts:
-        """Sample `num_generations` completions of each prompt, and score them."""
+    def rollout(self, prompts: list[Prompt], attempt: int = 0) -> Rollouts:
+        """Sample `num_generations` completions of each prompt, and score them. Each `attempt` has its own noise."""
+
+    def log_rollouts(self, rollouts: Rollouts) -> None:
+        """Show these in the log of completions, in place of the last that were sampled."""
 
     def log_advantages(self, advantages: Tensor) -> None:
         """Show these, [group, completion], beside the last rollouts in the log of completions."""

@@ -39,18 +39,32 @@ class CompletionLog(TrainerCallback):
 
     def __init__(self, wanted: bool) -> None:
         self._wanted, self._warned = wanted, False
+        self._limit = None if wanted else _NUM_EXCERPTS
         self._pending: dict[bool, list[_Line]] = {False: [], True: []}  # by whether they are an evaluation's
         self._latest: list[_Line] = []
         self._excerpts: list[_Line] = []
 
     def record(self, rollouts: Rollouts, *, evaluation: bool) -> None:
         """Keep these rollouts: in training in place of the last, and in an evaluation after them."""
+        if world.rank() == 0:
+            lines = self._latest = self._lines(rollouts)
+            self._pending[evaluation] = [*self._pending[evaluation], *lines][: self._limit] if evaluation else lines
+
+    def to_json(self, rollouts: Rollouts, advantages: torch.Tensor) -> str:
+        """What `record_json` takes, for rollouts that a later step trains on. It is empty but on rank 0."""
         if world.rank() != 0:
-            return
-        limit = None if self._wanted else _NUM_EXCERPTS
+            return ""
+        pairs = zip(self._lines(rollouts), advantages.flatten().tolist(), strict=False)
+        return json.dumps([{**line, "advantage": value} for line, value in pairs], default=str, skipkeys=True)
+
+    def record_json(self, text: str) -> None:
+        if world.rank() == 0:
+            self._pending[False] = json.loads(text)
+
+    def _lines(self, rollouts: Rollouts) -> list[_Line]:
         group_size = rollouts.rewards.shape[1]
         lines: list[_Line] = []
-        for index, rewards in enumerate(rollouts.rewards.flatten(0, 1)[:limit].tolist()):
+        for index, rewards in enumerate(rollouts.rewards.flatten(0, 1)[: self._limit].tolist()):
             record = rollouts.prompts[index // group_size].record
             named_rewards = zip(rollouts.reward_names, rewards, strict=True)
             line = _Line(
@@ -62,8 +76,7 @@ class CompletionLog(TrainerCallback):
                 extra={column: values[index] for column, values in rollouts.extra.items()},
             )
             lines.append(line)
-        self._latest = lines
-        self._pending[evaluation] = [*self._pending[evaluation], *lines][:limit] if evaluation else lines
+        return lines
 
     def record_advantages(self, advantages: torch.Tensor) -> None:
         """Add `advantages` [group, completion] to the rollouts that were last recorded."""

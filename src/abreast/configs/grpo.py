@@ -3,14 +3,45 @@
 from dataclasses import dataclass
 
 from abreast.configs import options
-from abreast.configs.online import PolicyGradientConfig
+from abreast.configs.online import OnlineConfig, PolicyGradientConfig
 from abreast.configs.options import Use, option
 from abreast.errors import InputError
 from abreast.objectives.policy import LOSS_TYPES
 
 
 @dataclass(repr=False)
-class GRPOConfig(PolicyGradientConfig):
+class ToolConfig(OnlineConfig):
+    """For methods whose completions may call tools."""
+
+    max_tool_calling_iterations: int | None = option(None, "The most turns in which a completion may call tools.")
+    max_concurrent_tools: int = option(
+        64, "Tool calls that a process runs at once. At 1 they run on the main thread.", Use.FREE
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        options.within(self, "max_tool_calling_iterations", 0, whole=True)
+        options.within(self, "max_concurrent_tools", 1, whole=True)
+
+
+@dataclass(repr=False)
+class GroupConfig(PolicyGradientConfig):
+    """For methods that compare the completions of a prompt."""
+
+    dynamic_sampling: bool = option(False, "Drop groups whose rewards are all equal, and sample further prompts.")
+    max_sampling_rounds: int = option(10, "The most generation batches that are sampled to fill one.")
+
+    def validate(self) -> None:
+        super().validate()
+        options.within(self, "max_sampling_rounds", 1, whole=True)
+
+    def unneeded(self) -> dict[str, str]:
+        unused = [] if self.dynamic_sampling else options.non_default(self, "max_sampling_rounds")
+        return super().unneeded() | dict.fromkeys(unused, "dynamic_sampling is off")
+
+
+@dataclass(repr=False)
+class GRPOConfig(GroupConfig, ToolConfig):
     """`TrainingArguments`, with the fields of TRL's `GRPOConfig`."""
 
     loss_type: str = option("dapo", f"One of {', '.join(LOSS_TYPES)}.")
@@ -40,11 +71,6 @@ class GRPOConfig(PolicyGradientConfig):
     entropy_coef_min: float = option(0.0, "Its least value.")
     entropy_coef_max: float = option(1.0, "Its greatest value.")
 
-    max_tool_calling_iterations: int | None = option(None, "The most turns in which a completion may call tools.")
-    max_concurrent_tools: int = option(
-        64, "Tool calls that a process runs at once. At 1 they run on the main thread.", Use.FREE
-    )
-
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
@@ -59,8 +85,6 @@ class GRPOConfig(PolicyGradientConfig):
         options.one_of(self, "scale_rewards", "group", "batch", "none")
         options.one_of(self, "multi_objective_aggregation", "sum_then_normalize", "normalize_then_sum")
         options.within(self, "top_entropy_quantile", 0, 1)
-        options.within(self, "max_tool_calling_iterations", 0, whole=True)
-        options.within(self, "max_concurrent_tools", 1, whole=True)
         for name in ("beta", "epsilon", "epsilon_high", "delta"):
             options.within(self, name, 0)
         if self.loss_type == "vespo" and (correction := self.correction()) and correction.per_sequence:
@@ -79,7 +103,7 @@ class GRPOConfig(PolicyGradientConfig):
 
 
 @dataclass(repr=False)
-class RLOOConfig(PolicyGradientConfig):
+class RLOOConfig(GroupConfig):
     """`TrainingArguments`, with the fields of TRL's `RLOOConfig`."""
 
     num_generations: int = option(2, "Completions for each prompt.")

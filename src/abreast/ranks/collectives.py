@@ -52,7 +52,7 @@ def any_rank(flags: list[bool], *, label: str) -> list[bool]:
         return flags
     merged = torch.tensor(flags, dtype=torch.uint8, device=world.communication_device())
     with timing.phase("wait"), guard.exchange(label):
-        dist.all_reduce(merged, dist.ReduceOp.MAX)
+        dist.all_reduce(merged, dist.ReduceOp.MAX, group=world.group())
         return merged.bool().tolist()
 
 
@@ -77,14 +77,14 @@ def gather_bytes(payload: bytes) -> list[bytes]:
 def _gather_padded(payload: bytes, width: int) -> list[memoryview]:
     buffer = torch.empty(world.size() * width, dtype=torch.uint8, device=world.communication_device())
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
-    all_gather(buffer, _to_buffer(payload, 0, width))
+    all_gather(buffer, _to_buffer(payload, 0, width), group=world.group())
     return _split_buffer(buffer, [width] * world.size())
 
 
 def _gather_by_all_reduce(payload: bytes, sizes: list[int]) -> list[memoryview]:
     """Each rank writes its own range of a buffer of zeros, so the sum of the buffers holds every payload."""
     buffer = _to_buffer(payload, sum(sizes[: world.rank()]), sum(sizes))
-    dist.all_reduce(buffer)
+    dist.all_reduce(buffer, group=world.group())
     return _split_buffer(buffer, sizes)
 
 
@@ -124,7 +124,7 @@ def gather(tensor: Tensor, *, label: str = "gather") -> Tensor:
     sent = padded.to(world.communication_device()).view(-1).view(torch.uint8)
     received = [torch.empty_like(sent) for _ in shapes.lengths]
     with guard.exchange(label):
-        dist.all_gather(received, sent)
+        dist.all_gather(received, sent, group=world.group())
     parts = [part.view(padded.dtype).view(padded.shape) for part in received]
     return torch.cat([part[:length] for part, length in zip(parts, shapes.lengths, strict=True)]).to(tensor.device)
 
@@ -185,7 +185,7 @@ def all_reduce(tensors: Iterable[Tensor], *, label: str, bucket_bytes: int = BUC
     if world.size() > 1:
         with guard.exchange(label):
             for flat in _flat_buckets(tensors, bucket_bytes):
-                dist.all_reduce(flat)
+                dist.all_reduce(flat, group=world.group())
 
 
 def broadcast(tensors: Iterable[Tensor], *, src: int = 0, label: str, bucket_bytes: int = BUCKET_BYTES) -> None:
@@ -193,7 +193,7 @@ def broadcast(tensors: Iterable[Tensor], *, src: int = 0, label: str, bucket_byt
     if world.size() > 1:
         with guard.exchange(label):
             for flat in _flat_buckets(tensors, bucket_bytes):
-                dist.broadcast(flat.view(torch.uint8), src=src)
+                dist.broadcast(flat.view(torch.uint8), group=world.group(), group_src=src)
 
 
 class AsyncAllReduce:
@@ -207,7 +207,7 @@ class AsyncAllReduce:
         sent = tensor.to(world.communication_device())
         # On a GPU, a named exchange waits for every rank. Once is enough.
         with guard.exchange(self._label) if sent.is_cpu or not self._pending else nullcontext():
-            self._pending.append((tensor, sent, dist.all_reduce(sent, async_op=True)))
+            self._pending.append((tensor, sent, dist.all_reduce(sent, group=world.group(), async_op=True)))
 
     def wait(self) -> None:
         """Return once each tensor holds its sum."""

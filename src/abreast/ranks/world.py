@@ -2,6 +2,8 @@
 
 import itertools
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -10,17 +12,46 @@ from torch.distributed.rendezvous import rendezvous
 
 from abreast.errors import InputError
 
+Group = dist.ProcessGroup
+
 _joins = itertools.count()
+_group: Group | None = None
 
 
 def rank() -> int:
     """This process's rank, from 0."""
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank(_group) if dist.is_initialized() else 0
 
 
 def size() -> int:
     """The number of processes."""
+    return dist.get_world_size(_group) if dist.is_initialized() else 1
+
+
+def job_size() -> int:
+    """The number of processes, also inside `narrowed`."""
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def group() -> Group | None:
+    """The process group to pass to a collective. None is the whole job's."""
+    return _group
+
+
+def split(parts: Sequence[Sequence[int]], timeout: float) -> Group:
+    """Make a process group of each of these lists of ranks, and return this rank's. All ranks must call it."""
+    return dist.new_subgroups_by_enumeration([list(part) for part in parts], timedelta(seconds=timeout))[0]
+
+
+@contextmanager
+def narrowed(part: Group) -> Iterator[None]:
+    """Inside, ranks, sizes and abreast's collectives are those of this group."""
+    global _group
+    previous, _group = _group, part
+    try:
+        yield
+    finally:
+        _group = previous
 
 
 def share(total: int) -> slice:

@@ -1,34 +1,27 @@
-"""`GRPOTrainer`, with its tools, and `RLOOTrainer`."""
+"""`GRPOTrainer` and `RLOOTrainer`."""
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from abreast import guard, user_code
+from abreast import user_code
 from abreast.algorithms.grpo import GRPO
 from abreast.algorithms.hooks import AdvantageFn, LossFn
 from abreast.algorithms.rloo import RLOO
-from abreast.configs import options
 from abreast.configs.grpo import GRPOConfig, RLOOConfig
-from abreast.data.prompts import PromptPreprocessor
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.objectives import PolicyTokens
-from abreast.ranks.sync import require_same
-from abreast.rollout.sampling import SamplingParams
-from abreast.rollout.sources import Source
-from abreast.rollout.tool_loop import ToolSource
-from abreast.rollout.tool_parser import ToolParser
-from abreast.rollout.tool_registry import BlankRows, EnvironmentFactory, ToolPromptPreprocessor, ToolRegistry
+from abreast.rollout.tool_registry import EnvironmentFactory
 from abreast.rollout.user_calls import UserFunction
 from abreast.trainers import setup
-from abreast.trainers.attributes import Fixed, settings
+from abreast.trainers.attributes import settings
 from abreast.trainers.base import Dataset, EvalDataset, Optimizers
 from abreast.trainers.online import OnlineTrainer, RewardFuncs, RewardTokenizers, RolloutFunc
 from abreast.trainers.setup import ModelOrName
+from abreast.trainers.tools import ToolTrainer
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -52,7 +45,7 @@ _FIXED = """
     "entropy_coef",
     fixed=f"{_FIXED} multi_objective_aggregation max_tool_calling_iterations use_adaptive_entropy",
 )
-class GRPOTrainer(OnlineTrainer):
+class GRPOTrainer(ToolTrainer):
     """Samples a group of completions for each prompt, and moves the model towards the better ones.
 
     The arguments are those of TRL's `GRPOTrainer`. A data set may also be a list of dicts. `loss_fn` gives the policy
@@ -62,8 +55,6 @@ class GRPOTrainer(OnlineTrainer):
     config_class = GRPOConfig
     args: GRPOConfig
     loss_is_scaled_for_ga = True
-
-    tools = Fixed(lambda self: tuple(self._tool_functions or ()), "Pass them to the constructor.")
 
     def __init__(
         self,
@@ -113,17 +104,13 @@ class GRPOTrainer(OnlineTrainer):
         )
 
     def _configure(self) -> None:
-        args, has_tools = self.args, self._tool_functions or self._environment_factory
+        args = self.args
         if self._advantage_fn and args.multi_objective_aggregation != "sum_then_normalize":
             raise InputError(
                 f"multi_objective_aggregation={args.multi_objective_aggregation!r} is refused with advantage_fn, "
                 "which gets the weighted sum of the rewards."
             )
-        self._tools = tools = ToolRegistry(self._tool_functions, self._environment_factory) if has_tools else None
-        self._tool_names = tools.tool_names if tools else []
         super()._configure()
-        require_same("compare the tools", {"tools": self._tool_names}, "Give every rank the same ones.")
-
         if args.importance_sampling_level == "sequence" and args.loss_type in _TOKEN_WEIGHTED and not self._loss_fn:
             logger.warning(
                 f"importance_sampling_level='sequence' is not GSPO under loss_type={args.loss_type!r}, which weighs "
@@ -133,16 +120,6 @@ class GRPOTrainer(OnlineTrainer):
             self._log_no_effect("loss_fn takes the place of the built-in policy loss", *_BUILTIN_LOSS_FIELDS)
         if self._advantage_fn:
             self._log_no_effect("advantage_fn computes the advantages", "scale_rewards")
-        if not tools:
-            self._log_no_effect("the trainer has no tools", "max_tool_calling_iterations", "max_concurrent_tools")
-            return
-        self._tool_parser = ToolParser(
-            self.processing_class, self._sampling_params().stop_tokens, args.mapping("chat_template_kwargs")
-        )
-        if self.train_dataset is None and tools.has_environments and not tools.routes_by_row:
-            if args.max_steps <= 0:
-                raise InputError("Without train_dataset, the environment's tasks never run out. Set max_steps.")
-            self.train_dataset = BlankRows()
 
     def _change_setting(self, field: str, value: object) -> None:
         replaced = {
@@ -154,33 +131,9 @@ class GRPOTrainer(OnlineTrainer):
             raise InputError(f"Changing {field} is refused: it would have no effect, because of {replaced[field]}.")
         super()._change_setting(field, value)
 
-    def _log_no_effect(self, reason: str, *fields: str) -> None:
-        for name in options.non_default(self.args, *fields):
-            logger.info(f"{name} has no effect: {reason}.")
-
-    def _load_reward_functions(self) -> list[UserFunction]:
-        return [*super()._load_reward_functions(), *(self._tools.reward_functions() if self._tools else ())]
-
-    def _create_preprocessor(self, *, evaluation: bool) -> PromptPreprocessor:
-        plain = super()._create_preprocessor(evaluation=evaluation)
-        return ToolPromptPreprocessor(**vars(plain), registry=self._tools) if self._tools else plain
-
-    def _create_source(self, params: SamplingParams) -> Source:
-        if not self._tools:
-            return super()._create_source(params)
-        args, preprocessor = self.args, self._create_preprocessor(evaluation=False)
-        assert isinstance(preprocessor, ToolPromptPreprocessor)
-        rounds = math.inf if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations
-        # One at a time, tools draw from the global generators in a fixed order.
-        concurrent_calls = 1 if args.full_determinism else args.max_concurrent_tools
-        return ToolSource(
-            self._create_generator(params), preprocessor, self._tool_parser, rounds, concurrent_calls, guard.watch
-        )
-
     def _identity(self) -> dict[str, object]:
         return {
             **super()._identity(),
-            "tools": self._tool_names,
             "loss_fn": self._loss_fn and user_code.name_of(self._loss_fn),
             "advantage_fn": self._advantage_fn and user_code.name_of(self._advantage_fn),
         }

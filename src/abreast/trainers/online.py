@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
@@ -59,6 +59,7 @@ class OnlineTrainer(Trainer[Prompt]):
     config_class = OnlineConfig
     args: OnlineConfig
     rollout_func: RolloutFunc | None = None
+    _sends_weights_in_background: ClassVar[bool] = False
 
     ref_model = REF_MODEL
     generation_config = Fixed(lambda self: self._sampling_params(), "Set generation_kwargs in the config.")
@@ -239,7 +240,13 @@ class OnlineTrainer(Trainer[Prompt]):
         from abreast.weight_sync import WeightSync  # only a run with a server needs the HTTP client
 
         if self._weight_sync is None:
-            self._weight_sync = WeightSync(self.args, self._engine, self._policy, self.processing_class)
+            self._weight_sync = WeightSync(
+                self.args,
+                self._engine,
+                self._policy,
+                self.processing_class,
+                in_background=self._sends_weights_in_background,
+            )
         return self._weight_sync
 
 
