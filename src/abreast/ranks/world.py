@@ -1,7 +1,8 @@
 """The process group: joining it, this process's rank, and the number of processes."""
 
-import itertools
 import os
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,8 +15,8 @@ from abreast.errors import InputError
 
 Group = dist.ProcessGroup
 
-_joins = itertools.count()
 _group: Group | None = None
+_POLL_INTERVAL = 0.02
 
 
 def rank() -> int:
@@ -79,20 +80,36 @@ def join(backend: str, timeout: float) -> None:
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
         return
     launcher_store, process_rank, world_size = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    # torchrun's store outlives an attempt, and torch would read the addresses left in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    store = dist.PrefixStore(f"abreast/{attempt}/{next(_joins)}", launcher_store)
-    if store.add("present", 1) == world_size:
-        store.set("everyone", "")
-    try:
-        store.wait(["everyone"], timedelta(seconds=timeout))
-    except dist.DistStoreError:
-        raise InputError(
-            f"Only {store.add('present', 0)} of {world_size} processes made a config within "
-            f"ddp_timeout={timeout} seconds. Every rank must make one."
-        ) from None
+    store = _meet(launcher_store, process_rank, world_size, timeout)
     # A rank may advance for longer than `timeout` while others wait: the guard judges that, not gloo.
     # NCCL keeps its own timeout, which alone can end a hang inside a device.
     guarded = backend == "gloo" and os.environ.get("ABREAST_GUARD") != "0"
     group_timeout = timedelta(seconds=max(timeout, 7 * 24 * 3600) if guarded else timeout)
     dist.init_process_group(backend, timeout=group_timeout, world_size=world_size, rank=process_rank, store=store)
+
+
+def _meet(launcher_store: dist.Store, process_rank: int, world_size: int, timeout: float) -> dist.Store:
+    """Wait for all processes, and return a part of the store that is new to them.
+
+    torchrun's store outlives an attempt, and torch would read the addresses left in it. Hosts count their restarts
+    differently, so rank 0 names each meeting, and the others join whichever it has named and not yet closed.
+    """
+    if process_rank == 0:
+        launcher_store.set("abreast/meeting", uuid.uuid4().hex)
+    deadline, joined, present = time.monotonic() + timeout, "", 1
+    while time.monotonic() < deadline:
+        name = launcher_store.compare_set("abreast/meeting", "", "").decode()
+        store = dist.PrefixStore(f"abreast/{name}", launcher_store)
+        is_closed = store.check(["everyone"])
+        if name and name == joined and is_closed:
+            return store
+        if name and not is_closed:
+            present, joined = store.add("present", int(name != joined)), name
+            if process_rank == 0 and present == world_size:
+                store.set("everyone", "")
+                return store
+        time.sleep(_POLL_INTERVAL * max(1, world_size // 64))
+    raise InputError(
+        f"Only {present} of {world_size} processes made a config within ddp_timeout={timeout} seconds. "
+        "Every rank must make one."
+    )
