@@ -81,7 +81,7 @@ class DistributedContext:
                 part = _require_loss(loss(batch, outputs))
             terms = {name: LossTerm(term.detach()) for name, term in {"loss": part.value, **part.terms}.items()}
             batch_gap = {} if has_old else _sampling_gap(batch.samples, outputs.log_probs)
-            return part, {**terms, **part.metrics, **batch_gap}
+            return part, {**terms, **part.metrics, **batch_gap, **self._routing_mismatch(outputs)}
 
         with self._embedding_noise(samples):
             merged = self._run_passes(update, compute)
@@ -179,6 +179,16 @@ class DistributedContext:
             return nullcontext()
         mean_length = sum(map(len, samples)) / len(samples)
         return embedding_noise(self.engine.policy.model, alpha, mean_length, key(self.args.seed, "neftune", self.step))
+
+    def _routing_mismatch(self, outputs: Outputs) -> Metrics:
+        if outputs.rerouted is not None:
+            return {"sampling/routing_mismatch": Mean.of(outputs.rerouted)}
+        if self.engine.policy.sampler_routing:
+            raise InputError(
+                "routing_replay and log_routing_mismatch are refused with a hook that calls the model itself, "
+                "and with samples that do not come from the trainer's own rollouts."
+            )
+        return {}
 
     def _micro_batch(self, rows: list[Row], indices: tuple[int, ...]) -> MicroBatch:
         return MicroBatch([rows[index] for index in indices], indices, self.engine.device)

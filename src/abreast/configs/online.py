@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -136,6 +136,10 @@ class OnlineConfig(ReferenceConfig):
         name = "vllm_server_base_url" if self.vllm_server_base_url else "vllm_server_host"
         raise InputError(f"{name}={getattr(self, name)!r} is refused: {url} is not of the form http://host:port.")
 
+    def sampler_routing(self) -> Literal["compare", "replay"] | None:
+        """What training does with the experts that the sampler chose, if it records them."""
+        return None
+
     def correction(self) -> ImportanceCorrection | None:
         """How the loss corrects for the gap between a server's log-probs and the policy's, if it does."""
         return None
@@ -231,6 +235,8 @@ class PolicyGradientConfig(OnlineConfig):
     generation_batch_size: int | None = option(None, "Completions sampled at a time. By default a step's.", Use.FREE)
     steps_per_generation: int | None = option(None, "The same, counted in accumulation steps.", Use.FREE)
     num_iterations: int = option(1, "How often each completion is trained on.")
+    routing_replay: bool = option(False, "Train each sampled token through the experts that the sampler chose for it.")
+    log_routing_mismatch: bool = option(False, "Log how often the routers choose others, also without replay.")
 
     vllm_importance_sampling_correction: bool = option(True, "Weigh the loss by policy over server probability.")
     vllm_importance_sampling_mode: str = option("sequence_mask", f"One of {', '.join(MODES)}.")
@@ -258,6 +264,9 @@ class PolicyGradientConfig(OnlineConfig):
         if self.on_server and not self.vllm_importance_sampling_correction:
             reasons |= dict.fromkeys(options.non_default(self, *_BOUNDS), "vllm_importance_sampling_correction is off")
         return reasons
+
+    def sampler_routing(self) -> Literal["compare", "replay"] | None:
+        return "replay" if self.routing_replay else "compare" if self.log_routing_mismatch else None
 
     def correction(self) -> ImportanceCorrection | None:
         if not (self.on_server and self.vllm_importance_sampling_correction):

@@ -22,6 +22,7 @@ from abreast.log import logger
 from abreast.model import loading
 from abreast.model.introspection import context_limit, vocab_size
 from abreast.model.network import Policy
+from abreast.model.routing import find_routers
 from abreast.model.tokenizer import load_tokenizer
 from abreast.model.whole_logits import has_virtual_tokens
 from abreast.parallel.engine import replicate
@@ -184,7 +185,20 @@ class OnlineTrainer(Trainer[Prompt]):
             raise InputError(
                 "cast_lm_head_to_fp32=True is refused: this model's output layer is not a plain linear one."
             )
-        return replace(policy, temperature=self._sampling_params().temperature)
+        return replace(
+            policy, temperature=self._sampling_params().temperature, sampler_routing=self.args.sampler_routing()
+        )
+
+    def _check_sampler_routing(self) -> None:
+        policy = self._policy
+        obstacles = {
+            "the model has no routers that choose their experts by topk": not find_routers(policy.model),
+            "the model takes the padded path": not policy.packed,
+            "a vLLM server or rollout_func does the sampling": self.args.on_server or self.rollout_func,
+            "torch_compile is on": self.args.torch_compile,
+        }
+        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+            raise InputError(f"routing_replay and log_routing_mismatch are refused: {reason}.")
 
     @property
     def _policy(self) -> Policy:
@@ -208,6 +222,8 @@ class OnlineTrainer(Trainer[Prompt]):
 
     def _create_collector(self) -> Collector:
         args, policy, tokenizer = self.args, self._policy, self.processing_class
+        if policy.sampler_routing:
+            self._check_sampler_routing()
         # The policy's temperature, in case the config has been changed since that was set.
         params = self._sampling_params(temperature=policy.temperature)
         server = self._connect() if args.on_server else None
