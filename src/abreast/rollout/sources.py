@@ -19,7 +19,7 @@ from abreast.errors import InputError
 from abreast.model.introspection import base_model, vocab_size
 from abreast.model.network import Policy
 from abreast.model.routing import FREE
-from abreast.rollout.generator import Generator, LocalGenerator, generate
+from abreast.rollout.generator import Generator, generate
 from abreast.rollout.sampling import Request, SamplingParams, Sequence
 from abreast.rollout.user_calls import Watch
 
@@ -111,6 +111,7 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class SingleTurnSource:
     generator: Generator
+    runs_the_model: bool = True  # a server does not, so the model may train meanwhile
 
     def __call__(
         self, policy: Policy, prompts: list[Prompt], keys: list[int], num_generations: int, on_group: OnGroup
@@ -123,7 +124,7 @@ class SingleTurnSource:
         def finish_group(index: int, group: list[Sequence]) -> None:
             on_group(index, [Completion.from_sequence(sequence, self.generator.params) for sequence in group])
 
-        with _lock_model(policy) if isinstance(self.generator, LocalGenerator) else nullcontext():
+        with _lock_model(policy) if self.runs_the_model else nullcontext():
             generate(self.generator, policy, requests, finish_group)
 
 

@@ -28,6 +28,7 @@ from abreast.model.whole_logits import has_virtual_tokens
 from abreast.parallel.engine import replicate
 from abreast.ranks.sync import require_same
 from abreast.rollout.generator import Generator, LocalGenerator
+from abreast.rollout.retrying import RetryingGenerator
 from abreast.rollout.reward_model import RewardModel
 from abreast.rollout.rewards import RewardManager
 from abreast.rollout.sampling import SamplingParams
@@ -173,9 +174,11 @@ class OnlineTrainer(Trainer[Prompt]):
             )
         replicate(model, self._engine.device)
         tokenizer = load_tokenizer(tokenizer, name or model, model, load_options)
-        return RewardModel(
+        reward_model = RewardModel(
             model, tokenizer, args.per_device_eval_batch_size, args.mapping("chat_template_kwargs"), name
         )
+        reward_model.retries = self._engine.recovery.local
+        return reward_model
 
     def _probe(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
         policy = setup.probe_policy(model, dtype, torch.float32 if self.args.cast_lm_head_to_fp32 else None)
@@ -232,7 +235,7 @@ class OnlineTrainer(Trainer[Prompt]):
 
     def _create_source(self, params: SamplingParams) -> Source:
         if not (rollout_func := self.rollout_func):
-            return SingleTurnSource(self._create_generator(params))
+            return SingleTurnSource(self._create_generator(params), runs_the_model=not self.args.on_server)
         if self.args.vllm_structured_outputs_regex:
             raise InputError("vllm_structured_outputs_regex is refused with rollout_func, which does the sampling.")
         end_tokens = {*params.stop_tokens, self.processing_class.pad_token_id}
@@ -241,7 +244,8 @@ class OnlineTrainer(Trainer[Prompt]):
     def _create_generator(self, params: SamplingParams) -> Generator:
         if self._weight_sync:
             return self._weight_sync.generator(params, self.args.max_rows_in_flight)
-        return LocalGenerator(params, self.args.max_rows_in_flight, guard.advance)
+        generator = LocalGenerator(params, self.args.max_rows_in_flight, guard.advance)
+        return RetryingGenerator(generator, self._engine.recovery.local)
 
     def _sampling_params(self, **overrides: Any) -> SamplingParams:
         model = self._trained_model
