@@ -52,6 +52,7 @@ def test_trls_paths_lead_to_the_same_objects():
     assert (pack_dataset, KTOConfig) == (abreast.pack_dataset, abreast.KTOConfig)
     assert abreast.DatasetMixtureConfig([{"path": "a"}]).datasets == [DatasetConfig("a")]
     assert (is_peft_available(), is_absent_package_available()) == (True, False)
+    assert (is_peft_available(min_version="0.1"), is_peft_available("999")) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -148,5 +148,14 @@ def _look_up(path: str, name: str) -> object:
     if name in package.__all__:
         return getattr(package, name)
     if path == "import_utils" and (match := re.fullmatch(r"is_(\w+)_available", name)):
-        return lambda: importlib.util.find_spec(match[1]) is not None
+        return functools.partial(_is_available, match[1])
     raise AttributeError(explain(path, name))
+
+
+def _is_available(package: str, min_version: str | None = None) -> bool:
+    from importlib.metadata import version
+
+    from packaging.version import Version
+
+    found = importlib.util.find_spec(package) is not None
+    return found and (min_version is None or Version(version(package)) >= Version(min_version))
