@@ -173,7 +173,7 @@ def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, message, capsy
         (f"{SFT} --output_dir a.jsonl/out", "--output_dir a.jsonl/out cannot be written"),
         (f"{SFT} --config none.yaml", "none.yaml cannot be read: No such file"),
         (f"{SFT} --processes 0", "at least 1"),
-        (f"{SFT} --accelerate_config zero2", "there is no file zero2"),
+        (f"{SFT} --accelerate_config zero4", "there is no file zero4. Give one, or single_gpu"),
         (f"{SFT} --nnodes 2 --mixed_precision bf16", "--nnodes is for torchrun"),
         (f"{SFT} --gradient_clipping 0.5", "no effect without accelerate's --use_deepspeed"),
         (f"{SFT} --fsdp --fsdp_offload_params true", "no effect without accelerate's --use_fsdp"),
@@ -226,3 +226,20 @@ def test_under_full_determinism_a_process_has_one_thread_however_many_there_are(
     del os.environ["OMP_NUM_THREADS"]
     parse(f"{SFT} --full_determinism")
     assert os.environ["OMP_NUM_THREADS"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "processes"),
+    [
+        ("zero2", {"deepspeed": {"zero_optimization": {"stage": 2}}}, None),
+        ("zero3", {"deepspeed": {"zero_optimization": {"stage": 3}}}, None),
+        ("fsdp1", {"fsdp": True}, None),
+        ("fsdp2 --num_processes 2", {"fsdp": True}, None),
+        ("multi_gpu --processes 2", {}, 2),
+        ("single_gpu", {}, 1),
+    ],
+)
+def test_a_named_accelerate_config_chooses_the_engine(name, settings, processes):
+    job = parse(f"{SFT} --accelerate_config {name}")
+    assert job.config == parse(SFT).config | settings
+    assert (job.launch.accelerate_config, job.launch.processes) == (None, processes)

@@ -11,6 +11,7 @@ import pytest
 
 from abreast import cli
 from abreast.cli.report import Curve, EvenSample, summarize_runs
+from abreast.trained import evaluate
 from tests import runs, tiny
 
 HOSTILE = '</script><!-- <img src=x onerror="document.title=1"><b id="made">&amp; ${x} $runs \u2028'
@@ -132,6 +133,22 @@ def test_a_folder_of_the_last_release_opens(visit):
     assert page.locator("h2").all_inner_texts() == ["Faults", "Curves", "Completions"]
     assert page.locator("tbody tr").inner_text().split()[:4] == ["old", "fault", "2", "1.775"]
     assert page.locator(".completion-text").inner_text() == "assistant: b"
+
+
+def test_an_evaluation_shows_its_scores_and_both_models_samples_as_text(visit):
+    tiny.saved(tiny.model(seed=1), "run")
+    rows, settings = [{"prompt": HOSTILE}, {"prompt": "the cat"}], {"num_generations": 2, "max_completion_length": 3}
+    result = evaluate("run", rows, runs.varied_reward, base_model=tiny.saved(tiny.model(), "first"), **settings)
+    page = visit("run")
+    assert page.locator("h2").all_inner_texts() == ["Evaluations"]
+    name, *cells = page.locator("#evaluations tbody tr").first.inner_text().split("\t")
+    shown = [float(cell.split()[0]) for cell in cells]
+    score = result.scores[name]
+    assert shown == pytest.approx([score.model.mean, score.base.mean, score.difference.mean], rel=0.01)
+    assert page.locator(".completion small").all_inner_texts() == ["run", "run", "first", "first"]
+    assert (page.locator(".prompt pre").text_content(), page.locator("#made").count()) == (HOSTILE, 0)
+    page.locator("#evaluations input").fill("1")
+    assert page.locator(".prompt pre").text_content() == "the cat"
 
 
 def test_a_curve_keeps_its_spikes_and_its_gaps():

@@ -2,12 +2,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 
 from abreast.cli import rewards
 from tests import runs, tiny
 from tests.cli.command import logged, refusal, run, to_argv, workplace, write_jsonl  # noqa: F401
+from tests.hub import TOKEN, Hub
 
 ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6"
 REWARDS = """
@@ -160,3 +162,16 @@ def test_any_callable_reward_that_raises_gets_one_line(name, shown, capsys):
     write_jsonl("a.jsonl", tiny.prompts(2))
     line = f"grpo --dataset_name a.jsonl --num_generations 2 --max_completion_length 2 --reward callables.py:{name}"
     assert f"The reward function {shown} raised KeyError at callables.py, line" in refusal(capsys, line)
+
+
+def test_push_to_hub_ends_with_the_trained_model_on_the_hub(monkeypatch):
+    with Hub() as hub:
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        write_jsonl("a.jsonl", tiny.answers(2))
+        run(f"sft --dataset_name a.jsonl --push_to_hub --hub_token {TOKEN}")
+        hub.shutdown()
+    downloaded = hub.download(Path("download"))
+    assert runs.digest(saved_weights(downloaded)) == runs.digest(saved_weights())
+    assert hub.commits[-1] == ("main", "End of training")
+    assert "a.jsonl" not in Path(downloaded, "README.md").read_text()

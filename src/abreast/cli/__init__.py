@@ -14,7 +14,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from abreast.cli.arguments import CheckArguments, format_full_help
+from abreast.cli.arguments import (
+    ChatArguments,
+    CheckArguments,
+    EvalArguments,
+    ExportArguments,
+    TaskArguments,
+    format_flags,
+    format_full_help,
+)
 from abreast.cli.errors import exit_with_error
 from abreast.cli.methods import METHODS, Method
 from abreast.errors import InputError, suggest
@@ -33,6 +41,33 @@ and what the rewards give. It takes the method's flags, and these:
   --json       print JSON, for scripts
 
 example: abreast check sft --model_name_or_path gpt2 --dataset_name train.csv"""
+
+_RUN_HELP = "RUN is a run's output_dir, a checkpoint, a model, an adapter or a hub name."
+_CHAT_HELP = f"""usage: abreast chat RUN [FLAGS]
+
+Talk to a model, or answer the prompt on standard input.
+{_RUN_HELP}
+"""
+_EXPORT_HELP = f"""usage: abreast export RUN --output_dir DIR [FLAGS]
+
+Merge any adapter, and write a plain model or a GGUF file.
+{_RUN_HELP}
+"""
+_EVAL_HELP = f"""usage: abreast eval RUN --dataset_name DATA --reward NAME... [FLAGS]
+       abreast eval RUN --tasks NAME... [FLAGS]
+
+Sample and score completions, or run lm-eval's tasks. Compare with the base model.
+{_RUN_HELP}
+
+It takes grpo's flags for data, sampling, rewards and processes, also from the
+--config that trained the model, and these:
+
+  --num_generations           Completions for each prompt. Default: 8.
+  --output_dir                A new or empty folder. By default RUN/eval-N.
+{format_flags(EvalArguments, full=True)}
+
+With --tasks, it takes these instead:
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -57,6 +92,9 @@ def _create_parser() -> argparse.ArgumentParser:
     for method in METHODS.values():
         add_unparsed(method.name, method.summary, functools.partial(_train, method))
     add_unparsed("check", "show what a run would do, and train nothing", _check)
+    add_unparsed("chat", "talk to a trained model", _chat)
+    add_unparsed("eval", "score a model's completions, beside its base's", _evaluate)
+    add_unparsed("export", "merge an adapter; write a plain model or a GGUF file", _export)
 
     report = subcommands.add_parser(
         "report",
@@ -120,6 +158,49 @@ def _check(argv: list[str]) -> None:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
         print_result(result)
+
+
+def _chat(argv: list[str]) -> None:
+    if not _printed_help(argv, _CHAT_HELP, ChatArguments):
+        from abreast.cli.job import parse_command
+
+        run, args = parse_command("chat", argv, ChatArguments)
+        from abreast.cli.after_training import run_chat
+
+        run_chat(run, args)
+
+
+def _evaluate(argv: list[str]) -> None:
+    if not _printed_help(argv, _EVAL_HELP, TaskArguments):
+        from abreast.cli.job import Job, parse_evaluation
+
+        parsed = parse_evaluation(argv)  # it sets the environment, so the slow imports come after it
+        from abreast.cli.after_training import run_evaluation, run_tasks
+
+        if isinstance(parsed, Job):
+            run_evaluation(parsed, argv)
+        else:
+            run_tasks(*parsed)
+
+
+def _export(argv: list[str]) -> None:
+    if not _printed_help(argv, _EXPORT_HELP, ExportArguments):
+        from abreast.cli.job import parse_command
+
+        run, args = parse_command("export", argv, ExportArguments)
+        from abreast.cli.after_training import run_export
+
+        run_export(run, args)
+
+
+def _printed_help(argv: list[str], introduction: str, group: type) -> bool:
+    full = not _FULL_HELP_FLAGS.isdisjoint(argv)
+    if argv and not full and _HELP_FLAGS.isdisjoint(argv):
+        return False
+    print(introduction, format_flags(group, full=full), sep="\n")
+    if not full:
+        print("\n--help-all adds the flags that say how to load the model, such as --load_in_4bit.")
+    return True
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -9,11 +9,9 @@ import functools
 import textwrap
 import typing
 from dataclasses import dataclass
-from typing import TypeVar
 
 from abreast.cli.methods import Method
-
-T = TypeVar("T")
+from abreast.configs.script import ModelConfig, ScriptArguments, argument
 
 # Fields that a config keeps for a script to read, and the flags to use instead. The command would ignore them.
 SCRIPT_ONLY_FIELDS = {
@@ -23,51 +21,30 @@ SCRIPT_ONLY_FIELDS = {
     "steps": "--max_steps",
     "do_predict": "--do_eval",
 }
+# TRL's named accelerate configs, and the fields that choose the same engine.
+NAMED_CONFIGS: dict[str, dict[str, object]] = {
+    "single_gpu": {},
+    "multi_gpu": {},
+    **{f"fsdp{version}": {"fsdp": True} for version in (1, 2)},
+    **{f"zero{stage}": {"deepspeed": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
+}
 # Fields that take more types than their annotations say.
 _EXTRA_TYPES = {"resume_from_checkpoint": bool, "scale_rewards": bool, "fsdp": bool | list[str]}
 _HELP_WIDTH = 100
 _HELP_INDENT = 30
 
 
-def argument(default: T, help: str, *, requires: str = "") -> T:
-    """Declare a flag. One that `requires` another has no effect unless that one is set."""
-    return dataclasses.field(default=default, metadata={"help": help, "requires": requires})
+@dataclass
+class ModelArguments(ModelConfig):
+    """A script's flags, but with no dtype or task by default, so that the trainer chooses."""
 
-
-@dataclass(frozen=True)
-class ModelArguments:
-    model_name_or_path: str | None = argument(None, "A model or an adapter: a folder, or a name on the hub.")
-    model_revision: str | None = argument(None, "Its branch, tag or commit on the hub.")
     dtype: str | None = argument(None, "Load it as auto, bfloat16, float16 or float32. See docs/precision.md.")
-    attn_implementation: str | None = argument(None, "The attention that it is loaded with.")
-
-    use_peft: bool = argument(False, "Train a LoRA adapter in place of the whole model.")
-    lora_r: int = argument(16, "The adapter's rank.", requires="use_peft")
-    lora_alpha: int = argument(32, "Scales its output, as lora_alpha / lora_r.", requires="use_peft")
-    lora_dropout: float = argument(0.05, "Dropout on its input.", requires="use_peft")
-    lora_target_modules: list[str] | None = argument(
-        None, "Modules to adapt: names, a pattern, or all-linear.", requires="use_peft"
-    )
-    lora_target_parameters: list[str] | None = argument(None, "Parameters to adapt.", requires="use_peft")
-    lora_modules_to_save: list[str] | None = argument(None, "Modules to train whole.", requires="use_peft")
     lora_task_type: str | None = argument(None, "SEQ_CLS for a reward model, and else CAUSAL_LM.", requires="use_peft")
-    use_rslora: bool = argument(False, "Scale by the root of the rank.", requires="use_peft")
-    use_dora: bool = argument(False, "Learn each weight's length apart from its direction.", requires="use_peft")
-
-    load_in_8bit: bool = argument(False, "Quantise the frozen weights to 8 bits, with bitsandbytes.")
-    load_in_4bit: bool = argument(False, "Or to 4 bits.")
-    bnb_4bit_quant_type: str = argument("nf4", "nf4 or fp4.", requires="load_in_4bit")
-    use_bnb_nested_quant: bool = argument(False, "Quantise the scales too.", requires="load_in_4bit")
-    bnb_4bit_quant_storage: str | None = argument(None, "The type in which they are stored.", requires="load_in_4bit")
 
 
-@dataclass(frozen=True)
-class DataArguments:
+@dataclass
+class DataArguments(ScriptArguments):
     dataset_name: str | None = argument(None, "A JSONL, JSON, CSV, TSV, Parquet or text file, a folder, or a hub name.")
-    dataset_config: str | None = argument(None, "The subset, on the hub.", requires="dataset_name")
-    dataset_train_split: str = argument("train", "The split to train on.", requires="dataset_name")
-    dataset_test_split: str = argument("test", "The split to evaluate on.")
-    dataset_streaming: bool = argument(False, "Read rows as they are needed. It takes max_steps.")
     dataset_encoding: str | None = argument(
         None, "The files' encoding, such as gbk. By default Unicode or Windows-1252."
     )
@@ -82,7 +59,6 @@ class DataArguments:
         None, "The roles of those who speak there: Kim=assistant,*=user."
     )
     as_chat: bool | None = argument(None, "Make plain prompts and answers into messages. By default only Alpaca's.")
-    ignore_bias_buffers: bool = argument(False, "No effect: gradients are summed without the DDP wrapper.")
 
 
 @dataclass(frozen=True)
@@ -95,7 +71,7 @@ class RewardArguments:
 class LaunchArguments:
     processes: int | None = argument(None, "Processes on this machine. By default one for each GPU, or else one.")
     num_processes: int | None = argument(None, "Processes on all machines, as accelerate counts them.")
-    accelerate_config: str | None = argument(None, "Launch through accelerate, with this config file.")
+    accelerate_config: str | None = argument(None, "A config file for accelerate, or a name such as zero2 or fsdp2.")
     env: dict[str, object] | None = argument(None, "Environment variables to set first.")
 
 
@@ -105,6 +81,67 @@ class CheckArguments:
     rows: int = argument(3, "How many rows to show.")
     samples: int = argument(2, "How many prompts to complete and score, where the method has rewards.")
     memory: str | None = argument(None, "A GPU's memory to plan for, such as 24GB. By default, this machine's.")
+
+
+# The commands after training
+
+
+@dataclass(frozen=True)
+class LoadArguments:
+    model_revision: str | None = argument(None, "RUN's branch, tag or commit on the hub.")
+    trust_remote_code: bool = argument(False, "Run code that comes with the model.")
+    load_in_8bit: bool = argument(False, "Quantise to 8 bits. abreast's QLoRA adapters say so themselves.")
+    load_in_4bit: bool = argument(False, "Or to 4 bits.")
+    bnb_4bit_quant_type: str = argument("nf4", "nf4 or fp4.", requires="load_in_4bit")
+    use_bnb_nested_quant: bool = argument(False, "Quantise the scales too.", requires="load_in_4bit")
+
+
+@dataclass(frozen=True)
+class ChatArguments(LoadArguments):
+    compare: bool = argument(False, "Show the base model's answer too.")
+    base_model: str | None = argument(None, "Compare with this model instead.")
+    system: str | None = argument(None, "A system prompt.")
+    as_chat: bool | None = argument(None, "false continues plain text, without the chat template.")
+    max_completion_length: int = argument(512, "The most tokens in an answer.")
+    temperature: float | None = argument(None, "0 takes the likeliest token. By default the model's.")
+    top_p: float | None = argument(None, "Sample among the likeliest tokens that hold this much.")
+    top_k: int | None = argument(None, "Sample among this many. 0 means all.")
+    seed: int = argument(42, "Decides the samples.")
+    chat_template_kwargs: dict[str, object] | None = argument(None, "JSON, passed to the chat template.")
+    dtype: str | None = argument(None, "Load it as auto, bfloat16, float16 or float32.")
+
+
+@dataclass(frozen=True)
+class ExportArguments(LoadArguments):
+    output_dir: str | None = argument(None, "Required: a new or empty folder.")
+    format: str = argument("safetensors", "Or gguf, which comes with a Modelfile for Ollama.")
+    dtype: str | None = argument(None, "bfloat16, float16 or float32. By default as it is stored.")
+    quantize: str | None = argument(None, "For gguf: a type such as q8_0 or q4_k_m.")
+    llama_cpp: str | None = argument(None, "For gguf: a clone of llama.cpp. By default $LLAMA_CPP.")
+    check: bool = argument(True, "Compare the result's predictions with the trained model's.")
+
+
+@dataclass(frozen=True)
+class CompareArguments:
+    compare: bool | None = argument(None, "Evaluate the base model too. By default, if it can be found.")
+    base_model: str | None = argument(None, "Compare with this model instead.")
+
+
+@dataclass(frozen=True)
+class EvalArguments(CompareArguments):
+    pass_threshold: float = argument(1.0, "The total reward with which a completion passes.")
+
+
+@dataclass(frozen=True)
+class TaskArguments(CompareArguments, LoadArguments):
+    tasks: list[str] | None = argument(None, "Names of lm-eval's tasks.")
+    include_path: str | None = argument(None, "A folder with YAML files of your own tasks.")
+    num_fewshot: int | None = argument(None, "Examples in each prompt. By default the task's.")
+    limit: int | None = argument(None, "The most examples of each task.")
+    as_chat: bool = argument(False, "Put the prompts in the chat template.")
+    batch_size: int = argument(8, "Requests in a batch.")
+    output_dir: str | None = argument(None, "A new or empty folder. By default RUN/eval-N.")
+    dtype: str | None = argument(None, "Load it as auto, bfloat16, float16 or float32.")
 
 
 _HELP_TITLES = {
@@ -149,6 +186,14 @@ def format_full_help(method: Method, *extra_groups: type) -> str:
         names = " ".join(f"--{field.name}" for field in fields if use_of(field)[0] is use)
         lines.append(f"\n{title}:")
         lines.append(textwrap.fill(names, _HELP_WIDTH, initial_indent="  ", subsequent_indent="  "))
+    return "\n".join(lines)
+
+
+def format_flags(group: type, *, full: bool) -> str:
+    """Return the help on a group's flags. Unless it is `full`, those that say how to load the model are left out."""
+    rare = field_types(LoadArguments)
+    fields = sorted(dataclasses.fields(group), key=lambda field: field.name in rare)
+    lines = [_format_flag(field) for field in fields if full or field.name not in rare]
     return "\n".join(lines)
 
 

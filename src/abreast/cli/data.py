@@ -14,6 +14,7 @@ from abreast.data.columns import STANDARD_COLUMNS, ColumnMapper, find_column
 from abreast.data.files import ReadOptions
 from abreast.data.formats import RowFormatter
 from abreast.data.keys import key, permutation
+from abreast.data.mixture import share_sizes
 from abreast.data.rows import BadRowError, LocatedRow, RowDataset, RowStream, concatenate
 from abreast.errors import InputError, suggest
 from abreast.log import logger
@@ -121,15 +122,14 @@ def _select_columns(rows: RowDataset | RowStream, columns: list[str]) -> RowData
 
 def _mix(sources: list[Source], parts: list[RowDataset | RowStream]) -> RowDataset | RowStream:
     """With fractions, take as many rows from the start of each part as keep those shares without repeating a row."""
-    fractions = [source.fraction for source in sources if source.fraction is not None]
-    if not fractions:
+    fractions = [source.fraction for source in sources]
+    if all(fraction is None for fraction in fractions):
         return concatenate(parts)
     datasets = [part for part in parts if isinstance(part, RowDataset)]
-    if len(fractions) < len(parts) or min(fractions) < 0 or not any(fractions) or len(datasets) < len(parts):
-        raise InputError("fraction needs a share of at least 0 for every entry of datasets, and no streaming.")
-    shares = list(zip(datasets, fractions, strict=True))
-    total = min(len(dataset) / fraction for dataset, fraction in shares if fraction)
-    return concatenate([dataset.take(round(total * fraction)) for dataset, fraction in shares])
+    if len(datasets) < len(parts):
+        raise InputError("fraction is refused with streaming, since a stream's length is unknown. Remove one.")
+    sizes = share_sizes([len(dataset) for dataset in datasets], fractions)
+    return concatenate([dataset.take(size) for dataset, size in zip(datasets, sizes, strict=True)])
 
 
 def _hold_out(rows: RowDataset | RowStream | None, size: float, seed: int) -> Splits:

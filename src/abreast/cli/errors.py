@@ -18,9 +18,13 @@ def exit_with_error(error: InputError) -> NoReturn:
     if os.environ.get("ABREAST_TRACEBACK") == "1":
         raise error
     if _is_first_to_report():
-        print(f"abreast: error: {escape_controls(' '.join(str(error).splitlines()))}", file=sys.stderr, flush=True)
+        print_error(error)
     # Not `sys.exit`, which the guard would report as a fault of its own.
     raise SystemExit(_EXIT_STATUS)
+
+
+def print_error(error: InputError) -> None:
+    print(f"abreast: error: {escape_controls(' '.join(str(error).splitlines()))}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -1,26 +1,35 @@
 """Turning a command line into a `Job`: each flag goes to its dataclass or to the launcher, or is refused."""
 
+import copy
 import dataclasses
 import os
 import typing
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from abreast.cli.arguments import (
+    NAMED_CONFIGS,
     SCRIPT_ONLY_FIELDS,
     CheckArguments,
     DataArguments,
+    EvalArguments,
     LaunchArguments,
+    LoadArguments,
     ModelArguments,
     RewardArguments,
+    TaskArguments,
     argument_groups,
     field_types,
 )
 from abreast.cli.flags import Flag, accepted_types, parse_value, read_flags
-from abreast.cli.methods import METHODS, Method
+from abreast.cli.methods import EVAL, METHODS, Method
+from abreast.configs.script import required_flag
 from abreast.errors import InputError, suggest
+
+T = TypeVar("T")
 
 _REPEATABLE_FLAGS = ("reward", "columns", "speakers")
 _MAX_VARIABLE_BYTES = 2**17  # Linux's limit
@@ -36,8 +45,10 @@ class Job:
     rewards: RewardArguments
     launch: LaunchArguments
     check: CheckArguments
+    evaluation: EvalArguments
     config: dict[str, Any]  # the keyword arguments of the method's config
     launcher_flags: list[Flag]
+    given: frozenset[str]  # the names of all flags that were given
     notes: list[str]  # on flags that have no effect
 
     @property
@@ -65,13 +76,78 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
 
     It sets the variables of `--env` before it imports torch, so callers must not import torch first.
     """
+    return _create_job(method, _read_and_set_environment(argv), extra_groups)
+
+
+def parse_evaluation(argv: list[str]) -> Job | tuple[str, TaskArguments]:
+    """Parse `RUN FLAGS` of `abreast eval`: GRPO's flags, or with `--tasks` those for lm-eval.
+
+    A YAML file may be a training run's. Its model, its output folder and what concerns only training are left out.
+    """
+    run, rest = _split_run("eval", argv)
+    flags = _read_and_set_environment(rest)
+    if any(flag.name == "tasks" for flag in flags):
+        return run, _parse_group("eval --tasks", flags, TaskArguments)
+    from abreast.trained.evaluation import SETTINGS
+
+    typed = {flag.name for flag in flags if not flag.from_file}
+    training = field_types(argument_groups(EVAL)[-1]).keys() - {*SETTINGS, "data_seed", "output_dir"}
+    training |= field_types(ModelArguments).keys() - {"dtype", "attn_implementation"}
+    # On the command line these are about RUN and the evaluation, and in a file about the training run.
+    of_training_run = {"output_dir", *field_types(LoadArguments)} - {"trust_remote_code"}
+    if "dataset_name" in typed:
+        of_training_run |= {"eval_dataset_name", "test_split_size", "datasets", "dataset_config"}
+    kept, unused = [], []
+    for flag in flags:
+        if flag.name not in training | of_training_run or (flag.name in of_training_run and not flag.from_file):
+            kept.append(flag)
+        elif flag.from_file:
+            unused.append(flag.name)
+        else:
+            raise InputError(f"{flag.origin} is for training, and eval does not train. Remove it.")
+    fixed = [Flag("model_name_or_path", [run], "RUN"), Flag("do_train", ["false"], "eval")]
+    job = _create_job(EVAL, [*kept, *fixed], (EvalArguments,))
+    if unused:
+        job.notes.append(f"These settings of the training run have no effect on eval: {', '.join(unused)}.")
+    return job
+
+
+def parse_command(command: str, argv: list[str], group: type[T]) -> tuple[str, T]:
+    """Parse `RUN FLAGS`, where the flags are the fields of one dataclass."""
+    run, rest = _split_run(command, argv)
+    return run, _parse_group(command, read_flags(rest), group)
+
+
+def _split_run(command: str, argv: list[str]) -> tuple[str, list[str]]:
+    if argv[0].startswith("--"):
+        raise InputError(f"{command} needs a model first, as in: abreast {command} out {argv[0]} ...")
+    return argv[0], argv[1:]
+
+
+def _parse_group(command: str, flags: list[Flag], group: type[T]) -> T:
+    annotations, values = typing.get_type_hints(group), {}
+    for flag in (_resolve_negation(flag, annotations) for flag in flags):
+        if flag.name not in annotations:
+            hint = suggest(f"--{flag.name.lower()}", (f"--{name}" for name in annotations), "--help-all lists them.")
+            raise InputError(f"{flag.origin} is not a setting of {command}.{hint}")
+        values[flag.name] = parse_value(flag, annotations[flag.name])
+    _check_required_flags(group, values)
+    return group(**values)
+
+
+def _read_and_set_environment(argv: list[str]) -> list[Flag]:
     flags = read_flags(argv)
     for flag in flags:
         if flag.name == "env":
             _set_environment(flag)
+    return flags
+
+
+def _create_job(method: Method, flags: list[Flag], extra_groups: tuple[type, ...]) -> Job:
     values, launcher_flags = _assign_flags(flags, method, extra_groups)
     groups = (ModelArguments, DataArguments, RewardArguments, LaunchArguments, CheckArguments)
     notes = [note for group in groups for note in _check_required_flags(group, values[group])]
+    notes += _apply_named_config(values[LaunchArguments], values[method.config_class], method)
     job = Job(
         method=method,
         model=ModelArguments(**values[ModelArguments]),
@@ -79,8 +155,10 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
         rewards=RewardArguments(**values[RewardArguments]),
         launch=LaunchArguments(**values[LaunchArguments]),
         check=CheckArguments(**values[CheckArguments]),
+        evaluation=EvalArguments(**values[EvalArguments]),
         config=values[method.config_class],
         launcher_flags=launcher_flags,
+        given=frozenset(flag.name for flag in flags),
         notes=notes,
     )
     _validate_job(job)
@@ -95,6 +173,26 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
     if "dataset_test_split" in values[DataArguments] and not job.do_eval:
         notes.append("dataset_test_split has no effect: nothing asks for evaluation. Set eval_strategy or do_eval.")
     return job
+
+
+def _apply_named_config(launch: dict[str, Any], config: dict[str, Any], method: Method) -> list[str]:
+    """Put the settings that one of TRL's named accelerate configs stands for in its place. Return notes on it."""
+    name = launch.get("accelerate_config")
+    if name not in NAMED_CONFIGS or Path(name).is_file():
+        return []
+    del launch["accelerate_config"]
+    settings = NAMED_CONFIGS[name]
+    if settings and method is EVAL:
+        return [f"accelerate_config={name} has no effect: each process of eval holds the whole model."]
+    if engine := next((engine for engine in ("fsdp", "deepspeed") if config.get(engine)), None):
+        raise InputError(f"--accelerate_config {name} and --{engine} both choose the engine. Remove one.")
+    config |= copy.deepcopy(settings)
+    notes = ["accelerate_config=fsdp1 runs on FSDP2."] if name == "fsdp1" else []
+    if name == "single_gpu" and "num_processes" not in launch:
+        launch.setdefault("processes", 1)
+    if launch.keys().isdisjoint({"processes", "num_processes"}):
+        notes.append(f"accelerate_config={name} starts one process for each GPU, where TRL's starts 8.")
+    return notes
 
 
 def _set_environment(flag: Flag) -> None:
@@ -180,7 +278,7 @@ def _check_required_flags(group: type, values: Mapping[str, object]) -> list[str
     """Refuse a flag without the one that it requires. Return a note if that is turned off, as YAML files often do."""
     notes = []
     for field in dataclasses.fields(group):
-        required = field.metadata["requires"]
+        required = required_flag(field)
         is_set = values.get(field.name, field.default) != field.default
         if required and is_set and not values.get(required):
             if values.get(required) is not False:

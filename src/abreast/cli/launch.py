@@ -17,7 +17,7 @@ from torch.distributed import run as torchrun  # noqa: TID251
 from torch.distributed.elastic.multiprocessing.api import SignalException  # noqa: TID251
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError  # noqa: TID251
 
-from abreast.cli.arguments import LaunchArguments
+from abreast.cli.arguments import NAMED_CONFIGS, LaunchArguments
 from abreast.cli.errors import as_input_error
 from abreast.cli.flags import Flag, parse_value, read_yaml
 from abreast.errors import InputError
@@ -143,7 +143,7 @@ def _accelerate_launcher(args: LaunchArguments, flags: list[Flag], num_devices: 
     arguments = _format_flags("accelerate", flags)
     file = args.accelerate_config
     if file and not Path(file).is_file():
-        raise InputError(f"--accelerate_config: there is no file {file}. Give one, or use --fsdp or --deepspeed.")
+        raise InputError(f"--accelerate_config: there is no file {file}. Give one, or {', '.join(NAMED_CONFIGS)}.")
     config = {flag.name: flag for flag in read_yaml(Path(file))} if file else {}
     config_engine = str(config["distributed_type"].values[0]) if "distributed_type" in config else ""
     _refuse_ignored_flags(flags, config_engine)

@@ -1,6 +1,6 @@
 """The training methods, and their `--help`. Nothing here imports a trainer until it is asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import abreast
@@ -49,10 +49,11 @@ class Method:
     formats: tuple[tuple[str, ...], ...]
     help_flags: dict[str, str]
     optional_columns: tuple[str, ...] = ()
+    command: str = ""  # of a command that borrows this method's flags
 
     @property
     def name(self) -> str:
-        return self.class_prefix.lower()
+        return self.command or self.class_prefix.lower()
 
     @property
     def generates(self) -> bool:
@@ -108,3 +109,4 @@ METHODS = {
         ),
     )
 }
+EVAL = replace(METHODS["grpo"], command="eval")

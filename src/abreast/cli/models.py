@@ -1,7 +1,7 @@
 """Turning the model's flags into a trainer's arguments: how to load it, its adapter and its quantisation."""
 
-import importlib.util
-import re
+import dataclasses
+from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,13 +10,19 @@ from transformers import BitsAndBytesConfig
 from abreast.cli.arguments import ModelArguments
 from abreast.cli.errors import as_input_error
 from abreast.cli.sources import HUB_NAME
+from abreast.configs.script import get_peft_config, get_quantization_config
 from abreast.errors import InputError, suggest
+from abreast.log import logger
 from abreast.model import loading
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_DTYPES = ("auto", "bfloat16", "float16", "float32")
+# The keys of an adapter's config, by their flags.
+_ADAPTER_KEYS = {
+    **{f"lora_{key}": key for key in ("r", "target_modules", "target_parameters", "modules_to_save")},
+    **{key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")},
+}
 
 
 def merge_init_kwargs(args: ModelArguments, model_init_kwargs: object) -> dict[str, object]:
@@ -24,8 +30,6 @@ def merge_init_kwargs(args: ModelArguments, model_init_kwargs: object) -> dict[s
     kwargs = model_init_kwargs or {}
     if not isinstance(kwargs, dict):
         raise InputError(f"--model_init_kwargs needs a JSON object, not {kwargs!r:.60}.")
-    if args.dtype not in (None, *_DTYPES):
-        raise InputError(f"--dtype {args.dtype} is refused. Use one of {', '.join(_DTYPES)}.")
     flags = {"revision": args.model_revision, "dtype": args.dtype, "attn_implementation": args.attn_implementation}
     flags = {name: value for name, value in flags.items() if value is not None}
     for name, value in flags.items():
@@ -48,47 +52,35 @@ def require_model(name: str, init_kwargs: dict[str, object]) -> None:
 def create_peft_config(args: ModelArguments, method_name: str) -> "LoraConfig | None":
     if not args.use_peft:
         return None
-    _require_package("peft", "--use_peft")
-    from peft import LoraConfig
-
     task_type = "SEQ_CLS" if method_name == "reward" else "CAUSAL_LM"
     if args.lora_task_type not in (None, task_type):
         raise InputError(f"--lora_task_type {args.lora_task_type} is refused: {method_name} trains a {task_type}.")
-    target_modules: str | list[str] | None = args.lora_target_modules
-    # peft takes a pattern, or "all-linear", only as a single string.
-    if target_modules and len(target_modules) == 1 and re.search(r"[^\w.]", target_modules[0]):
-        target_modules = target_modules[0]
-    return LoraConfig(
-        task_type=task_type,
-        r=args.lora_r,
-        lora_alpha=args.lora_alpha,
-        lora_dropout=args.lora_dropout,
-        target_modules=target_modules,
-        target_parameters=args.lora_target_parameters,
-        modules_to_save=args.lora_modules_to_save,
-        use_rslora=args.use_rslora,
-        use_dora=args.use_dora,
-    )
+    return get_peft_config(dataclasses.replace(args, lora_task_type=task_type))
+
+
+def require_same_adapter(
+    name: str, init_kwargs: dict[str, object], config: "LoraConfig", given: Container[str]
+) -> None:
+    """A saved adapter goes on training as it is, so the LoRA flags that were `given` may only repeat its settings."""
+    from peft import PeftConfig
+
+    saved = PeftConfig.from_json_file(loading.find_file(name, "adapter_config.json", init_kwargs))
+    for flag, key in _ADAPTER_KEYS.items():
+        wanted, actual = getattr(config, key), saved.get(key)
+        if isinstance(wanted, set | list):
+            wanted, actual = sorted(wanted), sorted(actual) if isinstance(actual, list) else actual
+        # peft saves the names that "all-linear" stood for.
+        if flag in given and wanted not in (actual, "all-linear"):
+            raise InputError(
+                f"--{flag} is refused: {name} is an adapter with {key}={actual!r}, and would go on training. Remove "
+                f"the flag; or for a new adapter, run abreast export {name} --output_dir merged, and train that."
+            )
+    logger.info(f"{name} is an adapter already, and goes on training with its own settings.")
 
 
 def create_quantization_config(args: ModelArguments, method_name: str) -> BitsAndBytesConfig | None:
     if not (args.load_in_4bit or args.load_in_8bit):
         return None
-    if args.load_in_4bit and args.load_in_8bit:
-        raise InputError("--load_in_4bit and --load_in_8bit exclude each other. Remove one.")
-    _require_package("bitsandbytes", "--load_in_4bit" if args.load_in_4bit else "--load_in_8bit")
     if method_name == "ppo":
         raise InputError("--load_in_4bit and --load_in_8bit are refused for ppo. Use --dtype bfloat16 and --use_peft.")
-    return BitsAndBytesConfig(
-        load_in_8bit=args.load_in_8bit,
-        load_in_4bit=args.load_in_4bit,
-        bnb_4bit_compute_dtype=None if args.dtype == "auto" else args.dtype,
-        bnb_4bit_quant_type=args.bnb_4bit_quant_type,
-        bnb_4bit_use_double_quant=args.use_bnb_nested_quant,
-        bnb_4bit_quant_storage=args.bnb_4bit_quant_storage,
-    )
-
-
-def _require_package(package: str, flag: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise InputError(f"{flag} needs a package that is missing. Run: pip install {package}")
+    return get_quantization_config(args)

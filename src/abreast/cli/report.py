@@ -17,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import resources
+from operator import itemgetter
 from pathlib import Path
 from string import Template
 from typing import Any, Generic, TypedDict, TypeVar
@@ -28,12 +29,13 @@ from abreast.log import count, logger, shorten
 
 T = TypeVar("T")
 
-_LOG_FORMAT = 1  # the newest version of `metrics.jsonl` and of the completion logs that this can read
+_LOG_FORMAT = 1  # the newest version of `metrics.jsonl`, the completion logs and evaluations that this can read
 _MAX_CURVE_POINTS = 240
 _MAX_BATCHES = 40
 _MAX_COMPLETIONS_PER_BATCH = 8
+_MAX_EVALUATIONS = 8
 _MAX_TEXT_CHARS = 4000
-_SCRIPTS = ("elements", "chart", "curves", "times", "completions", "page")
+_SCRIPTS = ("elements", "chart", "curves", "times", "completions", "evaluations", "page")
 
 
 class RunSummary(TypedDict):
@@ -46,6 +48,7 @@ class RunSummary(TypedDict):
     curves: dict[str, dict[str, object]]
     segments: list[dict[str, object]]
     batches: list[dict[str, object]]
+    evaluations: list[dict[str, object]]
     fault: dict[str, str] | None
     warnings: list[str]
 
@@ -116,8 +119,9 @@ def _summarize_run(name: str, folder: "_RunFolder") -> RunSummary:
             _add_timing(segments, step, entry["_seconds"])
 
     batches = _summarize_batches(folder, dict(sampled.items()))
+    evaluations = [summary for path in folder.find_evaluations() if (summary := _summarize_evaluation(folder, path))]
     fault = folder.read_fault()
-    if not (curves or finished or batches or fault):
+    if not (curves or finished or batches or evaluations or fault):
         reason = " ".join(folder.warnings) or "Pass a run's output_dir, once it has logged a step."
         raise InputError(f"{folder.path} holds no log entry, completion or fault report. {reason}")
     return {
@@ -128,6 +132,7 @@ def _summarize_run(name: str, folder: "_RunFolder") -> RunSummary:
         "curves": {metric: curve.summarize() for metric, curve in curves.items()},
         "segments": [segment.summarize() for segment in segments],
         "batches": batches,
+        "evaluations": evaluations,
         "fault": fault,
         "warnings": folder.warnings,
     }
@@ -149,6 +154,29 @@ def _summarize_batches(
         if completions:
             batches.append({"step": step, "evaluation": is_evaluation, "completions": completions})
     return batches
+
+
+def _summarize_evaluation(folder: "_RunFolder", path: Path) -> dict[str, object] | None:
+    """The scores that `abreast eval` left in `path`, and the first completions of prompts from all over its data."""
+    try:
+        summary = json.loads((path / "evaluation.json").read_bytes(), parse_constant=lambda _: None)
+        version, scores = summary["format"], [{**score, "name": name} for name, score in summary["scores"].items()]
+        names = {"name": path.name, "model": summary["model"], "base_model": summary["base_model"]}
+    except (ValueError, TypeError, KeyError, AttributeError):
+        folder.warnings.append(f"{path / 'evaluation.json'} is damaged, and was left out.")
+        return None
+    _require_known_format(path, version)
+    file = path / "samples.jsonl"
+    rows = folder.read_jsonl(file, version_key="format", index_key="row") if file.exists() else ()
+    prompts = []
+    for group in EvenSample(_MAX_BATCHES, (list(g) for _, g in itertools.groupby(rows, itemgetter("row")))).items():
+        completions = []
+        for model, samples in itertools.groupby(group, lambda row: row.get("model")):
+            for row in itertools.islice(samples, _MAX_COMPLETIONS_PER_BATCH // 2):
+                label = names["base_model" if model == "base" else "model"]
+                completions.append(_summarize_completion(row) | {"model": label})
+        prompts.append({"completions": completions})
+    return {**names, "scores": scores, "prompts": prompts}
 
 
 def _summarize_completion(row: dict[str, Any]) -> dict[str, object]:
@@ -283,6 +311,11 @@ class _RunFolder:
         matches = _match_names(self.path / "completions", r"(eval_)?completions_(\d+)\.jsonl")
         return {(int(match[2]), bool(match[1])): path for match, path in matches}
 
+    def find_evaluations(self) -> list[Path]:
+        """Return the latest folders that `abreast eval` wrote: this one, or those in it. The newest is first."""
+        files = [*self.path.glob("evaluation.json"), *self.path.glob("*/evaluation.json")]
+        return [file.parent for file in sorted(files, key=os.path.getmtime, reverse=True)[:_MAX_EVALUATIONS]]
+
     def read_fault(self) -> dict[str, str] | None:
         """Return the `text` of the guard's report, and its `time` if that is known."""
         text_file, json_file = self.path / "fault-report.txt", self.path / "fault-report.json"
@@ -296,16 +329,12 @@ class _RunFolder:
                 self.warnings.append(f"{json_file} is damaged, and was left out.")
         return fault if "text" in fault else None
 
-    def read_jsonl(self, path: Path, version_key: str) -> Iterator[dict[str, object]]:
+    def read_jsonl(self, path: Path, version_key: str, index_key: str = "step") -> Iterator[dict[str, object]]:
         damaged_lines = []
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
-                if entry := _parse_entry(line):
-                    version = entry.get(version_key, _LOG_FORMAT)
-                    if version not in range(_LOG_FORMAT + 1):
-                        raise InputError(
-                            f"{path} has format {version!r}, and this abreast reads {_LOG_FORMAT}. Upgrade it."
-                        )
+                if entry := _parse_entry(line, index_key):
+                    _require_known_format(path, entry.get(version_key, _LOG_FORMAT))
                     yield entry
                 elif line.strip() and line.endswith(b"\n"):  # a last line without its end is still being written
                     damaged_lines.append(number)
@@ -321,16 +350,21 @@ class _RunFolder:
             return []
 
 
-def _parse_entry(line: bytes) -> dict[str, object] | None:
+def _require_known_format(path: Path, version: object) -> None:
+    if version not in range(_LOG_FORMAT + 1):
+        raise InputError(f"{path} has format {version!r}, and this abreast reads {_LOG_FORMAT}. Upgrade it.")
+
+
+def _parse_entry(line: bytes, index_key: str) -> dict[str, object] | None:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return entry if _is_entry(entry) else None
+    return entry if _is_entry(entry, index_key) else None
 
 
-def _is_entry(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("step"), int)
+def _is_entry(value: object, index_key: str = "step") -> bool:
+    return isinstance(value, dict) and isinstance(value.get(index_key), int)
 
 
 def _match_names(folder: Path, pattern: str) -> list[tuple[re.Match[str], Path]]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from abreast.cli.errors import as_input_error
 from abreast.data.files import READERS, ReadOptions, format_suffix, read_rows
+from abreast.data.mixture import DatasetConfig
 from abreast.data.rows import LocatedRow, RowDataset, RowStream, spool
 from abreast.errors import InputError, suggest
 from abreast.log import count, logger
@@ -32,17 +33,10 @@ _SPLIT_WORDS = {
 _NOT_DATA = re.compile(r"readme|licen[cs]e|requirements|dataset_infos?|[._~].*", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Source:
+@dataclass
+class Source(DatasetConfig):
     """A data set to read. Its fields are the keys of an entry in a mixture: TRL's, and `group_by`."""
 
-    path: str
-    name: str | None = None
-    data_dir: str | None = None
-    data_files: str | list[str] | dict[str, str | list[str]] | None = None
-    split: str = "train"
-    columns: list[str] | None = None
-    fraction: float | None = None
     group_by: str | None = None
 
 

@@ -19,9 +19,11 @@ from abreast.cli.data import Splits, load_splits
 from abreast.cli.errors import as_input_error, summarize_error
 from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
+from abreast.cli.sources import HUB_NAME
 from abreast.data.rows import RowDataset
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.model import loading
 
 if TYPE_CHECKING:
     from abreast.configs.base import Config
@@ -70,6 +72,14 @@ def run_job(job: Job, argv: list[str]) -> None:
         evaluated_steps = {entry["step"] for entry in trainer.state.log_history if "eval_runtime" in entry}
         if job.do_eval and trainer.state.global_step not in evaluated_steps:
             trainer.evaluate()
+    if job.do_train and trainer.args.push_to_hub:
+        trainer.push_to_hub(dataset_name=_hub_dataset_name(job))
+
+
+def _hub_dataset_name(job: Job) -> str | None:
+    """A model card links to its data set, which a local file cannot be."""
+    name = job.data.dataset_name
+    return name if name and HUB_NAME.fullmatch(name) and not Path(name).exists() else None
 
 
 def configure_logging(*, verbose: bool) -> None:
@@ -81,29 +91,36 @@ def configure_logging(*, verbose: bool) -> None:
 
 def prepare_inputs(job: Job, *, import_user_code: bool = True) -> TrainerInputs:
     """Check and open what the job names. This loads no weights, so a mistake shows before any process is launched."""
-    for note in job.notes:
-        logger.info(note)
     _validate_settings(job)
-
     init_kwargs = models.merge_init_kwargs(job.model, job.config.get("model_init_kwargs"))
+    peft_config = models.create_peft_config(job.model, job.method.name)
     trainer_kwargs: dict[str, object] = {}
-    if (peft_config := models.create_peft_config(job.model, job.method.name)) is not None:
-        trainer_kwargs["peft_config"] = peft_config
     if (quantization_config := models.create_quantization_config(job.model, job.method.name)) is not None:
         trainer_kwargs["quantization_config"] = quantization_config
 
-    specs = [spec for spec in job.rewards.reward or () if import_user_code or not rewards.runs_user_code(spec)]
-    reward_funcs = [rewards.load_reward(spec) for spec in specs]
-    splits = load_splits(job, [name for function in reward_funcs for name in rewards.parameter_names(function)])
-
+    splits, reward_funcs = load_inputs(job, import_user_code=import_user_code)
+    if job.method.generates:
+        trainer_kwargs["reward_funcs"] = reward_funcs
     model = job.model.model_name_or_path or ""
     models.require_model(model, init_kwargs)
-    reward_model = job.rewards.reward_model_name_or_path
-    if reward_model:
-        models.require_model(reward_model, {})
-    if job.method.generates:
-        trainer_kwargs["reward_funcs"] = [reward_model, *reward_funcs] if reward_model else reward_funcs
+    if peft_config is not None and loading.find_file(model, "adapter_config.json", init_kwargs):
+        models.require_same_adapter(model, init_kwargs, peft_config, job.given)
+    elif peft_config is not None:
+        trainer_kwargs["peft_config"] = peft_config
     return TrainerInputs(model, splits, {**job.config, "model_init_kwargs": init_kwargs or None}, trainer_kwargs)
+
+
+def load_inputs(job: Job, *, import_user_code: bool) -> tuple[Splits, list[rewards.RewardFunction | str]]:
+    """Return the job's data, and its rewards: the name of any reward model, and then the functions."""
+    for note in job.notes:
+        logger.info(note)
+    specs = [spec for spec in job.rewards.reward or () if import_user_code or not rewards.runs_user_code(spec)]
+    functions = [rewards.load_reward(spec) for spec in specs]
+    splits = load_splits(job, [name for function in functions for name in rewards.parameter_names(function)])
+    if not (reward_model := job.rewards.reward_model_name_or_path):
+        return splits, [*functions]
+    models.require_model(reward_model, {})
+    return splits, [reward_model, *functions]
 
 
 @contextmanager

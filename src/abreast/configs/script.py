@@ -2,7 +2,6 @@
 
 The command has the same flags, so this imports nothing that is slow to load.
 """
-# ruff: noqa: RUF009
 
 import dataclasses
 import importlib.util

@@ -1,11 +1,11 @@
 // Sampled completions with their rewards, a batch at a time.
 
-function completionRow({ completion, rewards, advantage, extra }) {
+function completionRow({ completion, rewards, advantage, extra, model }) {
   const score = (name, value, kind = "") => [html("dt", {}, name), html("dd", { class: kind }, formatNumber(value, 3))];
   const scores = Object.entries(rewards).map(([name, value]) => score(name, value));
   if (advantage !== null) scores.push(score("advantage", advantage, advantage > 0 ? "up" : advantage < 0 ? "down" : ""));
   const notes = Object.entries(extra).map(([name, value]) => html("div", { class: "extra" }, html("b", {}, name), " ", value));
-  const body = html("div", {}, html("pre", { class: "completion-text" }, completion), notes);
+  const body = html("div", {}, model && html("small", {}, model), html("pre", { class: "completion-text" }, completion), notes);
   return html("div", { class: "completion" }, body, html("dl", {}, scores));
 }
 

@@ -54,7 +54,7 @@ function page(runs) {
 
   function redraw() {
     const shown = runs.filter((run) => !run.hidden);
-    const parts = [faults(shown), curves(shown, settings), times(shown), completions(shown)].filter(Boolean);
+    const parts = [faults(shown), evaluations(shown), curves(shown, settings), times(shown), completions(shown)].filter(Boolean);
     sections.replaceChildren(...parts);
     links.replaceChildren(...parts.map((part) => html("a", { href: `#${part.id}` }, part.firstChild.textContent)));
   }
