@@ -89,7 +89,7 @@ def saved_report(cluster):
 def assert_resumes_on(host, cluster, expected):
     host.launch(job(cluster.shared, resume_from_checkpoint=True), "--nproc-per-node=2", "--master-port=29501")
     assert wait_for_fingerprints(cluster.shared, [host]) == [expected] * 2
-    assert "after step 2" in host.output
+    assert "after step 3" in host.output  # which a survivor has saved
     lines = [json.loads(line) for line in (cluster.shared / "out/metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if "loss" in line] == [1, 2, 3, 4, 5]
 
@@ -125,6 +125,47 @@ def test_losing_the_host_with_rank_0_and_the_store_ends_the_job_and_it_resumes_o
     assert_resumes_on(cluster.second, cluster, expected)
 
 
+def test_an_elastic_job_goes_on_without_a_host_and_takes_it_back(cluster, expected):
+    shared = cluster.shared
+
+    def pause(state, _):
+        """Steps 2 and 4 each wait until the number of hosts has changed."""
+        if ranks.rank() == 0:
+            with (shared / "sizes").open("a") as file:
+                file.write(f"{state.global_step}:{ranks.size()} ")
+        if (state.global_step, ranks.size()) in ((1, 3), (3, 2)):
+            (shared / f"paused-{state.global_step}").touch()
+            wait_for(shared / f"go-{state.global_step}")
+
+    def work():
+        outcome = runs.outcome(create_trainer(shared / "out", callbacks=[runs.On(step_begin=pause)]))
+        (shared / f"{ranks.rank()}.outcome").write_bytes(pickle.dumps(fingerprint(outcome)))
+
+    def launch(host, count):
+        address, waits = ADDRESSES[host is cluster.second], "keep_alive_interval=1,keep_alive_max_attempt=10"
+        last_call = 5 if (shared / "paused-1").exists() else 20
+        flags = f"""--nnodes=1:2 --max-restarts=2 --nproc-per-node={count} --rdzv-backend=c10d --rdzv-id=job
+            --rdzv-endpoint={ADDRESSES[0]}:29400 --local-addr={address}
+            --rdzv-conf=is_host={host is cluster.first},last_call_timeout={last_call},{waits}"""
+        host.launch(work, *flags.split())
+
+    launch(cluster.first, 2)
+    launch(cluster.second, 1)
+    wait_for(shared / "paused-1")
+    cluster.second.kill()
+    (shared / "go-1").touch()
+    wait_for(shared / "paused-3")
+    signals = cluster.first.output.count("closing signal")
+    launch(cluster.second, 1)
+    deadline = time.monotonic() + RUN_TIMEOUT
+    while cluster.first.output.count("closing signal") <= signals and time.monotonic() < deadline:
+        time.sleep(0.1)
+    (shared / "go-3").touch()
+    assert [host.wait(deadline) for host in cluster.hosts] == [0, 0], cluster.first.output + cluster.second.output
+    assert [pickle.loads(path.read_bytes()) for path in shared.glob("*.outcome")] == [expected] * 3
+    assert (shared / "sizes").read_text().split() == ["0:3", "1:3", "1:2", "2:2", "3:2", "3:3", "4:3"]
+
+
 def test_a_schedulers_sigterm_saves_the_last_step_without_a_fault_report(cluster):
     def signal_both():
         cluster.first.terminate()
@@ -134,7 +175,9 @@ def test_a_schedulers_sigterm_saves_the_last_step_without_a_fault_report(cluster
     deadline = break_after_step_3(cluster, (1, 2), signal_both)
     assert all(host.wait(deadline) for host in cluster.hosts)
     saved = sorted(path.name for path in (cluster.shared / "out").iterdir())
-    assert saved == ["checkpoint-2", "checkpoint-3", "metrics.jsonl"], cluster.first.output + cluster.second.output
+    assert saved == [".abreast-run.json", "checkpoint-2", "checkpoint-3", "metrics.jsonl"], (
+        cluster.first.output + cluster.second.output
+    )
 
 
 def test_a_checkpoint_that_one_host_cannot_see_is_named(cluster):

@@ -46,9 +46,16 @@ _RECORD_FORMAT = 1
 _RESCUE_LOCK, _RESCUE_STAGING = ".rescue.lock", ".unfinished-rescue"
 
 
+class Command(TypedDict):
+    """What `abreast` was asked to do, with the flags of any YAML file among the others."""
+
+    method: str
+    flags: list[tuple[str, list[object]]]
+
+
 class RunRecord(TypedDict):
     format: int
-    command: list[str] | None
+    command: Command | None
     folder: str  # the working folder
     identity: identity.Identity
 
@@ -178,12 +185,12 @@ class Checkpointer:
         run_on_rank_zero("verify the best checkpoint", lambda: directory.verify_checkpoint(path))
         restore_weights(self._engine.policy.model, path, directory.read_manifest(path).files, shard_like)
 
-    def record_run(self, command: list[str] | None) -> None:
-        """Note what a replay needs. `command` is the arguments of `abreast`, if that has made the run."""
+    def record_run(self, command: Command | None) -> None:
+        """Note what a replay needs. `command` is None for a script's run."""
         record = {"format": _RECORD_FORMAT, "command": command, "folder": str(Path.cwd()), "identity": self._identity}
         if world.rank() == 0:
             with suppress(OSError):  # a run is worth more than its replay
-                (self._output_dir / directory.RUN_RECORD).write_text(json.dumps(record, indent=1))
+                (self._output_dir / directory.RUN_RECORD).write_text(json.dumps(record, indent=1, default=str))
 
     def claim_output_dir(self) -> None:
         """Archive other runs' checkpoints. If this run resumed from one here, those up to that one are its own."""

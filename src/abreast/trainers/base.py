@@ -27,6 +27,7 @@ from abreast.callbacks.dispatcher import Callbacks, LiveSettings
 from abreast.callbacks.display import Display
 from abreast.callbacks.metrics_log import MetricsLog
 from abreast.checkpoint import Checkpointer, lock_output_dir, require_same_model_setup, require_same_optimizer
+from abreast.checkpoint.checkpointer import Command
 from abreast.collector import Collector
 from abreast.configs import options
 from abreast.configs.base import Config, Sizes
@@ -81,7 +82,7 @@ class Trainer(HubMixin, Hooked[Item], ABC):
 
     config_class: ClassVar[type[Config]]
     _peft_config: "PeftConfig | None" = None  # of a subclass that adds the adapter itself, in `_load_model`
-    _command: list[str] | None = None  # the arguments of `abreast`, where that has made the trainer
+    _command: Command | None = None  # where the `abreast` command has made the trainer
     _live_fields: ClassVar[tuple[str, ...]] = ()  # of the config, which a callback may change: see `attributes.py`
 
     aux_loss_enabled = Fixed(lambda self: bool(self.router_aux_loss_coef), "Set router_aux_loss_coef in the config.")
