@@ -136,9 +136,10 @@ def test_a_generator_is_reported_like_any_rank(fault, report):
             fault()
         return runs.varied_reward(completions)
 
-    job = Job(2, lambda: lagging(broken, rollout_processes=1, ddp_timeout=12).train())
+    job = Job(2, lambda: lagging(broken, rollout_processes=1, ddp_timeout=12, **SAVING).train())
     assert all(job.wait())
     assert re.search(report, job.output), job.output
+    assert "Rank 0 has saved the last complete step" in job.output
 
 
 @pytest.mark.slow
@@ -190,6 +191,13 @@ def test_a_checkpoint_without_the_batches_under_way_loses_no_prompt(monkeypatch,
 
     assert run()[2:] == run(resume_from_checkpoint="out/checkpoint-2")
     assert "sampled again" in caplog.text
+
+
+def test_a_step_can_be_replayed():
+    lagging(max_steps=3, **SAVING).train()
+    replay = lagging(max_steps=3, **SAVING).replay(3)
+    assert replay.matches
+    assert len(replay.rows) == 4
 
 
 def test_tools_are_called():

@@ -58,7 +58,7 @@ class CompletionLog(TrainerCallback):
         return json.dumps([{**line, "advantage": value} for line, value in pairs], default=str, skipkeys=True)
 
     def record_json(self, text: str) -> None:
-        if world.rank() == 0:
+        if text and world.rank() == 0:  # after a fault, another rank may have saved the checkpoint
             self._pending[False] = json.loads(text)
 
     def _lines(self, rollouts: Rollouts) -> list[_Line]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from abreast.algorithms.async_grpo import AsyncGRPO, AsyncState
+from abreast.checkpoint import Checkpointer
 from abreast.collector import Collector
 from abreast.configs.async_grpo import AsyncGRPOConfig
 from abreast.data.prompts import Prompt
@@ -96,7 +96,6 @@ class AsyncGRPOTrainer(ToolTrainer):
         args.validate()
         where = {"rollout_processes": args.rollout_processes, "overlap_rewards": args.overlap_rewards}
         require_same("compare where rollouts are made", where, "Give every rank the same config.")
-        self._algorithm.state = AsyncState()
         if not args.rollout_processes:
             return super().train(resume_from_checkpoint)
 
@@ -111,9 +110,9 @@ class AsyncGRPOTrainer(ToolTrainer):
                 try:
                     output = super().train(resume_from_checkpoint)
                 except (InputError, SystemExit) as error:
-                    rollout_processes.end(split, error)
+                    split.end(error)
                     raise
-                rollout_processes.end(split, None)
+                split.end(None)
         return self._share_outcome(output)
 
     def _share_outcome(self, output: TrainOutput | None) -> TrainOutput:
@@ -128,15 +127,20 @@ class AsyncGRPOTrainer(ToolTrainer):
         assert output
         return output
 
+    def _assemble_loop(self, checkpointer: Checkpointer) -> Loop[Prompt]:
+        self._algorithm.state = AsyncState()
+        loop = super()._assemble_loop(checkpointer)
+        assert loop.learner.context.collector
+        self._algorithm.queue = self._queue = self._create_queue(loop.learner.context.collector)
+        return loop
+
     def _run(self, loop: Loop[Prompt]) -> None:
-        collector = loop.learner.context.collector
-        assert collector
-        with closing(self._create_queue(collector)) as self._algorithm.queue:
-            try:
-                super()._run(loop)
-                self._algorithm.receive_all()  # a callback may have stopped the run early
-            finally:
-                self._algorithm.queue = None
+        try:
+            super()._run(loop)
+            self._algorithm.receive_all()  # a callback may have stopped the run early
+        finally:
+            self._queue.close()
+            self._algorithm.queue = None
 
     def _run_evaluation(
         self, loader: DataLoader[Prompt], prefix: str, predictions: Predictions | None
@@ -145,7 +149,7 @@ class AsyncGRPOTrainer(ToolTrainer):
         return super()._run_evaluation(loader, prefix, predictions)
 
     def _create_queue(self, collector: Collector) -> Queue:
-        if self.args.rollout_processes:
+        if world.group() is not None:  # not so in a replay, which generates in turn
             return ProcessQueue(collector, lambda: self.state, self._splits[self.args.rollout_processes])
         if self.args.on_server and self._overlaps:
             return ServerQueue(collector, lambda: self.state)

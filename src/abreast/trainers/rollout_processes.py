@@ -7,7 +7,7 @@ import functools
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,6 +45,7 @@ class Split:
     group: world.Group  # of this rank's side
     orders: Channel[Job | _Awaited | _End]
     replies: list[Channel[_Reply]]  # one for each generator
+    unanswered: list[int] = field(default_factory=list)  # on rank 0, the steps whose replies are due
 
     @classmethod
     def create(cls, rollout_processes: int, timeout: float) -> "Split":
@@ -63,6 +64,18 @@ class Split:
             [Channel(rank, [0], "send rollouts to rank 0", timeout) for rank in generators],
         )
 
+    def receive(self, step: int) -> list[_Reply]:
+        self.unanswered.remove(step)
+        self.orders.send(_Awaited(step))
+        return [channel.receive() for channel in self.replies]
+
+    def end(self, error: BaseException | None) -> None:
+        """Let the generators return from `serve`, or raise `error`."""
+        if world.rank() == 0:
+            while self.unanswered:  # or a generator would be left sending
+                self.receive(self.unanswered[0])
+            self.orders.send(_End(error)).result()
+
 
 class ProcessQueue(Queue):
     """The side that trains."""
@@ -71,16 +84,11 @@ class ProcessQueue(Queue):
         super().__init__(collector, state)
         self._split = split
         self._signal: interrupts.Interrupted | None = None
-        self._unanswered: list[int] = []  # on rank 0
 
     def submit(self, batches: dict[int, list[Prompt]]) -> None:
         if self._signal:
             raise self._signal
         super().submit(batches)
-
-    def close(self) -> None:
-        while self._unanswered:  # or a generator would be left sending
-            self._receive(self._unanswered[0])
 
     def _start(self, job: Job) -> None:
         def send() -> None:
@@ -88,30 +96,19 @@ class ProcessQueue(Queue):
                 self._split.orders.send(job, _trained_weights(self._collector))
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise InputError(f"With rollout_processes, a row's columns must be fit to pickle: {error}.") from None
-            self._unanswered += job.batches
+            self._split.unanswered += job.batches
 
         run_on_rank_zero("hand prompts to the generators", send)
 
     def _finish(self, step: int, interruptible: bool) -> list[Share]:
         """No signal interrupts it: the checkpoint that a signal asks for needs this batch too."""
         shares = []
-        for outcome, signal in run_on_rank_zero("share rollouts and rewards", lambda: self._receive(step)):
+        for outcome, signal in run_on_rank_zero("share rollouts and rewards", lambda: self._split.receive(step)):
             if isinstance(outcome, InputError):
                 raise outcome
             shares.append(outcome)
             self._signal = self._signal or signal
         return shares
-
-    def _receive(self, step: int) -> list[_Reply]:
-        self._unanswered.remove(step)
-        self._split.orders.send(_Awaited(step))
-        return [channel.receive() for channel in self._split.replies]
-
-
-def end(split: Split, error: BaseException | None) -> None:
-    """Let the generators return from `serve`, or raise `error`."""
-    if world.rank() == 0:
-        split.orders.send(_End(error)).result()
 
 
 def serve(split: Split, collector: Collector, *, overlap: bool) -> None:

@@ -14,6 +14,7 @@ from abreast import threads, timing
 from abreast.algorithms.async_grpo import ScoredBatch
 from abreast.collector import Chunk, Collector
 from abreast.data.prompts import Prompt
+from abreast.errors import InputError
 from abreast.metrics import Mean, combine
 from abreast.model.network import Policy
 from abreast.ranks import world
@@ -78,8 +79,12 @@ class Queue(ABC):
 
     def receive(self, step: int, *, interruptible: bool) -> ScoredBatch:
         started = time.perf_counter()
-        with timing.phase("wait"):
-            shares = self._finish(step, interruptible)
+        try:
+            with timing.phase("wait"):
+                shares = self._finish(step, interruptible)
+        except InputError:
+            del self._prompts[step]  # so that a last checkpoint does not wait for it again
+            raise
         now = time.perf_counter()
         rollouts = self._collector.assemble(self._prompts.pop(step), [one for share in shares for one in share.chunks])
         batch = ScoredBatch.of(rollouts)
@@ -92,8 +97,7 @@ class Queue(ABC):
     def log(self, batch: ScoredBatch) -> None:
         self._collector.completion_log.record_json(batch.log)
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Give up the batches that have not started."""
 
     @abstractmethod
