@@ -10,6 +10,7 @@ from tests import tiny
 from tests.cli.command import logged, run, workplace, write_jsonl  # noqa: F401
 
 ONLINE = "--reward tests.runs.varied_reward --num_generations 4 --max_completion_length 6 --global_batch_size 8"
+TEACHER = "--teacher_model_name_or_path model"
 PAIR = {"prompt": "the cat", "chosen": " sat", "rejected": " ran far"}
 
 
@@ -36,6 +37,14 @@ def mark_trained(row):
         ("dpo", PAIR, "--precompute_ref_log_probs", ["the cat[ sat<|end|>]", "the cat[ ran far<|end|>]"]),
         ("kto", {"prompt": "the cat", "completion": " sat", "label": False}, "", ["the cat[ sat<|end|>]"]),
         ("reward", PAIR, "--use_peft", ["the cat sat[<|end|>]", "the cat ran far[<|end|>]"]),
+        ("async-grpo", {"prompt": "the cat"}, f"{ONLINE} --rollout_processes 1 --processes 2", ["the cat"]),
+        ("distillation", {"prompt": "the cat"}, f"{TEACHER} --max_completion_length 4", ["the cat"]),
+        (
+            "distillation",
+            {"prompt": "the", "completion": " cat"},
+            f"{TEACHER} --use_dataset_completions",
+            ["the[ cat<|end|>]"],
+        ),
         ("ppo", {"prompt": "the cat"}, ONLINE, ["the cat"]),
     ],
 )

@@ -155,7 +155,7 @@ def test_a_mistake_in_a_yaml_file_is_named_with_its_line(content, message, capsy
         (["sft", "--dataset_name", "a.jsonl"], "sft needs a model"),
         (f"{SFT} --lerning_rate 1", "--lerning_rate is not a setting of sft. Did you mean --learning_rate?"),
         (f"{SFT} --dataset a", "Did you mean --dataset"),
-        (f"{SFT} --beta 1", "It is for grpo, rloo, dpo, kto."),
+        (f"{SFT} --beta 1", "It is for grpo, rloo, distillation, dpo, kto."),
         (f"{SFT} --max_steps 1.5", "--max_steps needs a whole number, not '1.5'"),
         (f"{SFT} --max_steps", "--max_steps needs a value"),
         (f"{SFT} --run_name a b", "--run_name takes one value"),

@@ -56,6 +56,19 @@ def test_a_spreadsheets_csv_gives_the_same_run_as_a_script():
     [
         ("grpo", tiny.prompts, ONLINE, "model.safetensors"),
         ("rloo", tiny.prompts, f"{ONLINE} --dataset_streaming", "model.safetensors"),
+        ("async-grpo", tiny.prompts, f"{ONLINE} --max_staleness 1 --use_peft", "adapter_config.json"),
+        (
+            "distillation",
+            tiny.prompts,
+            "--teacher_model_name_or_path model --max_completion_length 4",
+            "model.safetensors",
+        ),
+        (
+            "distillation",
+            tiny.answers,
+            "--teacher_model_name_or_path model --use_dataset_completions",
+            "model.safetensors",
+        ),
         ("ppo", tiny.prompts, f"{ONLINE} --ppo_epochs 1 --use_peft", "v_head.safetensors"),
         ("dpo", tiny.pairs, "--use_peft --lora_target_modules all-linear --dtype bfloat16", "adapter_config.json"),
         ("kto", tiny.judged, "", "model.safetensors"),

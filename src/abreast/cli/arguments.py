@@ -155,7 +155,7 @@ _HELP_TITLES = {
 
 def argument_groups(method: Method) -> list[type]:
     """Return the dataclasses whose fields are the method's flags. The last is its config, which this imports."""
-    rewards = [RewardArguments] if method.generates else []
+    rewards = [RewardArguments] if method.needs_rewards else []
     return [ModelArguments, DataArguments, *rewards, LaunchArguments, method.config_class]
 
 

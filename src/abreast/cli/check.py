@@ -28,7 +28,10 @@ from abreast.trainers.preview import EncodedRow, Preview, on_processes, without_
 _MAX_MEASURED_ROWS = 10_000
 _HISTOGRAM_BINS = 8
 # These would need other processes, a server or a tracker.
-_UNTRIED_SETTINGS = ("fsdp", "fsdp_config", "deepspeed", "use_vllm", "report_to", "log_with", "tracker_kwargs")
+_UNTRIED_SETTINGS = (
+    *("fsdp", "fsdp_config", "deepspeed", "use_vllm", "vllm_server_base_url", "rollout_processes"),
+    *("report_to", "log_with", "tracker_kwargs"),
+)
 
 
 def check_job(job: Job) -> output.CheckResult:
@@ -89,11 +92,11 @@ def _capture_log() -> Iterator[list[str]]:
 def _create_preview(job: Job, inputs: TrainerInputs) -> Preview:
     """Build the job's trainer in this process. Weights are loaded only if they are needed."""
     launcher = choose_launcher(job.launch, job.launcher_flags, use_cpu=job.use_cpu, dry_run=True)
-    world_size = launcher.world_size if launcher else 1
+    world_size = max(1, (launcher.world_size if launcher else 1) - job.config.get("rollout_processes", 0))
     config_kwargs = {name: value for name, value in inputs.config_kwargs.items() if name not in _UNTRIED_SETTINGS}
     config_kwargs.update(report_to="none", log_level="warning")
     trainer_class, trainer_kwargs = job.method.trainer_class, dict(inputs.trainer_kwargs)
-    if not job.method.generates:
+    if not (job.method.generates or job.method.learns_from_teacher):
         # Another model's chat template may add tokens, whose embeddings are made from the existing weights.
         trainer_class = without_running(trainer_class, on_meta=not config_kwargs.get("chat_template_path"))
         trainer_kwargs.pop("quantization_config", None)

@@ -149,7 +149,7 @@ def _create_job(method: Method, flags: list[Flag], extra_groups: tuple[type, ...
     notes = [note for group in groups for note in _check_required_flags(group, values[group])]
     notes += _apply_named_config(values[LaunchArguments], values[method.config_class], method)
     job = Job(
-        method=method,
+        method=method.configured(values[method.config_class]),
         model=ModelArguments(**values[ModelArguments]),
         data=DataArguments(**values[DataArguments]),
         rewards=RewardArguments(**values[RewardArguments]),
@@ -299,5 +299,7 @@ def _validate_job(job: Job) -> None:
         raise InputError("--eval_dataset_name and --test_split_size both give the rows to evaluate. Remove one.")
     if job.config.get("resume_from_checkpoint") and not job.do_train:
         raise InputError("--resume_from_checkpoint is for training. To evaluate one, give it as --model_name_or_path.")
-    if job.method.generates and not (job.rewards.reward or job.rewards.reward_model_name_or_path):
+    if job.method.learns_from_teacher and not job.config.get("teacher_model_name_or_path"):
+        raise InputError(f"{name} needs a teacher. Add --teacher_model_name_or_path, with a folder or a hub name.")
+    if job.method.needs_rewards and not (job.rewards.reward or job.rewards.reward_model_name_or_path):
         raise InputError(f"{name} needs a reward. Add --reward, as in exact_match_reward or file.py:function.")

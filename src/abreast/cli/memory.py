@@ -62,7 +62,7 @@ class _Run:
             "weights": size * self.trained + self._frozen_bytes(),
             "gradients": (size + 8 * args.full_determinism) * self.trained,
             "optimizer": (4 if self.pure_bf16 else self.optimizer_bytes) * self.trained,
-            "reference": size * self.trained * keeps_reference,
+            "reference": size * self.trained * keeps_reference + self.preview.teacher_bytes,
             "reward_models": sum(f.model.get_memory_footprint() for f in reward_funcs if isinstance(f, RewardModel)),
             "context": _CUDA_CONTEXT * self.on_gpu,
         }

@@ -28,6 +28,12 @@ _PREFERENCE_FLAGS = {**_LENGTH_FLAGS, "--beta X": "how closely the model is held
 _REWARD_FLAGS = {"--reward NAME...": "required: exact_match_reward, file.py:function, ..."}
 _SAMPLING_FLAGS = {"--max_completion_length N": "the most tokens in a completion"}
 _GROUP_FLAGS = {**_REWARD_FLAGS, "--num_generations N": "completions for each prompt", **_SAMPLING_FLAGS}
+_ASYNC_FLAGS = {"--max_staleness N": "the lag, in steps", "--rollout_processes N": "how many of the processes generate"}
+_TEACHER_FLAGS = {
+    "--teacher_model_name_or_path": "required: the model to learn from",
+    "--beta X": "0 for the forward KL, 1 for the reverse",
+    "--use_dataset_completions": "read rows as sft does, and sample nothing",
+}
 _RUN_FLAGS = {
     "--output_dir DIR": "where the model, checkpoints and metrics go",
     "--learning_rate X": "the peak learning rate",
@@ -49,7 +55,8 @@ class Method:
     formats: tuple[tuple[str, ...], ...]
     help_flags: dict[str, str]
     optional_columns: tuple[str, ...] = ()
-    command: str = ""  # of a command that borrows this method's flags
+    command: str = ""  # where it is not `class_prefix` in lower case
+    learns_from_teacher: bool = False
 
     @property
     def name(self) -> str:
@@ -57,8 +64,16 @@ class Method:
 
     @property
     def generates(self) -> bool:
-        """Whether it samples completions, and so needs rewards."""
+        """Whether it samples completions."""
         return self.formats == _PROMPT_ONLY
+
+    @property
+    def needs_rewards(self) -> bool:
+        return self.generates and not self.learns_from_teacher
+
+    def configured(self, config: dict[str, object]) -> "Method":
+        """The method, with the formats that these settings make it read."""
+        return replace(self, formats=_SFT_FORMATS) if config.get("use_dataset_completions") else self
 
     @property
     def config_class(self) -> "type[Config]":
@@ -88,8 +103,16 @@ METHODS = {
     for method in (
         Method("SFT", "learn from examples", _SFT_FORMATS, _SFT_FLAGS),
         Method("GRPO", "learn from rewards, by comparing the completions of a prompt", _PROMPT_ONLY, _GROUP_FLAGS),
+        Method(
+            "AsyncGRPO",
+            "learn from rewards, and sample ahead meanwhile",
+            _PROMPT_ONLY,
+            _REWARD_FLAGS | _ASYNC_FLAGS,
+            command="async-grpo",
+        ),
         Method("RLOO", "learn from rewards, with a leave-one-out baseline", _PROMPT_ONLY, _GROUP_FLAGS),
         Method("PPO", "learn from rewards, with a value head", _PROMPT_ONLY, _REWARD_FLAGS | _SAMPLING_FLAGS),
+        Method("Distillation", "learn from a teacher model", _PROMPT_ONLY, _TEACHER_FLAGS, learns_from_teacher=True),
         Method(
             "DPO", "learn from chosen and rejected answers", (_PAIR,), _PREFERENCE_FLAGS, optional_columns=("prompt",)
         ),

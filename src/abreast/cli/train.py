@@ -99,7 +99,7 @@ def prepare_inputs(job: Job, *, import_user_code: bool = True) -> TrainerInputs:
         trainer_kwargs["quantization_config"] = quantization_config
 
     splits, reward_funcs = load_inputs(job, import_user_code=import_user_code)
-    if job.method.generates:
+    if job.method.needs_rewards:
         trainer_kwargs["reward_funcs"] = reward_funcs
     model = job.model.model_name_or_path or ""
     models.require_model(model, init_kwargs)

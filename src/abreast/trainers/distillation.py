@@ -206,6 +206,10 @@ class _Taught(Generic[Encoded, Item]):
     teacher_ids: TeacherIds
     regroups = False
 
+    @property
+    def max_length(self) -> int | None:
+        return getattr(self.inner, "max_length", None)
+
     def encode(self, row: dict[str, Any]) -> Any:
         teacher, encoded = self.teacher_ids.index(row), self.inner.encode(row)
         if not isinstance(self.inner, SFTPreprocessor):

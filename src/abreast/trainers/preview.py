@@ -76,7 +76,8 @@ class Preview:
     """Only a trainer that generates has its model ready to run."""
 
     def __init__(self, trainer: Trainer[Any], processes: int) -> None:
-        self._trainer, self._online = trainer, trainer if isinstance(trainer, OnlineTrainer) else None
+        samples = not getattr(trainer.args, "use_dataset_completions", False)
+        self._trainer, self._online = trainer, trainer if samples and isinstance(trainer, OnlineTrainer) else None
         self.args, self.model, self.tokenizer = trainer.args, trainer._trained_model, trainer.processing_class
         self.processes, self.sizes, self.generates = processes, self.args.sizes(), self._online is not None
         self.skipped: list[str] = []  # the faults of the bad rows that `encode_rows` has met
@@ -90,6 +91,10 @@ class Preview:
     @property
     def max_length(self) -> int | None:
         return getattr(self._preprocessor, "max_length", None)
+
+    @property
+    def teacher_bytes(self) -> int:
+        return sum(model.get_memory_footprint() for model in getattr(self._trainer, "teacher_models", {}).values())
 
     @property
     def longest_completion(self) -> int:
