@@ -23,17 +23,36 @@ PART_SECONDS = 8 * 60
 _TABLES = {
     "training": ["sft"],
     "decoding": ["decode", "prefill", "graphs"],
+    "hybrid": ["hybrid-sft", "hybrid-decode", "hybrid-prefill"],
     "memory": ["8gb", "pure", "full", "lora"],
     "long": ["24gb"],
     "longest": ["80gb"],
     "check": ["check"],
 }
 _TESTS = {
-    "kernels": ["tests/gpu/test_triton.py", "tests/gpu/test_compiled.py", "-k", "not compiles and not counted"],
+    "kernels": [
+        "tests/gpu/test_triton.py",
+        "tests/gpu/test_compiled.py",
+        "tests/gpu/test_scan.py",
+        "-k",
+        "not compiles and not counted",
+    ],
     "trainers": ["tests/gpu", "tests/guard/test_torchrun.py", "-k", "cuda or nccl"],
     "families": ["tests/model", "-k", "cuda"],
 }
-PARTS = ["training", "decoding", "repeat", "kernels", "memory", "trainers", "long", "families", "longest", "check"]
+PARTS = [
+    "training",
+    "decoding",
+    "repeat",
+    "kernels",
+    "hybrid",
+    "memory",
+    "trainers",
+    "long",
+    "families",
+    "longest",
+    "check",
+]
 
 
 class Stopwatch:
@@ -93,6 +112,7 @@ def create_benches(rehearse):
     sizes = {"tuned": checkpoints.QWEN3_4B, "long_row_layers": 2}
     if rehearse:
         sizes = dict.fromkeys(["small", "large", "tuned"], checkpoints.TINY) | {"shrink": 16, "long_row_shrink": 1000}
+        sizes["hybrid"] = checkpoints.TINY_HYBRID
     return {name: Bench(loop, Stopwatch(device), **sizes) for name, loop in loops.items()}
 
 

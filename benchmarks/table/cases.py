@@ -56,6 +56,7 @@ class Bench(NamedTuple):
     small: transformers.PretrainedConfig = checkpoints.QWEN3_06B
     large: transformers.PretrainedConfig = checkpoints.LLAMA_8B
     tuned: transformers.PretrainedConfig = checkpoints.LLAMA_8B  # in full
+    hybrid: transformers.PretrainedConfig = checkpoints.QWEN3_5
     shrink: int = 1
     long_row_shrink: int = 1
     long_row_layers: int | None = None  # that the longest row of all goes through
@@ -102,6 +103,11 @@ def decoding(bench):
     job = Job(bench.small, bench.steps([200] * (32 // bench.shrink)), 8, sampling=Sampling(last, unwatched=first - 1))
     cost = bench.cost(job, f"token {first}", f"token {last}", per=last - first)
     yield Result({"launches": cost.launches, "ms": cost.seconds * 1e3}, cost)
+
+
+def on_hybrid(case):
+    """The case, with the hybrid model in the small one's place."""
+    return lambda bench: case(bench._replace(small=bench.hybrid))
 
 
 def prefill(bench):

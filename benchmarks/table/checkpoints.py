@@ -18,6 +18,18 @@ QWEN3_06B = transformers.Qwen3Config(
 QWEN3_4B = transformers.Qwen3Config(
     hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, num_attention_heads=32, **_QWEN3
 )
+# Three layers of gated DeltaNet to one of attention, at 0.75B weights.
+QWEN3_5 = transformers.Qwen3_5TextConfig(
+    vocab_size=248_320,
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)
 LLAMA_8B = transformers.LlamaConfig(
     vocab_size=128_256,
     hidden_size=4096,
@@ -35,6 +47,16 @@ TINY = transformers.Qwen3Config(
     num_attention_heads=4,
     num_key_value_heads=2,
     head_dim=16,
+)
+TINY_HYBRID = transformers.Qwen3_5TextConfig(
+    vocab_size=1024,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=4,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    linear_num_key_heads=1,
+    linear_num_value_heads=1,
 )
 
 

@@ -35,6 +35,7 @@ def _attend_pieces(call):
 # By a kernel's name, the cost of its launch as a function of its arguments, which hold numbers where those are known.
 RULES = {
     "attend_pieces": _attend_pieces,
+    "advance_state": lambda call: Cost(2 * size(call.state) + size(call.query, call.key, call.value, call.output)),
     "merge_pieces": lambda call: Cost(size(call.partial, call.log_sums, call.output)),
 }
 
