@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from abreast.data.images import cut_before
 from abreast.data.sample import Row, Sample, common_length, count_targets, count_tokens
 
 MIN_SHARED_PREFIX = 8  # tokens. A shorter prefix is not worth sharing.
@@ -148,10 +149,11 @@ def shared_prefix(rows: Iterable[Row], *, scored: bool = False) -> np.ndarray:
     """Return the tokens that all samples with targets start with.
 
     The prefix ends before any sample's first loss position, so no output of it is needed. With `scored` it may hold
-    loss positions, and ends before any sample's last.
+    loss positions, and ends before any sample's last. It never ends inside an image.
     """
     samples = [sample for row in rows for sample in row if len(sample.loss_positions)]
-    prefixes = [sample.tokens[: sample.loss_positions[-1 if scored else 0]] for sample in samples]
+    ends = (cut_before(sample.tokens, sample.loss_positions[-1 if scored else 0]) for sample in samples)
+    prefixes = [sample.tokens[:end] for sample, end in zip(samples, ends, strict=True)]
     return prefixes[0] if len(prefixes) == 1 else prefixes[0][: common_length(*prefixes)]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from abreast.model.dtypes import autocast_dtype
+from abreast.model.introspection import text_modules
 from abreast.model.kernels.indexer import Indexer
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class AttentionParams:
     """How one layer attends. `sinks` has a logit a head.
 
     A query sees the last `window` tokens, itself included, or those in its own `chunk` of so many positions, or those
-    that the `indexer` chooses.
+    that the `indexer` chooses. Within each `bidirectional` span of a pass's tokens, it also sees those after it.
     """
 
     scale: float
@@ -43,6 +44,7 @@ class AttentionParams:
     dropout: float = 0.0
     chunk: int | None = None
     indexer: Indexer | None = None
+    bidirectional: tuple[tuple[int, int], ...] = ()
 
     def within(self, num_keys: int) -> Self:
         """Without a chunk or an indexer that hides none of so many keys. Fused kernels have neither."""
@@ -141,7 +143,7 @@ AttentionMaskInterface.register(PACKED_ATTENTION, _create_mask)
 @contextmanager
 def use_attention(model: nn.Module, implementation: str) -> Iterator[None]:
     """Set the model's `attn_implementation` for a while. Between steps, users get their model as they gave it."""
-    configs = (getattr(module, "config", None) for module in model.modules())
+    configs = (getattr(module, "config", None) for module in text_modules(model))
     unique = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values()
     originals = [(config, config._attn_implementation) for config in unique]
     for config in unique:

@@ -9,6 +9,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 if TYPE_CHECKING:
     from peft import PeftModel
 
+_TOWER_NAMES = ("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower")
+_TEXT_NAMES = ("language_model", "text_model")
+
 
 def has_adapter(model: nn.Module) -> "TypeGuard[PeftModel]":
     return hasattr(model, "get_base_model")
@@ -26,6 +29,27 @@ def saves_adapter(model: nn.Module) -> bool:
 
 def is_multimodal(model: PreTrainedModel) -> bool:
     return model.config.get_text_config() is not model.config
+
+
+def tower_owner(model: nn.Module) -> nn.Module | None:
+    """The module that holds a vision tower and the decoder, and joins the two. None if there is no tower."""
+    for module in model.modules():
+        if not module._modules.keys().isdisjoint(_TOWER_NAMES) and not module._modules.keys().isdisjoint(_TEXT_NAMES):
+            return module
+    return None
+
+
+def find_towers(model: nn.Module) -> list[nn.Module]:
+    """The modules that text never reaches: the vision tower, its projector, and any others, such as for audio."""
+    owner = tower_owner(model)
+    children = owner.named_children() if owner else ()
+    return [child for name, child in children if name not in (*_TEXT_NAMES, "lm_head", "score", "v_head")]
+
+
+def text_modules(model: nn.Module) -> list[nn.Module]:
+    """All modules but the towers', which always run their own code."""
+    in_towers = {module for tower in find_towers(model) for module in tower.modules()}
+    return [module for module in model.modules() if module not in in_towers]
 
 
 def vocab_size(model: PreTrainedModel) -> int:
@@ -62,12 +86,16 @@ def has_dropout(model: nn.Module) -> bool:
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks, such as decoder layers: the units of checkpointing, compiling, fusing and sharding."""
-    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    """The repeated blocks, such as decoder layers: the units of checkpointing, compiling, fusing and sharding.
+
+    A tower's are left out. It runs as often as a rank has images, so its blocks cannot have collectives of their own.
+    """
+    modules = text_modules(model)
+    blocks: list[nn.Module] = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     if blocks:
         return blocks
     class_names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    return [module for module in model.modules() if type(module).__name__ in class_names]
+    return [module for module in modules if type(module).__name__ in class_names]
 
 
 def has_custom_forward(module: nn.Module) -> bool:

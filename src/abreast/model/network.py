@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Protocol, Self
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from abreast.data.images import has_images, token_ids
 from abreast.data.plan import input_length
 from abreast.data.sample import Sample
+from abreast.errors import InputError
 from abreast.model.activations import Activations
 from abreast.model.attention import PACKED_ATTENTION, AttentionView, use_attention
 from abreast.model.capacity import spare_memory_gauge
 from abreast.model.devices import compute_device
 from abreast.model.dtypes import expert_forwards
 from abreast.model.head import Head
-from abreast.model.introspection import find_blocks, vocab_size
+from abreast.model.introspection import find_blocks, find_towers, vocab_size
 from abreast.model.kernels import Forward, Forwards
 from abreast.model.kernels.attention import Segment
 from abreast.model.kernels.blocks import Fuser
@@ -32,6 +34,9 @@ from abreast.model.mixers import mask_forwards, mixer_forwards
 from abreast.model.packing import Prefix, TreeView, pack
 from abreast.model.recomputation import Budget, recomputing_forwards
 from abreast.model.routing import FREE, Choices, mismatch, routing_forwards
+from abreast.model.vision import Vision, packed_positions, with_bidirectional_images
+
+_TOWER_ACTIVATIONS = 24  # that a tower's block keeps for each patch, in multiples of its width
 
 
 class Routing(NamedTuple):
@@ -113,6 +118,7 @@ class Network(ABC):
         offload: The inputs of those blocks wait in host memory.
         small_tiles: The MLP and the head take fewer tokens at a time, which is slower and changes their rounding.
         compiler: Compiles each block's forward, for learning.
+        vision: What it needs to take images, if it does.
     """
 
     model: PreTrainedModel
@@ -127,6 +133,7 @@ class Network(ABC):
     offload: bool = False
     small_tiles: bool = False
     compiler: Callable[[Forward], Forward] | None = None
+    vision: Vision | None = None
 
     in_use: ClassVar[list[nn.Module]] = []  # the models that are `running`
 
@@ -169,6 +176,8 @@ class Network(ABC):
                     stack.callback(reshard)
             stack.callback(model.train, model.training)
             model.train(learn and self.dropout)
+            for tower in find_towers(model) if self.vision and self.vision.cache else ():
+                tower.eval()  # its features serve every pass
             stack.enter_context(torch.set_grad_enabled(learn))
             if self.packed:
                 stack.enter_context(use_attention(model, PACKED_ATTENTION))
@@ -183,6 +192,11 @@ class Network(ABC):
                 stack.enter_context(_replace_forwards(routing_forwards(model)))
             yield
 
+    def read_ahead(self, sequences: Iterable[np.ndarray]) -> None:
+        """Say which sequences come next, in order, so that their images are decoded before they are needed."""
+        if self.vision:
+            self.vision.read_ahead(sequences, packed=self.packed)
+
     def prefix(
         self, tokens: np.ndarray, after: Prefix | None = None, *, scored: bool = False, room_for: int = 0
     ) -> Prefix:
@@ -194,7 +208,10 @@ class Network(ABC):
         start = after.length if after else 0
         view = TreeView([Segment(start, len(tokens) - start, ())], past=after, store_in=prefix)
         output_indices = None if scored else np.zeros(0, np.int64)
-        inputs = self._packed_inputs(tokens[start:], np.arange(start, len(tokens)), view, output_indices)
+        positions = packed_positions(
+            self.model, [tokens], [np.arange(len(tokens) - start)], np.arange(start, len(tokens))
+        )
+        inputs = self._packed_inputs(tokens[start:], positions, view, output_indices)
         with self._recomputing(inputs, room_for):
             outputs, _ = self._forward(inputs)
         if scored:
@@ -249,6 +266,20 @@ class Network(ABC):
             spare_memory_gauge(self.device), reserve, tokens * sizes.block + sizes.block_weights, sizes.num_blocks
         )
 
+    def _recomputing_tower(self, pixels: Tensor) -> AbstractContextManager[None]:
+        """As `_recomputing`, for the tower's pass over one image."""
+        if self.recompute_every == 0 or not torch.is_grad_enabled():
+            return nullcontext()
+        blocks, budget = find_blocks(self.model.get_encoder("image")), None
+        if not self.recompute_every:
+            config = self.model.config.vision_config
+            patches = pixels.numel() // (3 * config.patch_size**2)
+            size = patches * config.hidden_size * _TOWER_ACTIVATIONS * self.dtype.itemsize
+            budget = Budget(
+                spare_memory_gauge(self.device), 2 * size + _missing_gradient_bytes(self.model), size, len(blocks)
+            )
+        return _replace_forwards(recomputing_forwards(blocks, budget, offload=False))
+
     def _head_bytes(self, tokens: int) -> int:
         return 0
 
@@ -260,8 +291,17 @@ class Network(ABC):
     def _call_model(self, inputs: dict[str, object]) -> _ModelOutput:
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
             inputs = {"output_router_logits": self.routed, **inputs}
-        with self.autocast():
+        images: AbstractContextManager[None] = nullcontext()
+        if isinstance(tokens := inputs.get("abreast_image_tokens"), np.ndarray):
+            inputs = {name: value for name, value in inputs.items() if value is not tokens}
+            images = self._require_vision().injecting(self.model, tokens, self._recomputing_tower)
+        with self.autocast(), images:
             return self.model(**inputs, use_cache=False, return_dict=True)
+
+    def _require_vision(self) -> Vision:
+        if not (self.vision and find_towers(self.model)):
+            raise InputError(f"A row has an image, which this {self.model.config.model_type} model cannot take.")
+        return self.vision
 
     def _collate(self, samples: list[Sample], prefix: Prefix | None) -> _Batch:
         return self._pack(samples, prefix) if self.packed else self._pad(samples)
@@ -270,12 +310,14 @@ class Network(ABC):
         start = prefix.length if prefix else 0
         # No token after the last loss position is computed, unless the routers' loss counts it.
         length = len if self.routed else input_length
-        tree = pack([sample.tokens[start : length(sample)] for sample in samples], start)
+        sequences = [sample.tokens[: length(sample)] for sample in samples]
+        tree = pack([tokens[start:] for tokens in sequences], start)
+        positions = packed_positions(self.model, sequences, tree.indices, tree.positions)
         num_tokens = len(tree.tokens)
         prefix_indices = num_tokens + np.arange(start)  # `score` puts the prefix's outputs after the tree's
         loss_indices = _loss_indices(samples, [np.append(prefix_indices, indices) for indices in tree.indices])
         output_indices = np.unique(loss_indices[loss_indices < num_tokens])
-        inputs = self._packed_inputs(tree.tokens, tree.positions, TreeView(tree.segments, past=prefix), output_indices)
+        inputs = self._packed_inputs(tree.tokens, positions, TreeView(tree.segments, past=prefix), output_indices)
         return _Batch(inputs, self._to_device(loss_indices), tree.indices, loss_indices)
 
     def _pad(self, samples: list[Sample]) -> _Batch:
@@ -285,6 +327,8 @@ class Network(ABC):
         input_ids[mask] = np.concatenate([sample.tokens for sample in samples])
         token_indices = np.split(np.flatnonzero(mask), lengths.cumsum()[:-1])
         inputs: dict[str, object] = {"input_ids": self._to_device(input_ids), "attention_mask": self._to_device(mask)}
+        if has_images(input_ids.ravel()):
+            inputs |= self._require_vision().padded_inputs(self.model, input_ids, self.device)
         loss_indices = _loss_indices(samples, token_indices)
         return _Batch(inputs, self._to_device(loss_indices), token_indices, loss_indices)
 
@@ -295,9 +339,17 @@ class Network(ABC):
         view: AttentionView,
         output_indices: np.ndarray | None = None,
     ) -> dict[str, object]:
-        """The model's keyword arguments. With `output_indices`, the outputs at other tokens may be anything."""
-        input_ids, position_ids = self._to_device(tokens[None]), self._to_device(positions[None])
+        """The model's keyword arguments. With `output_indices`, the outputs at other tokens may be anything.
+
+        `positions` is [token], or [3, token] for multimodal rotary positions.
+        """
+        images = {}
+        if isinstance(tokens, np.ndarray) and has_images(tokens):
+            images["abreast_image_tokens"] = tokens
+            view, tokens = with_bidirectional_images(self.model, tokens, view), token_ids(tokens)
+        input_ids, position_ids = self._to_device(tokens[None]), self._to_device(positions[..., None, :])
         inputs: dict[str, object] = {
+            **images,
             "input_ids": input_ids,
             "position_ids": position_ids,
             "abreast_positions": position_ids,  # not every block passes those on
@@ -432,6 +484,7 @@ class Reference:
     def __init__(self, policy: Policy, ref_policy: Policy | None = None) -> None:
         self._trained_model = policy.model
         self._trained_names = [name for name, weight in policy.model.named_parameters() if weight.requires_grad]
+        vision = policy.vision  # a copy shares a frozen tower, and so its features
         if ref_policy is None:
             frozen = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
             model, head = copy.deepcopy((policy.model, policy.head), memo=frozen)
@@ -439,6 +492,9 @@ class Reference:
             self._unshared_names = self._trained_names
         else:
             self._unshared_names = [name for name, _ in ref_policy.model.named_parameters()]
+            if vision:
+                packed = ref_policy.packed and vision.allows_packing(ref_policy.model)
+                ref_policy, vision = dataclasses.replace(ref_policy, packed=packed), Vision(vision.reader)
         head = dataclasses.replace(ref_policy.head, detailed=False)
         self.policy = dataclasses.replace(
             ref_policy,
@@ -448,6 +504,7 @@ class Reference:
             sampler_routing=None,
             valued=False,
             small_tiles=policy.small_tiles,
+            vision=vision,
         )
 
     def unshared_weights(self) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
 """Loading and saving the tokenizer, together with the files of a multimodal model's processor.
 
 Training on text needs no processor, but the saved model does to take images. Its files are copied as they are, since
-building a processor may need packages that training does not.
+building a processor may need packages that training does not. One is built only at the first image.
 """
 
+import copy
 import functools
 import json
 import os
@@ -14,9 +15,12 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from abreast.data.image_reader import ImageReader
+from abreast.data.pixels import Opener
 from abreast.errors import InputError
-from abreast.model.introspection import has_adapter, is_multimodal
+from abreast.model.introspection import find_towers, has_adapter, is_multimodal
 from abreast.model.loading import LoadOptions, find_file, load_saved_tokenizer
+from abreast.model.processor import build_processor
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = (
@@ -49,6 +53,22 @@ def load_tokenizer(
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def attach_image_reader(
+    tokenizer: PreTrainedTokenizerBase, processing_class: object, model: PreTrainedModel, opener: Opener | None
+) -> None:
+    """Let every `Encoder` of this tokenizer read images, if the model has a tower. Without an `opener`, none does."""
+    vars(tokenizer).pop("abreast_images", None)
+    if opener is None or not find_towers(model):
+        return
+    load: Callable[[], ProcessorMixin]
+    if isinstance(processing_class, ProcessorMixin):
+        load = functools.partial(copy.deepcopy, processing_class)  # its tokenizer will serve another thread
+    else:
+        files, _ = getattr(tokenizer, "abreast_processor", ({}, None))
+        load = functools.partial(build_processor, files, tokenizer, model.config.model_type)
+    tokenizer.abreast_images = ImageReader(load, opener)
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

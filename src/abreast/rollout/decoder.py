@@ -67,7 +67,8 @@ class Decoder:
     def step(self, shape: DecodeShape, table: np.ndarray, max_tokens: int) -> Tensor:
         """The next logits, [row, vocabulary], of completions that have at most `max_tokens`.
 
-        For each row, `table` has its last token, its group, its place in that, and its prompt's and its own length.
+        For each row, `table` has its last token, its group, its place in that, its prompt's and its own length, and
+        its position id.
         """
         rows, ahead = shape.rows, []
         graphs = self._graphs if self._graphs and self._graphs.enabled else None
@@ -76,9 +77,16 @@ class Decoder:
         elif graphs:
             shape = self._grow(pad_shape(shape), max_tokens)
             ahead = with_fewer_rows(shape)
-        tokens, groups, members, prompt_lengths, offsets = table
-        padded = np.zeros((5, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
-        padded[:, :rows] = tokens, groups * shape.group_size + members, prompt_lengths, offsets, np.ones(rows)
+        tokens, groups, members, prompt_lengths, offsets, positions = table
+        padded = np.zeros((6, shape.rows), np.int64)  # a padding row of zeros is harmless: it writes to a free slot
+        padded[:, :rows] = (
+            tokens,
+            groups * shape.group_size + members,
+            prompt_lengths,
+            offsets,
+            positions,
+            np.ones(rows),
+        )
         inputs = torch.from_numpy(padded).to(self.policy.device, non_blocking=True)
         hidden = graphs.run(self._forward, shape, inputs, ahead) if graphs else self._forward(shape, inputs)
         return self.policy.head.sampling_logits(hidden[:rows])
@@ -96,13 +104,13 @@ class Decoder:
         return self._largest._replace(rows=shape.rows)
 
     def _forward(self, shape: DecodeShape, inputs: Tensor) -> Tensor:
-        tokens, cells, prompt_lengths, offsets, commits = inputs
+        tokens, cells, prompt_lengths, offsets, positions, commits = inputs
         grid = DecodeGrid(shape.groups, shape.group_size, cells, prompt_lengths, offsets)
         view = DecodeView(
             self.prompt_cache, self.completion_cache, DecodeStates(self.state_cache, commits), shape, grid
         )
         choices = Choices() if self.policy.sampler_routing else None
-        hidden = self.policy.run_packed(tokens, prompt_lengths + offsets, view, choices=choices)
+        hidden = self.policy.run_packed(tokens, positions, view, choices=choices)
         if choices:
             experts = choices.own
             self._experts.reserve(self.policy.model, experts, len(experts)).copy_(experts)

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 import transformers
 from torch import Tensor
 
+from abreast.data.images import has_images
 from abreast.model.introspection import base_model
 from abreast.model.network import Policy
 from abreast.rollout.decoder import Decoder
@@ -72,14 +73,17 @@ class LocalGenerator:
     def session(self, policy: Policy, sequences: list[Sequence]) -> Iterator[RunTurn]:
         decoder = self.kept[0] if self.kept and self.kept[0].resume(policy) else Decoder(policy)
         self.kept.clear()
+        params = self.params
+        if policy.vision and (media := policy.vision.never_sampled(policy.model)):
+            params = replace(params, suppress_tokens=(*params.suppress_tokens, *media))
         # One autocast around the session, so that the weights are cast once and not for every token.
         with policy.running(learn=False, decode=decoder.weights), policy.autocast():
             run_turn: RunTurn
             if policy.packed:
-                max_tokens = max((sequence.max_tokens(self.params) for sequence in sequences), default=0)
-                run_turn = Scheduler(decoder, self.params, self.max_num_seqs, max_tokens, self.on_progress).run
+                max_tokens = max((sequence.max_tokens(params) for sequence in sequences), default=0)
+                run_turn = Scheduler(decoder, params, self.max_num_seqs, max_tokens, self.on_progress).run
             else:
-                run_turn = functools.partial(self._run_unpacked, policy)
+                run_turn = functools.partial(self._run_unpacked, policy, params)
             yield lambda groups, on_turn_end: run_turn(self._split_large(groups), on_turn_end)
         if decoder.is_worth_keeping():
             self.kept.append(decoder)
@@ -88,16 +92,17 @@ class LocalGenerator:
         size = self.max_num_seqs
         return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
-    def _run_unpacked(self, policy: Policy, groups: list[list[Sequence]], on_turn_end: OnTurnEnd) -> None:
+    def _run_unpacked(
+        self, policy: Policy, params: SamplingParams, groups: list[list[Sequence]], on_turn_end: OnTurnEnd
+    ) -> None:
         """For a model that cannot take packed tokens: one group at a time, so that nothing needs padding."""
         for group in groups:
-            self._call_generate(policy, group)
+            self._call_generate(policy, params, group)
             for sequence in group:
                 on_turn_end(sequence)
 
-    def _call_generate(self, policy: Policy, group: list[Sequence]) -> None:
+    def _call_generate(self, policy: Policy, params: SamplingParams, group: list[Sequence]) -> None:
         """The model's own `generate` computes the logits, and is made to take the tokens that the keys pick."""
-        params = self.params
 
         def pick_tokens(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, sequence in enumerate(group) if not sequence.is_finished(params)]
@@ -112,6 +117,9 @@ class LocalGenerator:
 
         first = group[0]
         input_ids = torch.as_tensor(first.all_tokens, dtype=torch.long, device=policy.device).repeat(len(group), 1)
+        inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        if policy.vision and has_images(first.all_tokens):
+            inputs |= policy.vision.padded_inputs(policy.model, input_ids.cpu().numpy(), policy.device)
         remaining = first.max_tokens(params) - len(first.tokens)
         config = transformers.GenerationConfig(max_new_tokens=remaining, use_cache=True)
         # `generate` takes every unset option from the model's saved config, so that is swapped out.
@@ -120,8 +128,7 @@ class LocalGenerator:
         try:
             # Through peft's wrapper, which adds an adapter's virtual tokens.
             policy.model.generate(  # type: ignore[operator]
-                input_ids=input_ids,
-                attention_mask=torch.ones_like(input_ids),
+                **inputs,
                 generation_config=config,
                 logits_processor=transformers.LogitsProcessorList([pick_tokens]),
                 stopping_criteria=transformers.StoppingCriteriaList([is_finished]),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from abreast.data.images import cut_after
 from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.attention import AttentionParams
@@ -15,6 +16,7 @@ from abreast.model.kernels.attention import Segment, TreeAttention, concat_kv
 from abreast.model.network import Policy
 from abreast.model.packing import Prefix, graft, pack
 from abreast.model.states import TreeStates
+from abreast.model.vision import packed_positions
 
 # A prompt's tokens, and a prefix of them that is known already, if any is.
 Prefill = tuple[np.ndarray, Prefix | None]
@@ -35,6 +37,7 @@ class Prefiller:
         tokens, known = [tokens for tokens, _ in prompts], [past or Prefix(0) for _, past in prompts]
         # In this order, no earlier prompt shares more with a prompt than the one just before it.
         waiting = sorted(range(len(prompts)), key=lambda index: _identity(tokens[index]))
+        self.policy.read_ahead(tokens[index][known[index].length :] for index in waiting)
         while waiting := [index for index in waiting if known[index].length < len(tokens[index])]:
             batch = _fill_pass([(tokens[index], known[index]) for index in waiting], self._budget)
             prefixes = prefill(self.policy, batch)
@@ -65,7 +68,7 @@ def _fill_pass(prompts: list[tuple[np.ndarray, Prefix]], budget: int) -> list[Pr
         shared = common_length(tokens, previous.get(past, tokens[:0]))
         start = shared if shared >= prefix.length + MIN_SHARED_PREFIX else prefix.length
         if len(tokens) - start > budget:
-            return batch or [(tokens[: start + budget], past)]
+            return batch or [(tokens[: cut_after(tokens, start + budget)], past)]
         batch.append((tokens, past))
         previous[past] = tokens
         budget -= len(tokens) - start
@@ -81,7 +84,7 @@ def prefill(policy: Policy, prompts: list[Prefill]) -> list[Prefix]:
 
     # A layer's keys lie end to end: each past's, then each tree's.
     past_offsets = np.cumsum([0, *(past.length for past in pasts)])
-    trees, segments, key_indices = [], list[Segment](), {}
+    trees, segments, key_indices, own_indices = [], list[Segment](), {}, {}
     offset = past_offsets[-1]
     for past, indices in members.items():
         start, number = (past.length, pasts.index(past)) if past else (0, None)
@@ -89,6 +92,7 @@ def prefill(policy: Policy, prompts: list[Prefill]) -> list[Prefix]:
         in_past = np.arange(start) + past_offsets[number or 0]
         for index, in_tree in zip(indices, tree.indices, strict=True):
             key_indices[index] = np.append(in_past, offset + in_tree)
+            own_indices[index] = offset - past_offsets[-1] + in_tree
         segments += graft(tree.segments, len(pasts) + len(segments), number)
         trees.append(tree)
         offset += len(tree.tokens)
@@ -96,6 +100,8 @@ def prefill(policy: Policy, prompts: list[Prefill]) -> list[Prefix]:
     view = _PrefillView(segments, pasts, [key_indices[index] for index in range(len(prompts))], policy.device)
     tokens = np.concatenate([tree.tokens for tree in trees])
     positions = np.concatenate([tree.positions for tree in trees])
+    sequences = [prompts[index][0] for index in own_indices]
+    positions = packed_positions(policy.model, sequences, list(own_indices.values()), positions)
     policy.run_packed(tokens, positions, view, output_indices=np.zeros(0, np.int64))
     return view.prefixes
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from abreast.data.images import token_ids
 from abreast.data.keys import uniform
 from abreast.model.kernels.compiled import fused
 
@@ -213,7 +214,7 @@ def _filter_logits(sequences: list[Sequence], logits: Tensor, params: SamplingPa
 
 def _stack_histories(sequences: list[Sequence]) -> np.ndarray:
     """All tokens so far, [sequence, token]. Short rows are padded by repetition, which penalises no other token."""
-    histories = [sequence.all_tokens.astype(np.int64) for sequence in sequences]
+    histories = [token_ids(sequence.all_tokens).astype(np.int64) for sequence in sequences]
     length = max(map(len, histories))
     return np.stack([np.resize(history, length) for history in histories])
 

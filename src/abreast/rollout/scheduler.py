@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast.data.plan import MIN_SHARED_PREFIX
 from abreast.data.sample import common_length
 from abreast.model.packing import Prefix
+from abreast.model.vision import rotary_positions
 from abreast.rollout.cache import DecodeShape, KVCache, StateCache, bytes_per_row, bytes_per_token
 from abreast.rollout.decoder import Decoder
 from abreast.rollout.prefill import Prefiller
@@ -26,10 +27,14 @@ _CACHE_MEMORY_FRACTION = 0.4
 
 @dataclass
 class _Group:
-    """Sequences that were admitted with the same tokens. All but the last, which each decodes, are `prefilled`."""
+    """Sequences that were admitted with the same tokens. All but the last, which each decodes, are `prefilled`.
+
+    Their position ids are `shift` from their lengths, where images take fewer positions than tokens.
+    """
 
     sequences: list[Sequence]
     prefilled: np.ndarray
+    shift: int
 
 
 @dataclass(eq=False)
@@ -92,7 +97,7 @@ class Scheduler:
         states = (prefixes[slot].states if slot in prefixes else {} for slot in prompts)
         self._state_cache.fork(len(self.running), [*zip(states, (len(group) for group, _ in groups), strict=True)])
         for (group, _), (tokens, _) in zip(groups, prompts.values(), strict=True):
-            self._groups.append(_Group(list(group), tokens))
+            self._groups.append(_Group(list(group), tokens, rotary_positions(self.decoder.policy.model, tokens).shift))
             self.running += group
 
     def decode(self) -> Tensor:
@@ -115,7 +120,8 @@ class Scheduler:
             prompt_tokens=int(prompt_lengths.max()),
             completion_tokens=int(offsets.max()) + 1,
         )
-        table = np.array([tokens, slots, members, prompt_lengths, offsets])
+        positions = prompt_lengths + offsets + np.array([group.shift for group in self._groups])[slots]
+        table = np.array([tokens, slots, members, prompt_lengths, offsets, positions])
         return self.decoder.step(shape, table, max(self.max_tokens, self.params.max_new_tokens))
 
     def _count_admissible(self, waiting: Iterable[list[Sequence]]) -> int:

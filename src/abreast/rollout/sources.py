@@ -12,6 +12,7 @@ import numpy as np
 from abreast import user_code
 from abreast.data import fields
 from abreast.data.fields import Messages
+from abreast.data.images import Picture
 from abreast.data.keys import key
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
@@ -35,6 +36,7 @@ class Dialogue:
     messages: Messages = field(default_factory=list)
     calls: int = 0
     failures: int = 0
+    pictures: list[Picture] = field(default_factory=list)  # that tools returned. Their pixels travel with them.
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from abreast import threads
-from abreast.data import fields
+from abreast.data import fields, pixels
 from abreast.data.fields import Message
+from abreast.data.image_reader import ImageReader
+from abreast.data.image_rows import PLACEHOLDER
+from abreast.data.images import MARK, Picture
 from abreast.data.keys import fork_rng, key
 from abreast.data.prompts import Prompt
 from abreast.errors import InputError
@@ -53,6 +56,10 @@ class ToolSource:
     max_concurrent_calls: int
     watch: Watch
 
+    @property
+    def images(self) -> ImageReader | None:
+        return self.preprocessor.encoder.images if self.preprocessor.encoder else None
+
     def __call__(
         self, policy: Policy, prompts: list[Prompt], keys: list[int], num_generations: int, on_group: OnGroup
     ) -> None:
@@ -85,6 +92,8 @@ class ToolSource:
             with fork_rng(key(prompt_key, "reset"), policy.device):
                 observation = self._reset(environment, row)
 
+        if observation and self.images:
+            row, _ = self.images.read_row(row)  # the prompt holds these pictures already
         messages = self.preprocessor.build_prompt(row, observation)
         try:
             tokens = self.preprocessor.encode({**row, "prompt": messages}) if observation else prompt.tokens
@@ -92,6 +101,7 @@ class ToolSource:
             raise InputError(f"With what reset returned for {prompt.record.where}, {error}") from None
         sequence = Sequence(tokens, key(prompt_key, generation))
         options = {name: value for name, value in fields.template_options(row).items() if name != "tools"}
+        messages = _without_marks(messages) if observation else messages
         return _Episode(group, sequence, Dialogue(messages), toolset, environment, options)
 
     def _reset(self, environment: Environment, row: Mapping[str, object]) -> str:
@@ -167,11 +177,12 @@ class _ToolLoop:
     def _append_results(self, sequence: Sequence, calls: list[_PendingCall]) -> bool:
         """Returns whether the episode goes on. Results that would leave no room for an answer are dropped."""
         episode = self._episodes[sequence]
-        messages = []
+        messages, pictures = [], list[Picture]()
         for call in calls:  # in the order submitted, so that a fault report names the right tool
             with self._source.watch(f"tool {call.name}"):
                 value, failed = call.result()
-            messages.append({"role": "tool", "name": call.name, "content": _to_text(f"The tool {call.name}", value)})
+            text = _to_text(f"The tool {call.name}", value, self._source.images, pictures)
+            messages.append({"role": "tool", "name": call.name, "content": text})
             episode.dialogue.calls += 1
             episode.dialogue.failures += failed
         tokens = self._source.parser.encode_results(messages, **episode.template_options)
@@ -179,7 +190,8 @@ class _ToolLoop:
             self._finish(episode)
             return False
         sequence.append_tool_result(tokens)
-        episode.dialogue.messages += messages
+        episode.dialogue.messages += _without_marks(messages)
+        episode.dialogue.pictures += pictures
         return True
 
     def _finish(self, episode: _Episode) -> None:
@@ -210,15 +222,48 @@ def _run_tool(
         return _ToolResult({"error": str(error) or type(error).__name__}, failed=True)
 
 
-def _to_text(label: str, value: object) -> str:
-    """What the model is shown of a tool's or an environment's value. A list of text blocks gives their text."""
+def _to_text(
+    label: str, value: object, images: ImageReader | None = None, pictures: list[Picture] | None = None
+) -> str:
+    """What the model is shown of a tool's or an environment's value. A list of blocks gives their text and images.
+
+    An image becomes a mark in the text, and is added to `pictures`.
+    """
+
+    def text_of(value: object) -> str:
+        return MARK.sub("", str(value).encode(errors="replace").decode())  # a tokenizer refuses lone surrogates
+
+    def mark_of(image: object) -> str:
+        if images is None or pictures is None:
+            raise InputError(f"{label} returned an image, which only a vision model's tools may. Return text.")
+        if not (pixels.is_pil(image) or isinstance(image, bytes)):  # a path or an address may be the model's words
+            raise InputError(f"{label} returned {fields.abbreviate(image)} as an image. Return a PIL image or bytes.")
+        try:
+            pictures.append(images.read(image, portable=True))
+        except InputError as error:
+            raise InputError(f"{label} returned an image, but {error}") from None
+        return pictures[-1].mark
+
+    if pixels.is_pil(value):
+        return mark_of(value)
     blocks = value if isinstance(value, list) and all(isinstance(block, dict) for block in value) else []
-    types = [block.get("type") for block in blocks]
-    if "image" in types and "image" in blocks[types.index("image")]:
-        raise InputError(f"{label} returned an image, and abreast trains on text only. Return text.")
-    if blocks and all(block_type == "text" for block_type in types):
-        value = "".join(str(block.get("text", "")) for block in blocks)
-    return str(value).encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+    is_image = [block.get("type") == "image" and "image" in block for block in blocks]
+    if not (any(is_image) or (blocks and all(block.get("type") == "text" for block in blocks))):
+        return text_of(value)
+    return "".join(
+        mark_of(block["image"]) if image else text_of(block.get("text", "") if block.get("type") == "text" else block)
+        for block, image in zip(blocks, is_image, strict=True)
+    )
+
+
+def _without_marks(messages: list[Message]) -> list[Message]:
+    """For reward functions and logs, with `<image>` where the model saw one."""
+    return [
+        {**message, "content": MARK.sub(PLACEHOLDER, message["content"])}
+        if isinstance(message["content"], str)
+        else message
+        for message in messages
+    ]
 
 
 def find_main_thread_tool(completions: Iterable[Completion]) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from abreast.data.fields import Message, Messages, shared_length
+from abreast.data.images import token_ids
 from abreast.data.sample import common_length
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -61,7 +62,7 @@ class ToolParser:
             if self._format:
                 text = self._decode(turn[: self._find_stop(turn, len(turn) - 1)])
                 return self._parse_text(self._format, text, schemas)
-            parsed = self._tokenizer.parse_response(turn, prefix=prefix, tools=list(schemas))
+            parsed = self._tokenizer.parse_response(turn, prefix=token_ids(prefix).tolist(), tools=list(schemas))
             functions = [call.get("function", call) for call in parsed.pop("tool_calls", None) or []]
             calls = [(function.get("name"), function.get("arguments") or {}) for function in functions]
             content = self._strip_special(parsed.get("content") or "")
@@ -125,7 +126,7 @@ class ToolParser:
         return next((index for index in range(start, len(tokens)) if tokens[index] in self._stop_tokens), len(tokens))
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return str(self._tokenizer.decode(token_ids(tokens).tolist(), clean_up_tokenization_spaces=False))
 
     def _strip_special(self, text: str) -> str:
         return self._special_tokens.sub("", text)

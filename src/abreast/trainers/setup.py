@@ -15,13 +15,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from abreast.configs import options
 from abreast.configs.base import Config, ReferenceConfig
+from abreast.data.image_reader import reader_of
 from abreast.errors import InputError
 from abreast.log import logger
 from abreast.model import loading, probe
 from abreast.model.dtypes import downcast_weights, trained_weights, upcast_trained_weights, upcast_weights
-from abreast.model.introspection import find_blocks, has_adapter, has_dropout, vocab_size
+from abreast.model.introspection import find_blocks, find_towers, has_adapter, has_dropout, vocab_size
 from abreast.model.network import Network, Policy, Scorer
 from abreast.model.saving import remember_loaded_dtypes
+from abreast.model.vision import FeatureCache, Vision, is_tower_frozen
 from abreast.model.whole_logits import PlainPolicy, PlainScorer, has_virtual_tokens
 from abreast.ranks import world
 
@@ -208,6 +210,30 @@ def create_policy(model: PreTrainedModel, args: Config, place: Callable[[PreTrai
         small_tiles=args.activation_offloading,
         compiler=compiler if args.torch_compile else None,
     )
+
+
+def freeze_towers(model: PreTrainedModel) -> None:
+    """With their projectors, and any adapter's layers in them."""
+    if not (towers := find_towers(model)):
+        raise InputError("freeze_vision_tower=True is refused: this model has no vision tower.")
+    for tower in towers:
+        tower.requires_grad_(False)
+
+
+def add_vision(network: N, tokenizer: PreTrainedTokenizerBase) -> N:
+    """Let the network take the images that the tokenizer's encoders read."""
+    model, reader = network.model, reader_of(tokenizer)
+    if reader is None:
+        return network
+    if reader.in_use and has_virtual_tokens(model):
+        raise InputError("Images are refused with an adapter that adds or watches tokens. Use LoRA.")
+    vision = Vision(reader, FeatureCache() if is_tower_frozen(model) else None)
+    if network.packed and not vision.allows_packing(model):
+        logger.warning(
+            f"With images, this {model.config.model_type} model takes the padded path, which is slower but gives the "
+            "same results: an image is encoded for each row that has it."
+        )
+    return dataclasses.replace(network, vision=vision, packed=network.packed and vision.allows_packing(model))
 
 
 def router_coef(model: PreTrainedModel, args: Config) -> float:

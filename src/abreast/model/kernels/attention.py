@@ -62,6 +62,9 @@ class TreeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, pasts: Sequence[KeysAndValues] = ()
     ) -> Tensor:
         """Returns [1, token, head, head_dim]."""
+        if params.bidirectional:
+            causal = self(query, key, value, replace(params, bidirectional=()), pasts)
+            return _with_bidirectional_spans(causal, self._segments, query, key, value, params, pasts)
         indexer, params = params.indexer, params.within(self._longest)
         if indexer and not params.indexer:
             (key, _), pasts = indexer.split(key), [(indexer.split(keys)[0], values) for keys, values in pasts]
@@ -95,6 +98,32 @@ def segment_attention(
         visible = concat_kv([parts[part] for part in (*segment.ancestors, len(pasts) + index)])
         outputs.append(causal_attention(queries[index], *visible, own).transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _with_bidirectional_spans(
+    causal: Tensor,
+    segments: list[Segment],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    pasts: Sequence[KeysAndValues],
+) -> Tensor:
+    """`causal` [1, token, head, head_dim], with each span's queries seeing all of it. A span lies in one segment."""
+    lengths = [segment.length for segment in segments]
+    starts = np.cumsum([0, *lengths])
+    parts = [*pasts, *zip(key.split(lengths, 2), value.split(lengths, 2), strict=True)]
+    outputs, done = [], 0
+    for start, stop in params.bidirectional:
+        index = int(np.searchsorted(starts, start, side="right")) - 1
+        own = key[:, :, starts[index] : stop], value[:, :, starts[index] : stop]
+        keys, values = concat_kv([*(parts[part] for part in segments[index].ancestors), own])
+        mask = query.new_zeros(stop - start, keys.shape[2])
+        if params.window:
+            mask = (mask - torch.inf).tril(keys.shape[2] - len(mask) - params.window)
+        outputs += [causal[:, done:start], _attend(query[:, :, start:stop], keys, values, mask, params).transpose(1, 2)]
+        done = stop
+    return torch.cat([*outputs, causal[:, done:]], 1)
 
 
 def _split_params(params: AttentionParams, lengths: list[int]) -> list[AttentionParams]:
@@ -150,6 +179,10 @@ def _masked_attention(
         products = matmul_float32(indexer.queries.flatten(0, 1), index_keys[0, 0].T).unflatten(0, (len(mask), -1))
         positions = torch.arange(key.shape[2] - len(mask), key.shape[2], device=key.device)
         mask = mask.where(indexer.select(products, positions), -torch.inf)
+    return _attend(query, key, value, mask, params)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
     if params.is_plain:
         return _sdpa(query, key, value, mask, params)
     key, value = _repeat_kv(key, value, query.shape[1])

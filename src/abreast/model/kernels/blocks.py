@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from abreast.model.attention import packed_attention
 from abreast.model.dtypes import autocast_dtype
-from abreast.model.introspection import find_blocks, has_custom_forward, is_unmodified
+from abreast.model.introspection import find_blocks, has_custom_forward, is_unmodified, text_modules
 from abreast.model.kernels import Forward, Forwards, anatomy
 from abreast.model.kernels.decoding import DecodingWeights
 from abreast.model.kernels.elementwise import NormKind, add_rms_norm, apply_rotary, gated, gated_rms_norm, rms_norm
@@ -37,13 +37,13 @@ class Fuser:
     def forwards(self, model: nn.Module) -> Forwards:
         """For every module that is recognised."""
         blocks = find_blocks(model)
-        modules = (module for module in model.modules() if not has_custom_forward(module))
+        modules = (module for module in text_modules(model) if not has_custom_forward(module))
         forwards = ((module, self._forward(module, is_last=module in blocks[-1:])) for module in modules)
         return {module: forward for module, forward in forwards if forward}
 
     def plain_layer_forwards(self, model: nn.Module) -> Forwards:
         """For the `nn.Linear` layers alone, which need no probe."""
-        layers = (module for module in model.modules() if type(module) is nn.Linear)
+        layers = (module for module in text_modules(model) if type(module) is nn.Linear)
         return {layer: forward for layer in layers if (forward := self._linear(layer))}
 
     def linears(self, parent: nn.Module, *names: str) -> Layers:
