@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from abreast.data import answers, fields
-from abreast.data.fields import Messages, TemplateOptions
+from abreast.data.fields import Messages, TemplateOptions, message_text
+from abreast.data.images import MARK
 from abreast.data.source import Record
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
@@ -53,6 +54,8 @@ class PromptPreprocessor:
         if "prompt" not in filled:
             raise fields.wrong_columns_error(row, "'prompt', as text or as a list of messages")
         prompt = answers.add_system_prompt(filled, fields.parse_text_or_messages("prompt", filled["prompt"]))
+        if self.checks and MARK.search(prompt if isinstance(prompt, str) else "".join(map(message_text, prompt))):
+            raise InputError("it has an image, which a reward model cannot read. Use reward functions.")
         if not isinstance(prompt, str):
             for check in self.checks:
                 check(prompt)
