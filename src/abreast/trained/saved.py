@@ -64,8 +64,9 @@ class SavedModel:
         return cls(name, options, True, adapter.get("task_type") == "SEQ_CLS", base_name)
 
     def find_base(self, name: Name | None = None) -> "SavedModel":
-        """The model to compare with: `name`, or else the base. It is loaded in the same precision."""
-        options = {key: value for key, value in self.options.items() if key not in ("revision", "subfolder")}
+        """The model to compare with: `name`, or else the base, which is quantised as it is under the adapter."""
+        own = ("revision", "subfolder") if name is None else ("revision", "subfolder", "quantization_config")
+        options = {key: value for key, value in self.options.items() if key not in own}
         if name is None:
             name = self.base_name
             if not name or not _is_model(name, options):
