@@ -107,6 +107,15 @@ def test_what_a_model_wrote_stays_text(visit):
 
 
 @pytest.mark.slow
+def test_a_mark_on_the_curve_links_to_a_bad_steps_rows(visit):
+    bad = {"step": 2, "cause": "a loss of 9", "rows": [{"place": "a.csv, line 4", "loss": None, "text": HOSTILE}]}
+    closing = {"step": 4, "train_runtime": 1, "train_loss": 5, "reward": 0.5, "_bad_steps": [bad]}
+    page = visit(write_log("out", [{"step": 1, "loss": 1}, {"step": 3, "loss": 9}, closing]))
+    page.locator('[data-metric="loss"] a').click()
+    assert page.locator(":target pre").text_content() == HOSTILE and "a.csv, line 4" in page.inner_text(":target")
+    assert [chart.get_attribute("data-metric") for chart in page.locator(".chart").all()] == ["reward", "loss"]
+
+
 def test_a_long_run_on_many_ranks_makes_a_small_page_that_names_the_slow_rank(visit):
     seconds = {"learn": [1 + (rank == 777) for rank in range(1024)], "wait": [rank != 777 for rank in range(1024)]}
     entries = [{"step": step, "loss": 1 / step, "_samples": [sample("word " * 50)]} for step in range(1, 20_001)]

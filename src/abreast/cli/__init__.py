@@ -108,6 +108,16 @@ def _create_parser() -> argparse.ArgumentParser:
     )
     report.set_defaults(run=_report)
 
+    replay = subcommands.add_parser(
+        "replay",
+        help="compute a step again, and list its rows by loss",
+        description="Compute one step of a run again, with the flags that its folder records. Nothing is written.",
+        epilog="example: abreast replay out --step 120",
+    )
+    replay.add_argument("folder", type=Path, metavar="RUN", help="a run's output folder")
+    replay.add_argument("--step", type=int, required=True, metavar="N", help="as the log counts them, from 1")
+    replay.set_defaults(run=_replay)
+
     guard = subcommands.add_parser(
         "guard",
         help="run a torch.distributed job so that a hang ends in a report",
@@ -210,6 +220,12 @@ def _report(args: argparse.Namespace) -> None:
         print(write_report(args.folders, args.output))
     except OSError as error:
         raise InputError(f"The report could not be made: {error}") from error
+
+
+def _replay(args: argparse.Namespace) -> None:
+    from abreast.cli.replay import replay_run
+
+    print(replay_run(args.folder, args.step))
 
 
 def _guard(args: argparse.Namespace) -> None:

@@ -76,7 +76,7 @@ def parse_job(method: Method, argv: list[str], *extra_groups: type) -> Job:
 
     It sets the variables of `--env` before it imports torch, so callers must not import torch first.
     """
-    return _create_job(method, _read_and_set_environment(argv), extra_groups)
+    return create_job(method, _read_and_set_environment(argv), extra_groups)
 
 
 def parse_evaluation(argv: list[str]) -> Job | tuple[str, TaskArguments]:
@@ -106,7 +106,7 @@ def parse_evaluation(argv: list[str]) -> Job | tuple[str, TaskArguments]:
         else:
             raise InputError(f"{flag.origin} is for training, and eval does not train. Remove it.")
     fixed = [Flag("model_name_or_path", [run], "RUN"), Flag("do_train", ["false"], "eval")]
-    job = _create_job(EVAL, [*kept, *fixed], (EvalArguments,))
+    job = create_job(EVAL, [*kept, *fixed], (EvalArguments,))
     if unused:
         job.notes.append(f"These settings of the training run have no effect on eval: {', '.join(unused)}.")
     return job
@@ -143,7 +143,7 @@ def _read_and_set_environment(argv: list[str]) -> list[Flag]:
     return flags
 
 
-def _create_job(method: Method, flags: list[Flag], extra_groups: tuple[type, ...]) -> Job:
+def create_job(method: Method, flags: list[Flag], extra_groups: tuple[type, ...]) -> Job:
     values, launcher_flags = _assign_flags(flags, method, extra_groups)
     groups = (ModelArguments, DataArguments, RewardArguments, LaunchArguments, CheckArguments)
     notes = [note for group in groups for note in _check_required_flags(group, values[group])]

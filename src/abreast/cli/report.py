@@ -35,7 +35,8 @@ _MAX_BATCHES = 40
 _MAX_COMPLETIONS_PER_BATCH = 8
 _MAX_EVALUATIONS = 8
 _MAX_TEXT_CHARS = 4000
-_SCRIPTS = ("elements", "chart", "curves", "times", "completions", "evaluations", "page")
+_SCRIPTS = ("elements", "chart", "curves", "times", "completions", "evaluations", "bad_steps", "page")
+_OF_THE_WHOLE_RUN = ("train_", "total_flos", "epoch", "num_input_tokens_seen")
 
 
 class RunSummary(TypedDict):
@@ -49,6 +50,7 @@ class RunSummary(TypedDict):
     segments: list[dict[str, object]]
     batches: list[dict[str, object]]
     evaluations: list[dict[str, object]]
+    bad_steps: list[dict[str, object]]
     fault: dict[str, str] | None
     warnings: list[str]
 
@@ -100,15 +102,19 @@ def _summarize_run(name: str, folder: "_RunFolder") -> RunSummary:
     curves: dict[str, Curve] = defaultdict(Curve)
     segments: list[_Segment] = []
     sampled: EvenSample[tuple[tuple[int, bool], list[dict[str, object]]]] = EvenSample(_MAX_BATCHES)
+    bad_steps: EvenSample[dict[str, object]] = EvenSample(_MAX_BATCHES)
     step, finished = 0, False
     times: list[str] = []
     for entry in folder.read_metrics():
         step = entry["step"]
         if "_time" in entry:
             times = [times[0] if times else entry["_time"], entry["_time"]]
-        if "train_runtime" in entry:  # its metrics are the whole run's, and belong to no curve
+        for bad_step in entry.get("_bad_steps", ()):
+            bad_steps.add(bad_step)
+        if "train_runtime" in entry:
             finished = True
-            continue
+            # Those of the whole run belong to no curve. The others are of the steps since the last entry.
+            entry = {name: value for name, value in entry.items() if not name.startswith(_OF_THE_WHOLE_RUN)}
         for metric, value in entry.items():
             if metric != "step" and not metric.startswith("_") and isinstance(value, int | float | None):
                 curves[metric].add(step, value)
@@ -133,6 +139,7 @@ def _summarize_run(name: str, folder: "_RunFolder") -> RunSummary:
         "segments": [segment.summarize() for segment in segments],
         "batches": batches,
         "evaluations": evaluations,
+        "bad_steps": bad_steps.items(),
         "fault": fault,
         "warnings": folder.warnings,
     }

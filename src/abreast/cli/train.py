@@ -17,6 +17,7 @@ from transformers.integrations import get_available_reporting_integrations
 from abreast.cli import models, rewards
 from abreast.cli.data import Splits, load_splits
 from abreast.cli.errors import as_input_error, summarize_error
+from abreast.cli.flags import read_flags
 from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
 from abreast.cli.sources import HUB_NAME
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from abreast.configs.base import Config
     from abreast.trainers.base import Trainer
 
+_SECRET_FLAGS = ("hub_token", "env")  # which the record for a replay leaves out
 # What transformers, peft and torch raise for a bad setting.
 _SETTING_ERRORS = (ValueError, TypeError, OSError, ImportError)
 
@@ -64,6 +66,8 @@ def run_job(job: Job, argv: list[str]) -> None:
 
     inputs = prepare_inputs(job)
     trainer = inputs.create_trainer(job.method.config_class, job.method.trainer_class)
+    flags = [(flag.name, flag.values) for flag in read_flags(argv) if flag.name not in _SECRET_FLAGS]
+    trainer._command = {"method": job.method.name, "flags": flags}
     with locate_reward_errors(inputs.splits):
         if job.do_train:
             _train(trainer)

@@ -51,6 +51,7 @@ function drawLine({ run, evaluation, points, gaps }, x, y, smoothing) {
     svg("polyline", { class: "raw", points: through(points) }),
     svg("polyline", { class: "trend", points: through(shown) }),
     dotted && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.8 })),
+    !evaluation && badStepMarks(run, x, y(y.low)),
     gaps.map((step) =>
       svg("text", { class: "gap", x: x(step), y: 16 }, "×", svg("title", {}, `Not a number at step ${formatInteger(step)}`)),
     ),

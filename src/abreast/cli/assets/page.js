@@ -48,13 +48,13 @@ function faults(runs) {
 }
 
 function page(runs) {
-  runs.forEach((run, n) => (run.colour = COLOURS[n] ?? `hsl(${n * 137.5} 55% 52%)`));
+  runs.forEach((run, n) => Object.assign(run, { number: n, colour: COLOURS[n] ?? `hsl(${n * 137.5} 55% 52%)` }));
   const settings = { smoothing: 0.2, open: false };
   const [links, sections] = [html("nav"), html("div")];
 
   function redraw() {
     const shown = runs.filter((run) => !run.hidden);
-    const parts = [faults(shown), evaluations(shown), curves(shown, settings), times(shown), completions(shown)].filter(Boolean);
+    const parts = [faults, evaluations, curves, badSteps, times, completions].map((part) => part(shown, settings)).filter(Boolean);
     sections.replaceChildren(...parts);
     links.replaceChildren(...parts.map((part) => html("a", { href: `#${part.id}` }, part.firstChild.textContent)));
   }
