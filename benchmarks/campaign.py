@@ -17,7 +17,6 @@ import random
 import resource
 import signal
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,7 +79,7 @@ def create_trainer(method: str, exact: bool, strike):
     return trainer
 
 
-def train(method: str, exact: bool, faults: list[Fault]) -> dict[str, torch.Tensor]:
+def train(method: str, exact: bool, faults: list[Fault], start: int = 0) -> dict[str, torch.Tensor]:
     visits = collections.Counter()
 
     def strike(place: str, step: int) -> None:
@@ -88,10 +87,11 @@ def train(method: str, exact: bool, faults: list[Fault]) -> dict[str, torch.Tens
         # A rank that makes fewer passes in that step meets the fault in a later one.
         for fault in [one for one in faults if one.place == place and (one.step, one.skip) <= (step, visit)][:1]:
             faults.remove(fault)
+            if fault.kind == "full disk" or fault.rank == ranks.rank():
+                Path(f"struck-{fault.kind}-{start}-{fault.step}").touch()
             if fault.kind == "full disk":  # for every rank: no file may grow past a few pages
                 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))
             if fault.rank == ranks.rank():
-                Path(f"struck-{fault.kind}-{time.monotonic_ns()}").touch()
                 if fault.kind == "out of memory":
                     raise torch.OutOfMemoryError("Injected.")
                 if fault.kind == "exception":
@@ -123,7 +123,7 @@ def run_job(number: int, most_starts: int = 40) -> dict[str, object]:
         for start in itertools.count(1):
             processes, struck = draw.choice((2, 2, 2, 3)), set(Path().glob("struck-*"))
             faults = draw_faults(draw, max(saved_steps(), default=0), processes) if start < most_starts else []
-            job = Job(processes, functools.partial(train, method, exact, faults))
+            job = Job(processes, functools.partial(train, method, exact, faults, start))
             if not any(job.wait(HANG)):
                 break
             assert set(Path().glob("struck-*")) - struck, f"job {number} failed without a fault:\n{job.output}"

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from abreast import ranks
+from abreast.callbacks.metrics_log import read_entries
 from tests import runs, tiny
 from tests.processes import Job
 
@@ -52,6 +53,7 @@ def lose(make, rank, event, step, fault, count=2):
     ("make", "rank", "event", "step", "fault", "count", "saved"),
     [
         (sft, 0, "step_begin", 2, "kill", 3, 2),
+        (sft, 0, "log", 2, "kill", 2, 2),  # before rank 0 has written that entry to metrics.jsonl
         (lora, 0, "step_end", 2, "stop", 2, 2),
         (grpo, 1, "optimizer_step", 1, "raise", 2, 2),  # the rank that raises has half a step, and the other a whole
         (sft, 1, "pre_optimizer_step", 2, "sleep", 2, None),  # either rank may save, and they are a step apart
@@ -65,6 +67,7 @@ def test_a_survivor_saves_a_checkpoint_that_resumes_to_the_same_run(make, rank, 
     resumed, whole = runs.outcome(make(), resume_from_checkpoint=True), runs.outcome(make(output_dir="whole"))
     assert runs.digest(resumed.end) == runs.digest(whole.end) and resumed.history == whole.history
     assert not list(Path("out").glob("earlier-run-*"))
+    assert [entry["step"] for entry in read_entries(Path("out")) if "loss" in entry] == [1, 2, 3, 4]
 
 
 def test_another_runs_checkpoint_of_that_step_is_moved_aside():

@@ -66,19 +66,28 @@ class MetricsLog(TrainerCallback):
         with self._warning_on_failure():
             if early_lines and self._owns_file:
                 self._path.unlink(missing_ok=True)
-            elif resumed and (offset := self._resume_offset(state)) is not None:
+            elif resumed and (found := self._resume_offset(state)):
+                offset, missing = found
                 self._truncate(offset)
+                self._append([_format_line(entry) for entry in missing])
             else:
                 self._archive((FILE_NAME,) if resumed else _RUN_LOGS)
             self._owns_file = True
             if not self._path.exists():
                 self._append([_format_line(entry) for entry in state.log_history] if resumed else early_lines)
 
-    def _resume_offset(self, state: TrainerState) -> int | None:
-        """Where the file stood when the checkpoint was saved. None if it is another run's."""
+    def _resume_offset(self, state: TrainerState) -> tuple[int, Sequence[Entry]] | None:
+        """Where the file stood at the checkpoint, and the entries that it lacks. None if it is another run's.
+
+        Rank 0 may have been lost before it wrote a step's entries, which another rank then saved.
+        """
+        history = state.log_history
         # A checkpoint from before the first entry is tied to the file only by lying beside it.
-        if state.log_history or directory.checkpoint_path(self._output_dir, state.global_step).exists():
-            return _offset_after(state.log_history, self._path)
+        if history or directory.checkpoint_path(self._output_dir, state.global_step).exists():
+            before_last_step = sum(entry["step"] < state.global_step for entry in history)
+            for length in range(len(history), max(before_last_step, bool(history)) - 1, -1):
+                if (offset := _offset_after(history[:length], self._path)) is not None:
+                    return offset, history[length:]
         return None
 
     def _truncate(self, offset: int) -> None:
