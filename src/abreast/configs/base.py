@@ -15,6 +15,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from abreast import guard
 from abreast.configs import options, sharding
 from abreast.configs.options import Use, option
+from abreast.data.pixels import MAX_PIXELS
 from abreast.data.plan import Limit
 from abreast.errors import InputError
 from abreast.log import count
@@ -51,6 +52,11 @@ class Config(TrainingArguments):
         None, "Bound a micro-batch by its tokens, in place of per_device_train_batch_size's rows.", Use.FREE
     )
     skip_bad_rows: bool = option(False, "Leave out rows that would be an error, and list them in the log.", Use.FREE)
+    freeze_vision_tower: bool = option(
+        False, "Train neither the vision tower nor its projector. An image is then encoded only once.", Use.FREE
+    )
+    max_image_pixels: int = option(MAX_PIXELS, "A row with a larger image is an error.", Use.FREE)
+    fetch_image_urls: bool = option(False, "Download images that rows give by web address.", Use.FREE)
     logging_steps: float = option(10, "Steps between log entries, or a share of the run.", Use.FREE)
     bf16: bool | None = option(None, "Compute in bfloat16. By default on where a GPU has it, and off on a CPU.")  # type: ignore[assignment]
     fp16: bool | None = option(None, "Compute in float16, with loss scaling. By default on where a GPU has no bf16.")  # type: ignore[assignment]
@@ -94,7 +100,7 @@ class Config(TrainingArguments):
         """Trainers call this again, since a script may set fields after it has made the config."""
         options.refuse_unsupported(self)
         options.refuse_non_finite(self)
-        sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps")
+        sizes = ("global_batch_size", "max_tokens_per_micro_batch", "gradient_accumulation_steps", "max_image_pixels")
         for name in (*sizes, "per_device_train_batch_size", "per_device_eval_batch_size"):
             options.within(self, name, 1, whole=True)
         options.one_of(self, "train_sampling_strategy", "random", "sequential", "group_by_length")

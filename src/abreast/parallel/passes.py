@@ -156,6 +156,8 @@ class Passes(Generic[T]):
         """
         units = self.plan.assignment[world.rank()]
         self._results = {unit: [] for unit in units}
+        rows = (self.plan.rows[index] for unit in units for index in self.plan.units[unit].indices)
+        self.network.read_ahead(sample.tokens for row in rows for sample in row)
         if lockstep:
             self._run_in_lockstep(units)
         else:

@@ -33,6 +33,7 @@ from abreast.configs import options
 from abreast.configs.base import Config, Sizes
 from abreast.data.collators import Example
 from abreast.data.fields import Messages
+from abreast.data.pixels import Opener
 from abreast.errors import InputError
 from abreast.guard import rescue
 from abreast.loader import DataLoader, Order, Preprocessor, create_loader
@@ -44,7 +45,7 @@ from abreast.model.introspection import has_adapter
 from abreast.model.network import Network, Policy, Reference
 from abreast.model.oom import OutOfMemory, OutOfMemoryAlone
 from abreast.model.restoring import fingerprint
-from abreast.model.tokenizer import load_tokenizer
+from abreast.model.tokenizer import attach_image_reader, load_tokenizer
 from abreast.parallel import create_engine
 from abreast.parallel.bf16_adamw import BF16AdamW
 from abreast.parallel.optimizer import OptimizerWrapper, create_optimizer, create_scheduler
@@ -83,6 +84,7 @@ class Trainer(HubMixin, Hooked[Item], ABC):
     config_class: ClassVar[type[Config]]
     _peft_config: "PeftConfig | None" = None  # of a subclass that adds the adapter itself, in `_load_model`
     _command: Command | None = None  # where the `abreast` command has made the trainer
+    _takes_images: ClassVar[bool] = False
     _live_fields: ClassVar[tuple[str, ...]] = ()  # of the config, which a callback may change: see `attributes.py`
 
     aux_loss_enabled = Fixed(lambda self: bool(self.router_aux_loss_coef), "Set router_aux_loss_coef in the config.")
@@ -134,6 +136,8 @@ class Trainer(HubMixin, Hooked[Item], ABC):
         load_options = self._load_options | dtype | quantization | self._engine.load_options(model)
         self.model = self._load_model(model, load_options)
         self.processing_class = load_tokenizer(processing_class, model, self._trained_model, self._load_options)
+        opener = Opener(args.max_image_pixels, args.fetch_image_urls) if self._takes_images else None
+        attach_image_reader(self.processing_class, processing_class, self._trained_model, opener)
         self.accelerator = Accelerator(args, self._engine.device)
 
         self._display, self._metrics_log = Display(lambda: self._callbacks.stopwatch.latest), MetricsLog(args)
@@ -388,7 +392,10 @@ class Trainer(HubMixin, Hooked[Item], ABC):
 
     def _prepare_policy(self) -> None:
         engine, args = self._engine, self.args
+        if args.freeze_vision_tower:
+            setup.freeze_towers(self._trained_model)
         policy = setup.create_policy(self._trained_model, args, lambda model: engine.probe(model, self._probe))
+        policy = setup.add_vision(policy, self.processing_class)
         if args.needs_reference:
             assert isinstance(policy, Policy)
             self._reference = Reference(policy, self._load_reference())

@@ -144,7 +144,9 @@ class Preview:
         return dict(zip(self._online.reward_func_names, self._online._rewards.functions, strict=True))
 
     def _encode(self, record: Record) -> EncodedRow | None:
-        encoded = loader.encode_record("train_dataset", self._preprocessor, record, skip=self.args.skip_bad_rows)
+        skip = self.args.skip_bad_rows
+        encoded, pictures = loader.encode_with_pictures("train_dataset", self._preprocessor, record, skip=skip)
+        record = record._replace(pictures=pictures)
         if isinstance(encoded, loader.Skipped):
             self.skipped.append(encoded.fault)
             return None
