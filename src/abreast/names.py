@@ -57,7 +57,7 @@ ABSENT = {
     "Run mergekit on the saved checkpoints.": "experimental.merge_model_callback",
     "Import PPOTrainer from abreast itself. It has the interface of TRL 0.11.": "experimental.ppo",
     "Pass no collator: the trainers read conversations and pairs as they are.": "experimental.utils",
-    "abreast trains on text only. Pass rows without images, and no collator.": """
+    "Pass no collator: the trainers read images themselves. See docs/images.md.": """
         DataCollatorForVisionLanguageModeling DataCollatorForVisionPreference DataCollatorForVisionUnpairedPreference
     """,
     "Give SFTTrainer rows with prompt and completion, or set assistant_only_loss=True.": """
