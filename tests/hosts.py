@@ -44,11 +44,12 @@ def _enter(name, space, folder):
     sys.modules["tempfile"].tempdir = None
 
 
-def _torchrun(name, space, folder, work, flags, forked):
+def _torchrun(name, space, folder, work, flags, forked, environment):
     log = os.open(folder.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
     os.dup2(log, 2)
     _enter(name, space, folder)
+    os.environ.update(environment)
     Path("work").write_bytes(work)
     Path("train.py").write_text(_SCRIPT)
     if not forked:
@@ -64,10 +65,10 @@ class Host:
         self._folder.mkdir()
         self._launcher = None
 
-    def launch(self, work, *flags, forked=True):
+    def launch(self, work, *flags, forked=True, **environment):
         """With `forked`, torchrun and its workers come from the fork server, which spares them the slow imports."""
         processes._start_server()
-        arguments = (self.name, self.space, self._folder, cloudpickle.dumps(work), flags, forked)
+        arguments = (self.name, self.space, self._folder, cloudpickle.dumps(work), flags, forked, environment)
         self._launcher = multiprocessing.get_context("forkserver").Process(target=_torchrun, args=arguments)
         self._launcher.start()
 

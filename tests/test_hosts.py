@@ -147,7 +147,7 @@ def test_an_elastic_job_goes_on_without_a_host_and_takes_it_back(cluster, expect
         flags = f"""--nnodes=1:2 --max-restarts=2 --nproc-per-node={count} --rdzv-backend=c10d --rdzv-id=job
             --rdzv-endpoint={ADDRESSES[0]}:29400 --local-addr={address}
             --rdzv-conf=is_host={host is cluster.first},last_call_timeout={last_call},{waits}"""
-        host.launch(work, *flags.split())
+        host.launch(work, *flags.split(), TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 
     launch(cluster.first, 2)
     launch(cluster.second, 1)
@@ -155,10 +155,10 @@ def test_an_elastic_job_goes_on_without_a_host_and_takes_it_back(cluster, expect
     cluster.second.kill()
     (shared / "go-1").touch()
     wait_for(shared / "paused-3")
-    signals = cluster.first.output.count("closing signal")
+    signals = cluster.first.output.count("Closing process")
     launch(cluster.second, 1)
     deadline = time.monotonic() + RUN_TIMEOUT
-    while cluster.first.output.count("closing signal") <= signals and time.monotonic() < deadline:
+    while cluster.first.output.count("Closing process") <= signals and time.monotonic() < deadline:
         time.sleep(0.1)
     (shared / "go-3").touch()
     assert [host.wait(deadline) for host in cluster.hosts] == [0, 0], cluster.first.output + cluster.second.output
