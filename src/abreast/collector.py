@@ -86,7 +86,9 @@ class Collector:
                     return self._sample_chunk(policy, prompts[span], keys[span], group_size, columns, state)()
 
             by_rank = run_on_all_ranks("share rollouts and rewards", lambda: [*map(run, spans)])
-        rollouts = self.assemble(prompts, [chunk for chunks in by_rank for chunk in chunks])
+        rollouts = self.assemble(
+            prompts, [chunk for chunks in by_rank for chunk in chunks], self.reward_weights.clone()
+        )
         self.completion_log.record(rollouts, evaluation=evaluation)
         return rollouts
 
@@ -215,11 +217,10 @@ class Collector:
         text = self.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
         return text if isinstance(prompt.record.fields["prompt"], str) else [{"role": "assistant", "content": text}]
 
-    def assemble(self, prompts: list[Prompt], chunks: list[Chunk]) -> Rollouts:
+    def assemble(self, prompts: list[Prompt], chunks: list[Chunk], weights: Tensor) -> Rollouts:
         completions = [completion for chunk in chunks for completion in chunk.completions]
         scores, names = [chunk.scores for chunk in chunks], self.rewards.names
         rewards = torch.from_numpy(np.concatenate([part.rewards for part in scores])).unflatten(0, (len(prompts), -1))
-        weights = self.reward_weights.clone()
         total_rewards = weighted_sum(rewards, weights)
         metrics = combine([_reward_metrics(total_rewards, rewards, names), _completion_metrics(completions)])
         firsts = completions[:: rewards.shape[1]]

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from transformers import TrainerState
 
 from abreast import threads, timing
@@ -48,8 +50,14 @@ class Worker:
         score = self._collector.sample(policy, prompts, step, job.state, score_later=bool(self._scorer), alone=alone)
         idle = Mean(started - self._idle_since, time.perf_counter() - self._idle_since)
         self._idle_since = time.perf_counter()
+
+        def score_on_thread() -> Share:
+            device = self._collector.engine.device
+            with torch.accelerator.device_index(device.index):  # a new thread would use the host's first GPU
+                return Share(score(), idle)
+
         if self._scorer:
-            return self._scorer.submit(lambda: Share(score(), idle))
+            return self._scorer.submit(score_on_thread)
         done: Future[Share] = Future()
         done.set_result(Share(score(), idle))
         return done
@@ -64,18 +72,20 @@ class Queue(ABC):
 
     def __init__(self, collector: Collector, state: Callable[[], TrainerState]) -> None:
         self._collector, self._state = collector, state
-        self._prompts: dict[int, list[Prompt]] = {}
+        # With the rewards' weights as they were at first, since a checkpoint may have a batch received earlier.
+        self._submitted: dict[int, tuple[list[Prompt], Tensor]] = {}
         self._last_received = time.perf_counter()
 
     def __contains__(self, step: int) -> bool:
-        return step in self._prompts
+        return step in self._submitted
 
     def submit(self, batches: dict[int, list[Prompt]]) -> None:
         if batches:
             state = self._state()  # copied, so that a slow reward function does not see it move on
             with timing.phase("generate"):
                 self._start(Job(batches, dataclasses.replace(state, log_history=state.log_history[-1:])))
-            self._prompts |= batches
+            weights = self._collector.reward_weights.clone()
+            self._submitted |= {step: (prompts, weights) for step, prompts in batches.items()}
 
     def receive(self, step: int, *, interruptible: bool) -> ScoredBatch:
         started = time.perf_counter()
@@ -83,10 +93,11 @@ class Queue(ABC):
             with timing.phase("wait"):
                 shares = self._finish(step, interruptible)
         except InputError:
-            del self._prompts[step]  # so that a last checkpoint does not wait for it again
+            del self._submitted[step]  # so that a last checkpoint does not wait for it again
             raise
         now = time.perf_counter()
-        rollouts = self._collector.assemble(self._prompts.pop(step), [one for share in shares for one in share.chunks])
+        prompts, weights = self._submitted.pop(step)
+        rollouts = self._collector.assemble(prompts, [one for share in shares for one in share.chunks], weights)
         batch = ScoredBatch.of(rollouts)
         batch.log = self._collector.completion_log.to_json(rollouts, batch.advantages)
         batch.metrics |= combine({"idle_time/generator": share.idle} for share in shares)
