@@ -20,6 +20,8 @@ from abreast.algorithms.interface import Rollouts
 from abreast.callbacks.completion_log import CompletionLog
 from abreast.configs import options
 from abreast.configs.online import OnlineConfig
+from abreast.data.image_rows import with_decoded_images
+from abreast.data.images import Picture, token_ids
 from abreast.data.keys import fork_rng, key
 from abreast.data.prompts import Prompt
 from abreast.data.sample import Sample
@@ -69,6 +71,7 @@ class Collector:
     def __post_init__(self) -> None:
         self._synced_step: int | None = None
         self._warned_of_gap = False
+        self._held: dict[int, list[Picture]] = {}  # by the step, which is only the last that collected
 
     def collect(self, prompts: list[Prompt], state: TrainerState, *, evaluation: bool, attempt: int = 0) -> Rollouts:
         args = self.args
@@ -86,9 +89,9 @@ class Collector:
                     return self._sample_chunk(policy, prompts[span], keys[span], group_size, columns, state)()
 
             by_rank = run_on_all_ranks("share rollouts and rewards", lambda: [*map(run, spans)])
-        rollouts = self.assemble(
-            prompts, [chunk for chunks in by_rank for chunk in chunks], self.reward_weights.clone()
-        )
+        chunks = [chunk for chunks in by_rank for chunk in chunks]
+        rollouts = self.assemble(prompts, chunks, self.reward_weights.clone())
+        self._hold_images(rollouts, state.global_step, evaluation)
         self.completion_log.record(rollouts, evaluation=evaluation)
         return rollouts
 
@@ -199,7 +202,7 @@ class Collector:
         return score
 
     def _reward_arguments(self, prompt: Prompt, group: list[Completion], columns: list[str]) -> Columns:
-        fields = prompt.record.fields
+        fields = with_decoded_images(prompt.record.fields) if columns else prompt.record.fields
         return {
             **{name: [_copy(fields.get(name)) for _ in group] for name in columns},
             **{name: [completion.extra[name] for completion in group] for name in group[0].extra},
@@ -207,7 +210,7 @@ class Collector:
                 completion.dialogue.prompt if completion.dialogue else fields["prompt"] for completion in group
             ],
             "completions": [self._reply(prompt, completion) for completion in group],
-            "completion_ids": [completion.tokens.tolist() for completion in group],
+            "completion_ids": [token_ids(completion.tokens).tolist() for completion in group],
         }
 
     def _reply(self, prompt: Prompt, completion: Completion) -> object:
@@ -242,6 +245,19 @@ class Collector:
     def _to_sample(self, completion: Completion) -> Sample:
         masked = self.args.mask_truncated_completions and completion.truncated
         return completion.to_sample(completion.generated & (not masked))
+
+    def _hold_images(self, rollouts: Rollouts, step: int, evaluation: bool) -> None:
+        """Samples only refer to them. A checkpoint between two steps on one batch would lose a tool's."""
+        dialogues = (completion.dialogue for completion in rollouts.completions if completion.dialogue)
+        of_tools = [picture for dialogue in dialogues for picture in dialogue.pictures]
+        of_rows = [picture for prompt in rollouts.prompts for picture in prompt.record.pictures]
+        self._held = {step: [*(() if evaluation else self._held.get(step, ())), *of_rows, *of_tools]}
+        sizes = self.args.sizes()
+        if of_tools and not evaluation and sizes.rows * getattr(self.args, "num_iterations", 1) > sizes.step:
+            raise InputError(
+                "A tool returned an image, which is refused where a batch of completions serves several steps. "
+                "Leave num_iterations, steps_per_generation and generation_batch_size unset."
+            )
 
     def _warn_of_failures(self, rollouts: Rollouts) -> None:
         if rollouts.reward_names and len(unscored := rollouts.total_rewards.isnan().nonzero()):

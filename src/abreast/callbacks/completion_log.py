@@ -5,7 +5,7 @@ import math
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 import torch
 from rich.console import Console
@@ -15,6 +15,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from abreast.algorithms.interface import Rollouts
 from abreast.configs.online import OnlineConfig
+from abreast.data.image_rows import prompt_without_pixels, thumbnails
 from abreast.log import escape_controls, logger, shorten, transcript
 from abreast.ranks import world
 
@@ -32,13 +33,14 @@ class _Line(TypedDict):
     rewards: dict[str, float | None]
     advantage: float | None
     extra: dict[str, object]
+    images: NotRequired[list[str]]  # thumbnails as `data:` URLs, with a prompt's first completion
 
 
 class CompletionLog(TrainerCallback):
     """Keeps rank 0's latest rollouts until the next log entry. `wanted` is the config's `log_completions`."""
 
-    def __init__(self, wanted: bool) -> None:
-        self._wanted, self._warned = wanted, False
+    def __init__(self, wanted: bool, with_images: bool = True) -> None:
+        self._wanted, self._with_images, self._warned = wanted, with_images, False
         self._limit = None if wanted else _NUM_EXCERPTS
         self._pending: dict[bool, list[_Line]] = {False: [], True: []}  # by whether they are an evaluation's
         self._latest: list[_Line] = []
@@ -69,12 +71,14 @@ class CompletionLog(TrainerCallback):
             named_rewards = zip(rollouts.reward_names, rewards, strict=True)
             line = _Line(
                 row=record.number,
-                prompt=record.fields["prompt"],
+                prompt=prompt_without_pixels(record.fields) if record.pictures else record.fields["prompt"],
                 completion=rollouts.replies[index],
                 rewards={name: None if math.isnan(reward) else reward for name, reward in named_rewards},
                 advantage=None,
                 extra={column: values[index] for column, values in rollouts.extra.items()},
             )
+            if self._with_images and record.pictures and not index % group_size:
+                line["images"] = thumbnails(record.fields)
             lines.append(line)
         return lines
 

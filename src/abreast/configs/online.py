@@ -62,7 +62,7 @@ class OnlineConfig(ReferenceConfig):
     log_completions: bool = option(False, "Show and save completions with each log entry.", Use.FREE)
     num_completions_to_print: int | None = option(None, "How many of them to show. By default all.", Use.FREE)
     log_unique_prompts: bool = option(False, "Show one completion for each prompt.", Use.FREE)
-    log_multimodal: bool = option(True, "abreast trains on text only", Use.UNNEEDED)
+    log_multimodal: bool = option(True, "Log thumbnails of a prompt's images with its completions.", Use.FREE)
     log_completions_hub_repo: str | None = option(
         None, "completions are JSON lines in output_dir, which push_to_hub leaves out. Upload that folder", Use.REFUSED
     )

@@ -17,6 +17,7 @@ import httpx2
 import torch
 
 from abreast import threads
+from abreast.data.images import has_images
 from abreast.data.keys import key
 from abreast.errors import InputError
 from abreast.model.network import Policy
@@ -250,6 +251,8 @@ class VLLMGenerator:
 
     def _build_request(self, sequence: Sequence) -> dict[str, object]:
         """Every setting is given, since the server would take a missing one from the model's generation config."""
+        if has_images(sequence.all_tokens):
+            raise InputError("Images are refused with a vLLM server. Use the built-in sampler: vllm_mode='colocate'.")
         params = self.params
         remaining = sequence.max_tokens(params) - len(sequence.tokens)
         return {

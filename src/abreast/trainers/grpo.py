@@ -54,6 +54,7 @@ class GRPOTrainer(ToolTrainer):
 
     config_class = GRPOConfig
     args: GRPOConfig
+    _takes_images = True
     loss_is_scaled_for_ga = True
 
     def __init__(
@@ -148,6 +149,7 @@ class RLOOTrainer(OnlineTrainer):
 
     config_class = RLOOConfig
     args: RLOOConfig
+    _takes_images = True
 
     def create_algorithm(self) -> RLOO:
         return RLOO(self.args)

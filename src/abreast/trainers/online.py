@@ -137,7 +137,7 @@ class OnlineTrainer(Trainer[Prompt]):
         # Functions beyond the config's weights, such as an environment's own, have a weight of 1.
         weights = [*(args.reward_weights or ()), *[1.0] * len(names)][: len(names)]
         self._reward_weights = torch.tensor(weights, dtype=torch.float64)
-        self._completion_log = CompletionLog(args.log_completions)
+        self._completion_log = CompletionLog(args.log_completions, args.log_multimodal)
         self.add_callback(self._completion_log)
         turn_ends = Encoder(tokenizer).stop_tokens(args.mapping("chat_template_kwargs"))
         self._stop_tokens = loading.add_stop_tokens(self._trained_model, tokenizer.eos_token_id, *turn_ends)
