@@ -27,6 +27,7 @@ class GroupState:
 
     samples: list[Sample] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
+    extra_batches: int = 0  # that dynamic sampling took
 
 
 class GroupAlgorithm(Algorithm[Prompt]):
@@ -55,6 +56,8 @@ class GroupAlgorithm(Algorithm[Prompt]):
         if context.step_in_batch == 0:
             result = self._first_step(prompts, context, reused=steps > 1)
         else:
+            # Samples only refer to their rows' images, so after a resume those rows must be read.
+            list(itertools.islice(context.upcoming(), self.state.extra_batches))
             parts = self._parts(len(prompts), len(self.state.samples), context)
             part = parts[context.step_in_batch % len(parts)]
             update = self._update(self.state.samples[part], self.state.advantages[part], context)
@@ -87,6 +90,7 @@ class GroupAlgorithm(Algorithm[Prompt]):
         context.log_advantages(advantages)
         self.state.samples = [_without_entropy(sample) for sample in samples]
         self.state.advantages = advantages.flatten().tolist()
+        self.state.extra_batches = extra_batches
 
         update = self._update(samples[parts[0]], self.state.advantages[parts[0]], context)
         metrics = {**rollouts.metrics, **update.metrics}

@@ -89,7 +89,7 @@ class Method:
         formats = [", ".join(columns) for columns in self.formats[:3] if "_ids" not in columns[0]]
         return "\n".join(
             [
-                f"usage: abreast {self.name} --model_name_or_path NAME --dataset_name DATA [FLAGS]\n",
+                f"usage: abreast {self.name} --model_name_or_path NAME --dataset_name DATA ...\n",
                 f"{self.summary.capitalize()}.",
                 f"Columns: {'; or '.join(formats)}.\n",
                 *(f"  {flag:<25}  {help}" for flag, help in flags.items()),
