@@ -30,10 +30,11 @@ def lora():
         lambda: grpo(tiny.model("falcon_h1"), activation_checkpointing=True),
         lambda: grpo(arguments=lora()),
         lambda: grpo(tiny.model("qwen4_moe_text"), router_aux_loss_coef=0.1, learning_rate=0.01),
+        lambda: runs.sft(None, tiny.model(KIND), max_steps=1, torch_compile=True, torch_compile_backend="eager"),
         lambda: runs.preferring("DPO", None, tiny.model(KIND), learning_rate=0.01),
         lambda: runs.preferring("Reward", None, tiny.scorer(KIND), learning_rate=0.01),
     ],
-    ids=["offloaded", "mamba", "lora", "experts", "dpo", "reward"],
+    ids=["offloaded", "mamba", "lora", "experts", "compiled", "dpo", "reward"],
 )
 def test_the_fast_path_trains_as_the_padded_one(make, caplog):
     fast = runs.outcome(make())

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from abreast.model.introspection import find_blocks, layer_size
+from abreast.model.introspection import find_blocks, layer_size, state_shape
+from abreast.model.kernels.scan import CHUNK
 from abreast.model.kernels.tiles import NUM_TILES
 
 
@@ -43,8 +44,9 @@ class Activations:
         mlp //= NUM_TILES if tiled and fused and not experts else 1
         residual = hidden * next(model.get_input_embeddings().parameters()).element_size()
         # Two norms' outputs and the attention's. Queries and keys before and after rotation. The gate and its factors.
-        block = residual + (3 * hidden + 3 * query + 3 * kv // 2 + 3 * mlp) * size
-        backward = 2 * residual + max(hidden + 2 * mlp, 5 * query) * size
+        recurrent = _recurrent_bytes(*state_shape(config), size)
+        block = residual + (3 * hidden + 3 * mlp) * size + max((3 * query + 3 * kv // 2) * size, recurrent)
+        backward = 2 * residual + max((hidden + 2 * mlp) * size, 5 * query * size, recurrent // 4)
         weights = [weight for first in find_blocks(model)[:1] for weight in first.parameters()]
         copies = sum(weight.numel() * size for weight in weights if weight.element_size() > size)
         return cls(
@@ -64,3 +66,9 @@ class Activations:
     def peak(self, tokens: int, *, kept: int, offloaded: bool) -> int:
         """In the backward pass of the last block."""
         return self.held(tokens, kept=max(kept, 1), offloaded=offloaded) + tokens * self.backward
+
+
+def _recurrent_bytes(heads: int, key_dim: int, value_dim: int, size: int) -> int:
+    """What a recurrent layer keeps of a token: around its convolution, and in float32 for `kernels.scan`'s chunks."""
+    in_chunks = 12 * key_dim + 3 * value_dim + 8 * CHUNK + key_dim * value_dim // CHUNK
+    return heads * ((4 * key_dim + 5 * value_dim) * size + in_chunks * torch.float32.itemsize)

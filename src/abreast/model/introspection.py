@@ -66,6 +66,15 @@ def layer_size(config: PreTrainedConfig, *names: str) -> int:
     return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
 
+def state_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The heads, key width and value width of a recurrent layer's state. Zeros for a model without one."""
+    return (
+        layer_size(config, "linear_num_value_heads", "linear_num_heads", "mamba_n_heads", "mamba_num_heads"),
+        layer_size(config, "linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size"),
+        layer_size(config, "linear_value_head_dim", "linear_head_dim", "mamba_d_head", "mamba_head_dim"),
+    )
+
+
 def context_limit(model: PreTrainedModel, max_length: int | None = None) -> int | None:
     """The most tokens, up to `max_length`, that the model takes. Rotary positions set no limit; learned ones do."""
     config = model.config.get_text_config()

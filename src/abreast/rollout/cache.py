@@ -4,6 +4,7 @@ A prompt's keys and values are stored once, and read once for all its completion
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from abreast.model.attention import AttentionParams
-from abreast.model.introspection import layer_size
+from abreast.model.introspection import layer_size, state_shape
 from abreast.model.kernels.attention import KeysAndValues
 from abreast.model.kernels.decode_attention import DecodeGrid, attend_to_caches
 from abreast.model.kernels.scan import ScanInputs, scan_step
@@ -35,11 +36,7 @@ def bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
 def bytes_per_row(config: PreTrainedConfig) -> int:
     """What a sequence's recurrent states take, over all layers. Those of its convolutions are small beside them."""
     config = config.get_text_config()
-    size = functools.partial(layer_size, config)
-    heads = size("linear_num_value_heads", "linear_num_heads", "mamba_n_heads", "mamba_num_heads")
-    key_dim = size("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size")
-    value_dim = size("linear_value_head_dim", "linear_head_dim", "mamba_d_head", "mamba_head_dim")
-    return _count_layers(config, "linear_attention", "hybrid") * heads * key_dim * value_dim * torch.float32.itemsize
+    return _count_layers(config, "linear_attention", "hybrid") * math.prod(state_shape(config)) * torch.float32.itemsize
 
 
 def _count_layers(config: PreTrainedConfig, *layer_types: str) -> int:

@@ -172,7 +172,7 @@ class _Attention:
     def __call__(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        position_embeddings: tuple[Tensor, Tensor] | None,
         attention_mask: object,
         **kwargs: object,
     ) -> tuple[Tensor, None]:
@@ -181,8 +181,8 @@ class _Attention:
         if self._is_gated:
             query, gate = query.unflatten(1, (-1, 2 * self._head_dim)).chunk(2, -1)
             query = query.flatten(1)
-        cos, sin = (part.transpose(0, 1) for part in position_embeddings)
-        query, key = (self._embed(index, part, cos, sin) for index, part in enumerate((query, key)))
+        angles = [part.transpose(0, 1) for part in position_embeddings] if position_embeddings and self._rotates else []
+        query, key = (self._embed(index, part, angles) for index, part in enumerate((query, key)))
         heads = (part.transpose(0, 1).unsqueeze(0) for part in (query, key, value.unflatten(1, (-1, self._head_dim))))
         kwargs |= {
             "scaling": settings["scaling"],
@@ -202,16 +202,17 @@ class _Attention:
         kv_width = vars(self._layer)["num_key_value_heads"] * self._head_dim
         return outputs[0].split([outputs[0].shape[1] - 2 * kv_width, kv_width, kv_width], 1)
 
-    def _embed(self, index: int, flat: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """From the queries or keys, [token, width], to normalised and rotated [token, head, head_dim]."""
+    def _embed(self, index: int, flat: Tensor, angles: list[Tensor]) -> Tensor:
+        """From the queries or keys, [token, width], to [token, head, head_dim], rotated if there are `angles`."""
         norm, kind = self._norms[index], self._norm_kinds[index]
         if norm and len(_weight(norm)) != self._head_dim:  # OLMo's is over all heads
             flat, norm = rms_norm(flat, _weight(norm), kind, flat.dtype) if kind else norm(flat[None])[0], None
         heads = flat.unflatten(1, (-1, self._head_dim))
-        if norm and not (kind and self._rotates):
+        if norm and not (kind and angles):
             heads, norm = norm(heads.unsqueeze(0)).squeeze(0), None
-        if not self._rotates:
+        if not angles:
             return heads
+        cos, sin = angles
         fused_norm = (_weight(norm), kind) if norm and kind else None
         return apply_rotary(heads, cos, sin, interleaved=self._interleaved, norm=fused_norm)
 
