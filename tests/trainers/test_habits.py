@@ -181,3 +181,8 @@ def test_neftune_is_the_same_however_the_rows_are_cut():
     alone = runs.outcome(runs.sft(neftune_noise_alpha=20, per_device_train_batch_size=8))
     assert runs.digest(alone.end) != runs.digest(runs.outcome(runs.sft(per_device_train_batch_size=8)).end)
     runs.assert_same(alone, on_ranks(2, lambda: runs.outcome(runs.sft(neftune_noise_alpha=20)))[1])
+
+
+def test_a_reward_model_refuses_a_language_models_adapter():
+    with pytest.raises(InputError, match='Set task_type="SEQ_CLS"'):
+        runs.preferring("Reward", tiny.pairs(2), arguments={"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")})

@@ -19,6 +19,16 @@ def test_a_view_adds_tokens_and_labels_to_the_rows():
         view[5]
 
 
+def test_a_views_first_label_is_what_the_row_says():
+    rows = [
+        {"input_ids": [7, 8, 9], "labels": [7, -100, 9]},
+        {"input_ids": [7, 8], "labels": [-100, 8]},
+        {"input_ids": [7, 8], "completion_mask": [0, 1]},
+        {"input_ids": [7, 8]},
+    ]
+    assert runs.sft(rows).train_dataset["labels"] == [[7, -100, 9], [-100, 8], [-100, 8], [7, 8]]
+
+
 def test_a_view_shows_what_is_trained_on():
     rows = [{"input_ids": [9] * (index + 2), "labels": [-100] * (index + 1) + [9], "n": index} for index in range(6)]
     assert runs.sft(rows, max_length=4).train_dataset["n"] == [0, 1, 2]

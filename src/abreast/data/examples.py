@@ -101,6 +101,7 @@ class SFTFormat(Format[Row]):
     """`input_ids` and `labels`, and for a pack `seq_lengths`."""
 
     packs: bool = False
+    masks_prompts: bool = True
 
     labels = "labels"
 
@@ -117,11 +118,20 @@ class SFTFormat(Format[Row]):
         # These would no longer line up with the tokens. `labels` holds what they said.
         masks = ("attention_mask", "completion_mask", "assistant_masks", "seq_lengths")
         example = super().example(item, {name: value for name, value in row.items() if name not in masks})
+        if len(item) == 1:
+            example["labels"] = [self._first_label(item[0], row), *_labels(item[0])[1:]]
         if "attention_mask" in row:
             example["attention_mask"] = [1] * sum(map(len, item))
         if "seq_lengths" in row:
             example["seq_lengths"] = [*map(len, item)]
         return example
+
+    def _first_label(self, sample: Sample, row: Example) -> int:
+        """Nothing predicts the first token, so a sample has no label for it. The row says what a reader expects."""
+        if row.get("labels") is not None and len(labels := np.asarray(row["labels"])) == len(sample):
+            return int(labels[0])
+        marks_a_part = any(row.get(name) is not None for name in ("prompt", "completion_mask", "assistant_masks"))
+        return IGNORE_INDEX if marks_a_part and self.masks_prompts else _labels(sample)[0]
 
     def collator(self) -> Collator:
         return collators.DataCollatorForLanguageModeling(self.pad_token_id)

@@ -258,6 +258,11 @@ class RewardTrainer(Trainer[MarginPair]):
         if peft_config is not None and peft_config.task_type is None:
             peft_config = copy.copy(peft_config)
             peft_config.task_type = "SEQ_CLS"  # or the new head would be neither trained nor saved
+        if peft_config is not None and peft_config.task_type == "CAUSAL_LM":
+            raise InputError(
+                "peft_config has the task_type CAUSAL_LM, and a reward model is a classifier. "
+                'Set task_type="SEQ_CLS", or pass --lora_task_type SEQ_CLS.'
+            )
         super().__init__(
             model,
             args,

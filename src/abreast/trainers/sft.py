@@ -96,7 +96,7 @@ class SFTTrainer(Trainer[Row]):
 
     def _create_format(self, preprocessor: Preprocessor[Any, Row] | None = None) -> SFTFormat:
         packs = getattr(preprocessor, "packing", None) in ("bfd", "bfd_split")
-        return SFTFormat(self._pad_token_id, vocab_size(self.model), packs)
+        return SFTFormat(self._pad_token_id, vocab_size(self.model), packs, self.args.completion_only_loss is not False)
 
     @property
     def _skips_preparation(self) -> bool:
