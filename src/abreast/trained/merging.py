@@ -1,6 +1,7 @@
 """A plain model with a trained one's weights, in which a block is merged only while it is being written."""
 
 import copy
+import ctypes
 import functools
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -72,6 +73,8 @@ def _merged_block(source: nn.Module, target: nn.Module) -> Iterator[None]:
     _swap_in(target, dict(_merged_weights(source)))
     yield
     target.to("meta")
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc does not reuse the gaps that aligned tensors leave, and would grow by every block
 
 
 def _swap_in(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
