@@ -41,7 +41,7 @@ def run_export(run: str, args: ExportArguments) -> None:
     if not args.output_dir:
         raise InputError("export needs a folder to write. Add --output_dir.")
     configure_logging(verbose=True)
-    with as_input_error(f"{run} cannot be exported", *_LOADING_ERRORS):
+    with _working_on(run, "exported"):
         result = trained.export(
             run,
             args.output_dir,
@@ -56,6 +56,13 @@ def run_export(run: str, args: ExportArguments) -> None:
     if result.kl is not None:
         checked = f"Its predictions are {result.kl:.1e} nats a token from the trained model's."
     print(f"Wrote {result.path}. {checked}")
+
+
+@contextmanager
+def _working_on(run: str, participle: str) -> Iterator[None]:
+    """Standard output is for the result, and libraries and reward functions may print."""
+    with as_input_error(f"{run} cannot be {participle}", *_LOADING_ERRORS), redirect_stdout(sys.stderr):
+        yield
 
 
 def _init_kwargs(args: LoadArguments, dtype: str | None = None) -> dict[str, object]:
@@ -77,7 +84,7 @@ def run_chat(run: str, args: ChatArguments) -> None:
     """Answer what is typed. If standard input is not a terminal, all of it is one prompt."""
     configure_logging(verbose=False)
     logger.setLevel(logging.WARNING)
-    with as_input_error(f"{run} cannot be loaded", *_LOADING_ERRORS):
+    with _working_on(run, "loaded"):
         saved = [SavedModel.find(run, _init_kwargs(args, args.dtype))]
         if args.compare or args.base_model:
             saved.append(saved[0].find_base(args.base_model))
@@ -173,7 +180,7 @@ def run_evaluation(job: Job, argv: list[str]) -> None:
 
     assert splits.test is not None
     settings = {name: value for name, value in job.config.items() if name in SETTINGS}
-    with _evaluating(run), locate_reward_errors(splits._replace(train=None)):
+    with _working_on(run, "evaluated"), locate_reward_errors(splits._replace(train=None)):
         evaluation = trained.evaluate(
             run,
             splits.test,
@@ -193,7 +200,7 @@ def run_evaluation(job: Job, argv: list[str]) -> None:
 
 def run_tasks(run: str, args: TaskArguments) -> None:
     configure_logging(verbose=True)
-    with _evaluating(run):
+    with _working_on(run, "evaluated"):
         evaluation = trained.evaluate_tasks(
             run,
             [name for names in args.tasks or () for name in names.split(",")],
@@ -208,12 +215,6 @@ def run_tasks(run: str, args: TaskArguments) -> None:
             model_init_kwargs=_init_kwargs(args, args.dtype),
         )
     _print_scores(evaluation)
-
-
-@contextmanager
-def _evaluating(run: str) -> Iterator[None]:
-    with as_input_error(f"{run} cannot be evaluated", *_LOADING_ERRORS), redirect_stdout(sys.stderr):
-        yield
 
 
 def _print_scores(evaluation: trained.Evaluation) -> None:
