@@ -92,6 +92,8 @@ def run_chat(run: str, args: ChatArguments) -> None:
         names = ("system", "as_chat", "max_completion_length", "temperature", "top_p", "top_k", "seed")
         settings = {name: getattr(args, name) for name in (*names, "chat_template_kwargs")}
         chats = [trained.Chat(model, **settings) for model in saved]
+    for image in args.image or ():
+        _attach(chats, image)
     if prompt is not None:
         _answer(chats, prompt)
         return
@@ -104,8 +106,18 @@ def run_chat(run: str, args: ChatArguments) -> None:
             if prompt == "/reset":
                 for chat in chats:
                     chat.reset()
+            elif prompt.startswith("/image "):
+                try:
+                    _attach(chats, prompt.removeprefix("/image ").strip())
+                except InputError as error:
+                    print_error(error)
             elif prompt:
                 _answer_or_forget(chats, prompt)
+
+
+def _attach(chats: list[trained.Chat], path: str) -> None:
+    for chat in chats:
+        chat.attach(path)
 
 
 def _read_prompt() -> str:

@@ -101,6 +101,7 @@ class ChatArguments(LoadArguments):
     compare: bool = argument(False, "Show the base model's answer too.")
     base_model: str | None = argument(None, "Compare with this model instead.")
     system: str | None = argument(None, "A system prompt.")
+    image: list[str] | None = argument(None, "Images to send with the first prompt. Later, type /image PATH.")
     as_chat: bool | None = argument(None, "false continues plain text, without the chat template.")
     max_completion_length: int = argument(512, "The most tokens in an answer.")
     temperature: float | None = argument(None, "0 takes the likeliest token. By default the model's.")

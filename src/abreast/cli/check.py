@@ -16,7 +16,8 @@ from abreast.cli.job import Job
 from abreast.cli.launch import choose_launcher
 from abreast.cli.report import finite_or_none
 from abreast.cli.train import TrainerInputs, configure_logging, locate_reward_errors, prepare_inputs
-from abreast.data import answers
+from abreast.data import answers, pixels
+from abreast.data.images import find_pictures, token_ids
 from abreast.data.plan import Unit
 from abreast.data.rows import RowDataset
 from abreast.data.sample import Row, Sample, count_targets, count_tokens
@@ -111,6 +112,10 @@ def _give_advice(preview: Preview, first_row: EncodedRow, samples: list[output.S
     has_plain_prompt = isinstance(fields.get("prompt"), str) or ("chosen" in fields and answers.find_question(fields))
     if has_plain_prompt and not has_messages and preview.tokenizer.chat_template:
         advice.append("The prompts are plain text, and the model has a chat template. To use it, add --as_chat.")
+    if first_row.record.pictures and not preview.args.freeze_vision_tower:
+        advice.append(
+            "The estimate of memory leaves out the vision tower's activations. --freeze_vision_tower spares them."
+        )
     groups = [sample["completions"] for sample in samples]
     group_rewards = [[completion["reward"] for completion in group] for group in groups]
     if groups and all(len(rewards) > 1 and len(set(rewards)) == 1 for rewards in group_rewards):
@@ -135,6 +140,10 @@ def _describe_row(row: EncodedRow, tokenizer: PreTrainedTokenizerBase, method_na
         "place": row.record.where,
         "left_out": not row.truncated,
         "lost_tokens": _count_lost_tokens(row),
+        "images": [
+            {"name": pixels.describe(one.source), "size": list(one.size), "tokens": len(one.layout.tokens)}
+            for one in row.record.pictures
+        ],
         "sequences": [
             {"name": name, "tokens": sample.full_length, "spans": _decode_spans(sample, tokenizer, method_name)}
             for name, sample in zip(names, samples, strict=False)
@@ -153,12 +162,21 @@ def _decode_spans(sample: Sample, tokenizer: PreTrainedTokenizerBase, method_nam
         num_tokens = len(list(run))
         end += num_tokens
         # Decoded from the start, since some tokenizers drop the space that a text starts with.
-        text = str(tokenizer.decode(sample.tokens[:end].tolist(), clean_up_tokenization_spaces=False))
+        text = _decode(sample.tokens[:end], tokenizer)
         if end < len(sample):
             text = text.rstrip("\ufffd")  # part of a character that the next span completes
         spans.append({"text": text[len(previous_text) :], "tokens": num_tokens, "trained": trained})
         previous_text = text
     return spans
+
+
+def _decode(tokens: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> str:
+    """With a note in place of each image's tokens."""
+    text, done = "", 0
+    for span, picture in find_pictures(tokens):
+        text += _decode(tokens[done : span.start], tokenizer) + "[image of {} x {}]".format(*picture.size)
+        done = span.stop
+    return text + str(tokenizer.decode(tokens[done:].tolist(), clean_up_tokenization_spaces=False))
 
 
 def _measure_lengths(rows: list[EncodedRow]) -> output.Lengths:
@@ -223,7 +241,7 @@ def _sample_completions(preview: Preview, num_prompts: int) -> list[output.Sampl
     def describe_next(rewards: list[float], total: float) -> output.SampledCompletion:
         completion = next(completions)
         return {
-            "text": str(preview.tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)),
+            "text": str(preview.tokenizer.decode(token_ids(completion.tokens).tolist(), skip_special_tokens=True)),
             "truncated": bool(completion.truncated),
             "reward": finite_or_none(total),
             "rewards": dict(zip(rollouts.reward_names, map(finite_or_none, rewards), strict=True)),

@@ -38,10 +38,17 @@ class ShownSequence(TypedDict):
     spans: list[Span]
 
 
+class ShownImage(TypedDict):
+    name: str
+    size: list[int]  # width and height
+    tokens: int
+
+
 class ShownRow(TypedDict):
     place: str
     left_out: bool
     lost_tokens: int
+    images: list[ShownImage]
     sequences: list[ShownSequence]
 
 
@@ -186,6 +193,9 @@ def _format_rows(result: CheckResult) -> Iterator[str | Text]:
             label = f"{row['place']}, {sequence['name']}" if sequence["name"] else row["place"]
             yield Text(escape_controls(f"{label}: {count(sequence['tokens'], 'token')}{note}"), "dim")
             yield Text("  ") + Text().join(map(_format_span, sequence["spans"]))
+        for image in row["images"]:
+            size = "{:,} x {:,}".format(*image["size"])
+            yield Text(escape_controls(f"  {image['name']}: {size} pixels, {count(image['tokens'], 'token')}"), "dim")
 
 
 def _format_span(span: Span) -> Text:

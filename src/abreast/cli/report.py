@@ -190,6 +190,7 @@ def _summarize_completion(row: dict[str, Any]) -> dict[str, object]:
     return {
         "row": row.get("row"),
         "prompt": shorten(row.get("prompt", ""), _MAX_TEXT_CHARS),
+        "images": [url for url in row.get("images", ()) if str(url).startswith("data:image/jpeg;base64,")],
         "completion": shorten(row.get("completion", ""), _MAX_TEXT_CHARS),
         "rewards": {name: finite_or_none(reward) for name, reward in row.get("rewards", {}).items()},
         "advantage": finite_or_none(row.get("advantage")),

@@ -14,6 +14,7 @@ from abreast.cli.errors import as_input_error
 from abreast.data.files import READERS, ReadOptions, format_suffix, read_rows
 from abreast.data.mixture import DatasetConfig
 from abreast.data.rows import LocatedRow, RowDataset, RowStream, spool
+from abreast.data.source import without_decoding
 from abreast.errors import InputError, suggest
 from abreast.log import count, logger
 
@@ -201,7 +202,7 @@ def _load_parquet(path: Path, streaming: bool) -> RowDataset | RowStream:
 def _wrap_dataset(label: str, dataset: "Dataset | IterableDataset") -> RowDataset | RowStream:
     """Give each row a place, which is `label` and its index."""
     features = dataset.features or {}
-    dataset = dataset.with_format(None)
+    dataset = without_decoding(dataset.with_format(None))
 
     def locate(index: int, row: dict[str, object]) -> LocatedRow:
         fields = {name: _drop_arrow_nulls(value, features.get(name)) for name, value in row.items()}

@@ -6,13 +6,16 @@ import torch
 
 from abreast.configs import options
 from abreast.data.fields import Messages
+from abreast.data.image_reader import reader_of
 from abreast.data.keys import key
+from abreast.data.pixels import Opener
 from abreast.data.prompts import PromptPreprocessor
 from abreast.data.tokenizer import Encoder
 from abreast.errors import InputError
 from abreast.model import loading
 from abreast.model.introspection import context_limit, vocab_size
 from abreast.model.loading import LoadOptions
+from abreast.model.tokenizer import attach_image_reader, load_tokenizer
 from abreast.rollout.generator import LocalGenerator
 from abreast.rollout.sampling import SamplingParams, Sequence
 from abreast.trained.saved import Name, SavedModel
@@ -62,7 +65,10 @@ class Chat:
         self.messages: Messages = [{"role": "system", "content": system}] if system else []
         self.truncated, self._seed, self._num_answers = False, seed, 0
 
-        model, encoder = saved.load_for_inference(), Encoder(self._tokenizer)
+        model = saved.load_for_inference()
+        attach_image_reader(load_tokenizer(self._tokenizer, saved.name, model, saved.options), None, model, Opener())
+        encoder = Encoder(self._tokenizer)
+        self._attached: list[dict[str, object]] = []
         template_options = dict(chat_template_kwargs or {})
         self._preprocessor = PromptPreprocessor(encoder, vocab_size(model), context_limit(model), template_options)
         stops = loading.add_stop_tokens(model, self._tokenizer.eos_token_id, *encoder.stop_tokens(template_options))
@@ -83,10 +89,24 @@ class Chat:
             options.within(self._params, name, *bounds)
         self._policy = setup.probe_policy(model, torch.float32)
 
+    def attach(self, image: object) -> None:
+        """Send an image with the next prompt: a path, bytes, a `data:` URL or a PIL image."""
+        if not (reader := reader_of(self._tokenizer)) or not self._as_chat:
+            raise InputError(f"An image needs a vision model and its chat template, and {self.name} is not used so.")
+        reader.read(image)
+        self._attached.append({"type": "image", "image": image})
+        if not reader.in_use:
+            reader.in_use = True
+            self._policy = setup.add_vision(self._policy, self._tokenizer)
+
     def send(self, prompt: str, on_text: Callable[[str], object] = lambda _: None) -> str:
         """Return the answer, and add both to `messages`. `on_text` gets each piece of it as it is generated."""
-        messages: Messages = [*self.messages, {"role": "user", "content": prompt}]
-        tokens = self._preprocessor.encode({"prompt": messages if self._as_chat else prompt})
+        content = [*self._attached, {"type": "text", "text": prompt}] if self._attached else prompt
+        messages: Messages = [*self.messages, {"role": "user", "content": content}]
+        row: dict[str, object] = {"prompt": messages if self._as_chat else prompt}
+        reader = reader_of(self._tokenizer)
+        row, _pictures = reader.read_row(row) if reader else (row, ())  # the tokens only refer to them
+        tokens = self._preprocessor.encode(row)
         sequence, shown = Sequence(tokens, key(self._seed, "chat", self._num_answers)), ""
 
         def stream() -> None:
@@ -102,13 +122,14 @@ class Chat:
             run_turn([[sequence]], lambda _: False)
         answer = self._decode(sequence)
         self.truncated = not sequence.is_stopped(self._params)
-        self._num_answers += 1
+        self._num_answers, self._attached = self._num_answers + 1, []
         if self._as_chat:
             self.messages = [*messages, {"role": "assistant", "content": answer}]
         return answer
 
     def reset(self) -> None:
         """Forget the conversation, but for the system prompt."""
+        self._attached = []
         self.messages = [message for message in self.messages[:1] if message["role"] == "system"]
 
     def _decode(self, sequence: Sequence) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from abreast.algorithms.interface import Rollouts
 from abreast.configs.online import OnlineConfig
+from abreast.data.image_rows import prompt_without_pixels, thumbnails
 from abreast.errors import InputError, suggest
 from abreast.loader import Order
 from abreast.log import count, logger
@@ -37,6 +38,7 @@ SETTINGS = (
     *("num_generations_eval", "remove_unused_columns", "skip_bad_rows", "full_determinism", "max_rows_in_flight"),
     *("per_device_eval_batch_size", "bf16", "fp16", "cast_lm_head_to_fp32", "use_cpu"),
     *("model_init_kwargs", "trust_remote_code", "ddp_timeout", "ddp_backend", "log_level"),
+    *("max_image_pixels", "fetch_image_urls"),
 )
 _COMPLETIONS_PER_EXCHANGE = 4096
 
@@ -126,6 +128,7 @@ class _Sample(NamedTuple):
     tokens: int
     truncated: bool
     extra: dict[str, object]
+    images: list[str]  # thumbnails, with a prompt's first completion
 
 
 _Groups = dict[int, list[_Sample]]  # by row
@@ -151,6 +154,7 @@ class _Sampler(OnlineTrainer):
     """A trainer that only collects rollouts, so that they are those of an evaluation during training."""
 
     config_class = _SamplingConfig
+    _takes_images = True
 
     def create_algorithm(self) -> NoReturn:
         raise NotImplementedError("An evaluation does not train.")
@@ -192,13 +196,14 @@ def _to_samples(rollouts: Rollouts) -> Iterator[_Sample]:
         record = rollouts.prompts[index // group_size].record
         yield _Sample(
             row=record.number,
-            prompt=record.fields["prompt"],
+            prompt=prompt_without_pixels(record.fields),
             completion=rollouts.replies[index],
             reward=scored(totals[index]),
             rewards=dict(zip(rollouts.reward_names, map(scored, rewards[index]), strict=True)),
             tokens=len(completion.tokens),
             truncated=completion.truncated,
             extra={column: values[index] for column, values in rollouts.extra.items()},
+            images=[] if index % group_size else thumbnails(record.fields),
         )
 
 

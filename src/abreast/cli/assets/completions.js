@@ -11,8 +11,9 @@ function completionRow({ completion, rewards, advantage, extra, model }) {
 
 function batchRows({ completions }) {
   return completions.flatMap((row, n) => {
-    const repeats = n > 0 && completions[n - 1].prompt === row.prompt;
-    const prompt = html("div", { class: "prompt" }, html("small", {}, `Prompt, row ${row.row}`), html("pre", {}, row.prompt));
+    const repeats = n > 0 && completions[n - 1].prompt === row.prompt && !row.images.length;
+    const images = html("div", {}, row.images.map((src) => html("img", { src, alt: "An image of the prompt" })));
+    const prompt = html("div", { class: "prompt" }, html("small", {}, `Prompt, row ${row.row}`), images, html("pre", {}, row.prompt));
     return repeats ? [completionRow(row)] : [prompt, completionRow(row)];
   });
 }
