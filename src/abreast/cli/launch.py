@@ -121,6 +121,9 @@ def _torchrun_launcher(local_size: int, flags: list[Flag]) -> Launcher:
     def main(arguments: list[str]) -> None:
         # torchrun would give each process one thread, however many cores stood idle.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // local_size)))
+        if ":" in str(_parse_flags("torchrun", flags).nnodes):
+            # With a shared store, torchrun never tells a host that joins late where to connect.
+            os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
         torchrun.main(arguments)
 
     arguments = [f"--nproc_per_node={local_size}"]
