@@ -21,7 +21,7 @@ from abreast.model.activations import Activations
 from abreast.model.capacity import GPU_HEADROOM, HOST_HEADROOM, total_memory
 from abreast.model.introspection import find_blocks, vocab_size
 from abreast.model.kernels import anatomy
-from abreast.rollout.cache import bytes_per_token
+from abreast.rollout.cache import bytes_per_row, bytes_per_token
 from abreast.rollout.decoder import COPY_SHARE, KEPT_SHARE
 from abreast.rollout.reward_model import RewardModel
 from abreast.trainers.preview import Preview
@@ -135,7 +135,8 @@ class _Run:
         tokens += completions * preview.longest_completion
         copy = self._model.num_parameters() * args.compute_dtype.itemsize
         is_copied = not self.adapter or copy <= COPY_SHARE * self.limit
-        return tokens * bytes_per_token(self._model.config, args.compute_dtype) + copy * is_copied
+        states = completions * bytes_per_row(self._model.config)
+        return tokens * bytes_per_token(self._model.config, args.compute_dtype) + states + copy * is_copied
 
 
 def parse_size(text: str) -> int:
