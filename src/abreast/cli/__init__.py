@@ -30,7 +30,9 @@ from abreast.guard import config as guard_config
 
 _HELP_FLAGS = {"--help", "-h"}
 _FULL_HELP_FLAGS = {"--help-all", "--help_all"}
-_CHECK_HELP = f"""usage: abreast check {"|".join(METHODS)} FLAGS
+_CHECK_HELP = f"""usage: abreast check METHOD FLAGS
+
+METHOD is one of {", ".join(METHODS)}.
 
 Show what a run would do, and train nothing: rows as the model will see them,
 their lengths, what truncation would lose, the plan, an estimate of memory,
