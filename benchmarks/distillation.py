@@ -32,6 +32,7 @@ def main():
     parser.add_argument("questions", type=Path)
     for name, default in (("steps", 4), ("batch", 16), ("micro_batch", 4), ("length", 64), ("held_out", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--learning_rate", type=float, default=5e-6)
     options = parser.parse_args()
     library, clock = importlib.import_module(options.library), Clock()
     lines = options.questions.read_text().splitlines()
@@ -45,7 +46,7 @@ def main():
             per_device_train_batch_size=options.micro_batch,
             gradient_accumulation_steps=options.batch // options.micro_batch,
             max_completion_length=options.length,
-            learning_rate=3e-5,
+            learning_rate=options.learning_rate,
             shuffle_dataset=False,
             bf16=False,
             model_init_kwargs={"dtype": "float32"},

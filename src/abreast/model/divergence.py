@@ -81,12 +81,12 @@ class _TiledDivergence(torch.autograd.Function):
         if pair.teacher.linear is not None:
             teacher_hidden = teacher_hidden.to(pair.teacher.dtype)
 
-        stats = [
-            _tile_stats(logits, teacher_logits, targets[:, None] - tile.start, beta == 0)
-            for tile, logits, teacher_logits in pair.tiles(hidden, teacher_hidden)
-        ]
+        # In one block. Small results, each left behind a freed tile, would keep glibc from using that memory again.
+        stats = hidden.new_empty(len(pair.student.tiles(hidden)), 5, len(hidden), dtype=torch.float32)
+        for row, (tile, logits, teacher_logits) in zip(stats, pair.tiles(hidden, teacher_hidden), strict=True):
+            torch.stack(_tile_stats(logits, teacher_logits, targets[:, None] - tile.start, beta == 0), out=row)
         # Each is [tile, token]. A mean within a tile counts by the tile's probability.
-        log_sums, teacher_log_sums, entropies, differences, target_logits = map(torch.stack, zip(*stats, strict=True))
+        log_sums, teacher_log_sums, entropies, differences, target_logits = stats.unbind(1)
         log_sum, teacher_log_sum = log_sums.logsumexp(0), teacher_log_sums.logsumexp(0)
         tile_log_probs = log_sums.log_softmax(0)
         entropy = (tile_log_probs.exp() * (entropies - tile_log_probs)).sum(0)
