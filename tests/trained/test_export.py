@@ -149,6 +149,16 @@ def test_the_bases_dtype_is_kept_and_a_warning_says_if_that_loses_the_adapter(ca
     assert_same_logits(model.eval())
 
 
+def test_an_update_that_is_smaller_than_bfloat16s_steps_survives_on_average():
+    model = tiny.model().bfloat16().float()
+    start, embedding = model.lm_head.weight.detach().clone(), model.get_input_embeddings().weight
+    model.lm_head.weight.data *= 1 + 2**-10
+    export(tiny.saved(model, "run"), "merged", dtype="bfloat16")
+    weights = load_file("merged/model.safetensors")
+    assert (weights["lm_head.weight"] / start - 1).mean().item() == pytest.approx(2**-10, rel=0.1)
+    assert torch.equal(weights["model.embed_tokens.weight"].float(), embedding)
+
+
 def test_a_wrong_merge_fails_the_check_and_leaves_nothing(monkeypatch):
     adapter(**ALL)
     monkeypatch.setattr(merging, "_merge", lambda layer: layer.base_layer)

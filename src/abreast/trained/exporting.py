@@ -30,7 +30,7 @@ from abreast.trained.saved import Name, SavedModel
 GGUF_FILE = "model.gguf"
 _SENTENCEPIECE_FILE = "tokenizer.model"  # the converter needs it for some families, and transformers does not save it
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# In nats a token. Rounding the weights to 16 bits gives up to about 0.001.
+# In nats a token.
 _FLOAT32_TOLERANCE, _TOLERANCE, _LOSSY_QUANTIZATION = 1e-5, 0.01, 0.1
 _CONVERSATION: Messages = [
     {"role": "user", "content": "Which river runs through Cairo?"},
