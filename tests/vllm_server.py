@@ -1,5 +1,7 @@
 """A fake `vllm serve`, on loopback. `test_vllm.py` holds it to replies that were recorded from a real one."""
 
+import base64
+import io
 import json
 import socket
 import threading
@@ -7,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests import tiny
@@ -21,14 +24,18 @@ class HTTPError(Exception):
 
 
 class Server(ThreadingHTTPServer):
-    """`before(path, body)` runs ahead of each request. `skew` scales the logits, as another engine's rounding might."""
+    """`before(path, body)` runs ahead of each request. `skew` scales the logits, as another engine's rounding might.
+
+    With a `processor`, it takes images.
+    """
 
     daemon_threads, request_queue_size = False, 128  # so that closing waits for the requests under way
 
-    def __init__(self, model=None, mode="raw_logprobs", skew=1.0, before=lambda path, body: None):
+    def __init__(self, model=None, mode="raw_logprobs", skew=1.0, before=lambda path, body: None, processor=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.model = tiny.model(seed=9) if model is None else model
         self.mode, self.skew, self.before, self.loads = mode, skew, before, True
+        self.processor, self.context = processor, CONTEXT * (8 if processor else 1)
         self.version, self.paused, self.requests = "default", False, []
         self.url, self._lock = f"http://127.0.0.1:{self.server_port}", threading.Lock()
         self.closing = threading.Event()
@@ -49,7 +56,7 @@ class Server(ThreadingHTTPServer):
             case "/health":
                 return None
             case "/server_info?config_format=json":
-                model = {"dtype": "torch.float32", "max_model_len": CONTEXT, "logprobs_mode": self.mode}
+                model = {"dtype": "torch.float32", "max_model_len": self.context, "logprobs_mode": self.mode}
                 others = {"device_config": {"device": "cpu"}, "weight_transfer_config": None}
                 return {"vllm_config": {"model_config": model, **others}}
             case "/pause?mode=abort" | "/resume":
@@ -65,14 +72,23 @@ class Server(ThreadingHTTPServer):
             case "/v1/completions":
                 assert not self.paused
                 with self._lock, torch.no_grad():
-                    return list(self._complete(body)) if body.get("stream") else self._score(body["prompt"])
+                    streams = body.get("stream")
+                    return list(self._complete(body, self._log_probs)) if streams else self._score(body["prompt"])
+            case "/inference/v1/generate" if self.processor:
+                with self._lock, torch.no_grad():
+                    return self._generate(body)
         raise HTTPError(404, "Not Found")
 
     def _reload(self, folder):
         if not (files := sorted(folder.glob("*.safetensors"))):
             raise HTTPError(500, "Call to collective_rpc method failed")
         for file in files if self.loads else ():
-            assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
+            weights = load_file(file)
+            if self.processor:  # a checkpoint has other names than such a model
+                weights = (
+                    type(self.model).from_pretrained(None, config=self.model.config, state_dict=weights).state_dict()
+                )
+            assert not self.model.load_state_dict(weights, strict=False).unexpected_keys
         return {"results": [None]}
 
     def _log_probs(self, tokens):
@@ -83,13 +99,32 @@ class Server(ThreadingHTTPServer):
         entries = [{str(token): {"logprob": row[token].item()}} for row, token in zip(rows, prompt[1:], strict=False)]
         return {"choices": [{"prompt_logprobs": [None, *entries]}]}
 
-    def _complete(self, body):
-        if len(body["prompt"]) + body["max_tokens"] > CONTEXT:
+    def _generate(self, body):
+        files = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
+        images, text = [Image.open(io.BytesIO(file)) for file in files], self.processor.decode(body["token_ids"])
+        inputs = dict(self.processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=False))
+        prompt = inputs.pop("input_ids")[0].tolist()
+
+        def log_probs(tokens):
+            added = (0, len(tokens) - len(prompt))
+            types = {
+                name: torch.nn.functional.pad(value, added) for name, value in inputs.items() if "type_ids" in name
+            }
+            given = {**inputs, **types, "attention_mask": None}
+            return self.model(torch.tensor([tokens]), **given).logits[0].log_softmax(-1)
+
+        chunks = list(self._complete({**body["sampling_params"], "prompt": prompt}, log_probs))
+        for (choice,) in (chunk["choices"] for chunk in chunks):
+            choice["logprobs"] = {"content": [{"logprob": value} for value in choice["logprobs"]["token_logprobs"]]}
+        return [{**chunks[0], "prompt_token_ids": prompt}, *chunks[1:]]
+
+    def _complete(self, body, log_probs_of):
+        if len(body["prompt"]) + body["max_tokens"] > self.context:
             raise HTTPError(400, "max_tokens cannot be greater than max_model_len")
         noise, tokens, log_probs, reason = torch.Generator().manual_seed(body["seed"]), [], [], None
         tops = []
         while not reason:
-            raw = self._log_probs(body["prompt"] + tokens)[-1]
+            raw = log_probs_of(body["prompt"] + tokens)[-1]
             biased = raw.index_fill(0, torch.tensor([*map(int, body["logit_bias"] or ())]).long(), -100)
             processed = (biased / body["temperature"]).log_softmax(-1)
             tokens.append(int((processed.exp() / torch.empty_like(raw).exponential_(generator=noise)).argmax()))

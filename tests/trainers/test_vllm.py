@@ -1,3 +1,4 @@
+import copy
 import json
 import socket
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from abreast import GRPOConfig, InputError, PPOConfig, PPOTrainer
 from abreast.rollout import vllm_weights
 from abreast.rollout.vllm_client import VLLMClient
-from tests import agents, runs, tiny
+from tests import agents, runs, tiny, vision
 from tests.processes import on_ranks, refusal_on_ranks
 from tests.vllm_server import HTTPError, Server
 
@@ -64,6 +65,35 @@ def test_a_tied_head_is_sent_to_a_cpu_server_and_a_stale_one_is_reported(renews,
     with Server(served_model) as server:
         got = runs.outcome(runs.grpo(None, tiny.model("qwen3"), **use(server)))
     assert (max(got.steps(GAP)) < 1e-4) == ("has grown from" not in caplog.text) == renews
+
+
+def train_on_images(family, server):
+    settings = {"max_steps": 2, "num_generations": 2, "max_completion_length": 3, **use(server)}
+    rows = vision.rows([1, 2, 0, 3])
+    return runs.outcome(runs.grpo(rows, vision.saved(family, family), {"processing_class": None}, **settings))
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3", "gemma4"])
+@pytest.mark.slow
+def test_the_server_sees_the_images_that_the_policy_does(family):
+    with Server(vision.model(family, seed=9), processor=vision.processor(family)) as server:
+        got = train_on_images(family, server)
+    assert len(got.steps(GAP)) == 2 and max(got.steps(GAP)) < 1e-4
+    with_images = [body for body in completion_requests(server) if "content_parts" in body]
+    assert all(str(vision.IMAGE) in body["sampling_params"]["logit_bias"] for body in with_images)
+    names = {(part["uuid"], part["url"], body["cache_salt"]) for body in with_images for part in body["content_parts"]}
+    assert len(names) == len({uuid for uuid, *_ in names}) == 12  # six images, under two versions of the tower
+
+
+def test_a_server_that_reads_images_differently_or_not_at_all_is_refused():
+    other = copy.deepcopy(vision.processor("idefics3"))
+    other.image_processor.do_image_splitting = False
+    with Server(vision.model("idefics3"), processor=other) as server:
+        with pytest.raises(InputError, match="made other tokens of a prompt with images"):
+            train_on_images("idefics3", server)
+        server.processor, server._reload = None, lambda _: None
+        with pytest.raises(InputError, match="Start it with --enable-scale-out"):
+            train_on_images("idefics3", server)
 
 
 def weights_by_hand(gaps, mode, low, high):
@@ -289,8 +319,8 @@ def test_the_fake_server_answers_as_the_real_server_did():
     recorded = json.loads(RECORDED.read_text())
     with Server() as server:
         runs.grpo(max_steps=1, **use(server)).train()
-        sent = {(path, tuple(body or ())) for path, body in server.requests}
-        assert sent == {(exchange["path"], tuple(exchange["request"] or ())) for exchange in recorded}
+        sent = {(path, frozenset(body or ())) for path, body in server.requests}
+        assert sent == {(exchange["path"], frozenset(exchange["request"] or ())) for exchange in recorded}
         tiny.model().save_pretrained("weights")
         client = VLLMClient(server.url, 20)
         for exchange in recorded:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from transformers import ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from abreast import threads
 from abreast.data import image_rows, pixels
@@ -131,12 +131,7 @@ class ImageReader:
         self._start_more()
         return future.result() if future else self._load(picture)
 
-    def _start_more(self) -> None:
-        while self._waiting and len(self._ahead) < _READ_AHEAD:
-            picture = self._waiting.popleft()
-            self._ahead[picture] = self._pool.submit(functools.partial(self._load, picture))
-
-    def _load(self, picture: Picture) -> Processed:
+    def reopen(self, picture: Picture) -> "Image":
         source = picture.source
         try:
             image, digest = self.opener.open(source)
@@ -144,7 +139,28 @@ class ImageReader:
             raise InputError(f"An image that was read at first is now missing on some rank: {error}") from None
         if digest != picture.digest:
             raise InputError(f"{pixels.describe(source)} has changed since its row was read, or differs between hosts.")
-        processed = self._process(image)
+        return image
+
+    def with_placeholders(self, tokens: np.ndarray) -> list[int]:
+        """A sequence's ids as they were before the processor expanded its images and put margins around them."""
+        with _processing:
+            tokenizer = self.processor.tokenizer
+            placeholder = tokenizer.encode(self.placeholder, add_special_tokens=False)
+            ids: list[int] = []
+            start, margin = 0, ""
+            for span, picture in find_pictures(tokens):
+                before, after = picture.layout.margins
+                ids += _without_margins(tokenizer, tokens[start : span.start].tolist(), margin, before) + placeholder
+                start, margin = span.stop, after
+            return ids + _without_margins(tokenizer, tokens[start:].tolist(), margin, "")
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._ahead) < _READ_AHEAD:
+            picture = self._waiting.popleft()
+            self._ahead[picture] = self._pool.submit(functools.partial(self._load, picture))
+
+    def _load(self, picture: Picture) -> Processed:
+        processed = self._process(self.reopen(picture))
         if processed.layout != picture.layout:
             raise InputError("This processor is refused: it writes different tokens for images of the same size.")
         return processed
@@ -173,6 +189,19 @@ class ImageReader:
         per_token = {name: tensors.pop(name)[0, start : last + 1] for name in by_token}
         grid = tuple(tensors["image_grid_thw"][0].tolist()) if "image_grid_thw" in tensors else ()
         return Processed(Layout(tuple(tokens[start : last + 1]), (before, after), grid), tensors, per_token)
+
+
+def _without_margins(tokenizer: PreTrainedTokenizerBase, ids: list[int], first: str, last: str) -> list[int]:
+    """A margin may share a token with the text beside it. Only the tokens that it touches are written anew."""
+    if first:
+        count = next((n for n in range(1, len(ids)) if len(tokenizer.decode(ids[:n])) >= len(first)), len(ids))
+        rest = str(tokenizer.decode(ids[:count])).removeprefix(first)
+        ids = tokenizer.encode(rest, add_special_tokens=False) + ids[count:]
+    if last:
+        count = next((n for n in range(1, len(ids)) if len(tokenizer.decode(ids[-n:])) >= len(last)), len(ids))
+        rest = str(tokenizer.decode(ids[-count:])).removesuffix(last)
+        ids = ids[:-count] + tokenizer.encode(rest, add_special_tokens=False)
+    return ids
 
 
 def reader_of(tokenizer: object) -> ImageReader | None:

@@ -141,8 +141,12 @@ def thumbnail(source: object) -> str | None:
     with suppress(InputError):
         image, _ = Opener(max_pixels=sys.maxsize).open(source)
         image.thumbnail(_THUMBNAIL_SIZE)
-        return f"data:image/jpeg;base64,{base64.b64encode(encode(image, 'JPEG')).decode()}"
+        return data_url(image, "JPEG")
     return None
+
+
+def data_url(image: "Image", kind: str) -> str:
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(encode(image, kind)).decode()}"
 
 
 def encode(image: "Image", kind: str = "PNG") -> bytes:

@@ -73,9 +73,7 @@ class LocalGenerator:
     def session(self, policy: Policy, sequences: list[Sequence]) -> Iterator[RunTurn]:
         decoder = self.kept[0] if self.kept and self.kept[0].resume(policy) else Decoder(policy)
         self.kept.clear()
-        params = self.params
-        if policy.vision and (media := policy.vision.never_sampled(policy.model)):
-            params = replace(params, suppress_tokens=(*params.suppress_tokens, *media))
+        params = suppress_media(self.params, policy)
         # One autocast around the session, so that the weights are cast once and not for every token.
         with policy.running(learn=False, decode=decoder.weights), policy.autocast():
             run_turn: RunTurn
@@ -136,3 +134,9 @@ class LocalGenerator:
             )
         finally:
             model.generation_config = saved_config
+
+
+def suppress_media(params: SamplingParams, policy: Policy) -> SamplingParams:
+    """In a run with images, the tokens that stand for one are never sampled."""
+    media = policy.vision.never_sampled(policy.model) if policy.vision else ()
+    return replace(params, suppress_tokens=(*params.suppress_tokens, *media)) if media else params

@@ -10,20 +10,22 @@ import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Self, TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, NotRequired, Self, TypedDict
 
 import httpx2
 import torch
 
 from abreast import threads
-from abreast.data.images import has_images
+from abreast.data.images import has_images, token_ids
 from abreast.data.keys import key
 from abreast.errors import InputError
 from abreast.model.network import Policy
-from abreast.rollout.generator import OnTurnEnd, RunTurn
+from abreast.rollout.generator import OnTurnEnd, RunTurn, suppress_media
 from abreast.rollout.sampling import SamplingParams, Sequence
+from abreast.rollout.vllm_images import ImagePrompts
 
+_TEXT_PATH, _IMAGES_PATH = "/v1/completions", "/inference/v1/generate"  # only the second takes images beside ids
 _TOKENS_PER_CHUNK = 16
 _MIN_LOGIT_BIAS = -100  # the lowest that the API takes
 _ssl_context = functools.cache(ssl.create_default_context)  # loading certificates takes longer than a request
@@ -33,7 +35,12 @@ class ServerError(InputError):
     """The vLLM server is gone, slow, or not set up as the run needs it."""
 
 
-class _LogProbs(TypedDict):
+class _Entry(TypedDict):
+    logprob: float
+
+
+class _LogProbs(TypedDict, total=False):
+    content: list[_Entry]  # in place of the others, for a prompt with images
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float]]  # by "token_id:7". The sampled token is always among them.
 
@@ -48,6 +55,7 @@ class _Chunk(TypedDict):
     """An event of a streamed completion. One that reports an error has no `choices`."""
 
     choices: list[_Choice]
+    prompt_token_ids: NotRequired[list[int]]  # in the first, for a prompt with images
 
 
 class VLLMClient:
@@ -138,6 +146,8 @@ class VLLMClient:
             self._sockets.pop(transport, None)
 
     def _status_error(self, path: str, response: httpx2.Response) -> ServerError:
+        if response.status_code == httpx2.codes.NOT_FOUND and path == _IMAGES_PATH:
+            return self.error(f"has no {path}, which images need. Start it with --enable-scale-out.")
         if response.status_code == httpx2.codes.NOT_FOUND and not path.startswith("/v1/"):
             return self.error(f"has no {path}. Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1.")
         message = response.read().decode(errors="replace")
@@ -210,9 +220,11 @@ class VLLMGenerator:
                     f"holds {self.params.max_model_len:,} tokens, and a prompt has {len(sequence.prompt):,}. "
                     "Raise its --max-model-len."
                 )
+        generator = replace(self, params=suppress_media(self.params, policy))
+        images = ImagePrompts(policy.vision.reader, self.weight_version()) if policy.vision else None
         try:
             with closing(threads.Pool(self.max_num_seqs)) as pool:
-                yield functools.partial(self._run_turn, pool)
+                yield functools.partial(generator._run_turn, pool, images)
         finally:
             self.client.hang_up()
         served = self.client.call("/weight_info")["weight_version"]
@@ -222,20 +234,23 @@ class VLLMGenerator:
                 "another run is using it. Give the run a server of its own, and resume."
             )
 
-    def _run_turn(self, pool: threads.Pool, groups: list[list[Sequence]], on_turn_end: OnTurnEnd) -> None:
+    def _run_turn(
+        self, pool: threads.Pool, images: ImagePrompts | None, groups: list[list[Sequence]], on_turn_end: OnTurnEnd
+    ) -> None:
         """The pool's threads only read the responses. Sequences change on this thread."""
         chunks: queue.SimpleQueue[tuple[Sequence, _Chunk | Exception]] = queue.SimpleQueue()
 
-        def read_response(sequence: Sequence, request: dict[str, object]) -> None:
+        def read_response(sequence: Sequence, path: str, request: dict[str, object]) -> None:
             try:
-                for chunk in self.client.stream("/v1/completions", request):
+                for chunk in self.client.stream(path, request):
                     chunks.put((sequence, chunk))
             except Exception as error:
                 chunks.put((sequence, error))
 
         sequences = [sequence for group in groups for sequence in group]
         for sequence in sequences:
-            pool.submit(functools.partial(read_response, sequence, self._build_request(sequence)))
+            pool.submit(functools.partial(read_response, sequence, *self._build_request(sequence, images)))
+            self.on_progress()
         running = set(sequences)
         while running:
             try:
@@ -249,14 +264,24 @@ class VLLMGenerator:
                 running.remove(sequence)
                 on_turn_end(sequence)
 
-    def _build_request(self, sequence: Sequence) -> dict[str, object]:
+    def _build_request(self, sequence: Sequence, images: ImagePrompts | None) -> tuple[str, dict[str, object]]:
+        """Its path and its body."""
+        settings = self._settings(sequence)
+        common = {
+            "cache_salt": self.weight_version(),  # so that no prefix is reused that older weights computed
+            "return_token_ids": True,
+            "stream": True,
+        }
+        if images and has_images(sequence.all_tokens):
+            return _IMAGES_PATH, {**images.request(sequence), "sampling_params": settings, **common}
+        as_ids = {"return_tokens_as_token_ids": True} if self.params.top_log_probs else {}
+        return _TEXT_PATH, {"prompt": sequence.all_tokens.tolist(), **settings, **as_ids, **common}
+
+    def _settings(self, sequence: Sequence) -> dict[str, object]:
         """Every setting is given, since the server would take a missing one from the model's generation config."""
-        if has_images(sequence.all_tokens):
-            raise InputError("Images are refused with a vLLM server. Use the built-in sampler: vllm_mode='colocate'.")
         params = self.params
         remaining = sequence.max_tokens(params) - len(sequence.tokens)
         return {
-            "prompt": sequence.all_tokens.tolist(),
             "seed": key(sequence.key, len(sequence.tokens)),
             "max_tokens": remaining,
             "min_tokens": min(params.min_new_tokens, remaining),
@@ -272,11 +297,7 @@ class VLLMGenerator:
             "stop_token_ids": sorted(params.stop_tokens),
             **({"stop": params.stop_strings.strings, "skip_special_tokens": False} if params.stop_strings else {}),
             "ignore_eos": True,
-            "cache_salt": self.weight_version(),  # so that no prefix is reused that older weights computed
             "logprobs": params.top_log_probs if self.with_log_probs else None,
-            **({"return_tokens_as_token_ids": True} if params.top_log_probs else {}),
-            "return_token_ids": True,
-            "stream": True,
             "stream_interval": _TOKENS_PER_CHUNK,
         }
 
@@ -284,12 +305,18 @@ class VLLMGenerator:
         """Returns whether the sequence's turn has ended."""
         if not chunk.get("choices"):
             raise self.client.error(f"failed while it generated: {chunk!r:.400}.")
+        if (read := chunk.get("prompt_token_ids")) and read != (own := token_ids(sequence.all_tokens).tolist()):
+            raise self.client.error(
+                f"made other tokens of a prompt with images than the trainer did: {len(read):,} against {len(own):,}. "
+                "Give it the same processor's settings, with --mm-processor-kwargs."
+            )
         choice = chunk["choices"][0]
         sequence.tokens += choice["token_ids"] or []
         if self.with_log_probs and choice["token_ids"]:
-            log_probs = choice["logprobs"]["token_logprobs"]
+            scores = choice["logprobs"]
+            log_probs = scores.get("token_logprobs") or [entry["logprob"] for entry in scores["content"]]
             sequence.log_probs += [math.nan if log_prob is None else log_prob for log_prob in log_probs]
-            for entries in choice["logprobs"]["top_logprobs"] if self.params.top_log_probs else ():
+            for entries in scores["top_logprobs"] if self.params.top_log_probs else ():
                 likeliest = sorted(entries.items(), key=lambda entry: -entry[1])[: self.params.top_log_probs]
                 sequence.top.append([(int(name.removeprefix("token_id:")), value) for name, value in likeliest])
         reason = choice["finish_reason"]
