@@ -1,9 +1,9 @@
 """GRPO against a real `vllm serve` on loopback: does the reward rise, and does each update arrive?
 
-    python benchmarks/vllm_trial.py --vllm path/to/bin/vllm
+    python -m benchmarks.vllm_trial --vllm path/to/bin/vllm
 
 Each step's completions are also scored with the weights of the step before, which is what a server that had missed
-the update would report.
+the update would report. With `--images` it is SmolVLM that describes pictures, and that is left out.
 """
 
 import argparse
@@ -21,16 +21,20 @@ from unittest import mock
 
 import torch
 from peft import LoraConfig
+from transformers import AutoProcessor
 
 from abreast import GRPOConfig, GRPOTrainer
 from abreast.rollout.vllm_client import VLLMClient
+from benchmarks.images import draw
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 TOPICS = ["the sea", "a cat", "winter", "bread", "trains", "the moon", "rain", "chess"]
 
 
 @contextmanager
-def run_server(program, dtype, log):
+def run_server(program, dtype, images, log):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -43,7 +47,8 @@ def run_server(program, dtype, log):
         "GLOO_SOCKET_IFNAME": "lo",
         "PATH": f"{Path(shutil.which(program)).parent}{os.pathsep}{os.environ['PATH']}",
     }
-    command, environment = [program, "serve", MODEL, *flags.split()], os.environ | settings
+    served = [VISION_MODEL, "--enable-scale-out", "--mm-processor-kwargs", json.dumps(ONE_TILE)] if images else [MODEL]
+    command, environment = [program, "serve", *served, *flags.split()], os.environ | settings
     server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
         yield f"http://127.0.0.1:{port}"
@@ -110,7 +115,7 @@ class Staleness:
         return [None] * len(prompts)
 
 
-def train(url, folder, steps, lora):
+def train(url, folder, steps, lora, images):
     config = GRPOConfig(
         folder,
         use_vllm=True,
@@ -128,11 +133,17 @@ def train(url, folder, steps, lora):
         disable_tqdm=True,
     )
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None
-    rows = [{"prompt": [{"role": "user", "content": f"Say something about {topic}."}]} for topic in TOPICS]
-    staleness = Staleness()
-    staleness.trainer = GRPOTrainer(MODEL, [capitals, staleness], config, rows, peft_config=adapter)
-    staleness.trainer.train()
-    return [entry for entry in staleness.trainer.state.log_history if "reward" in entry]
+    if images:
+        processor = AutoProcessor.from_pretrained(VISION_MODEL, **ONE_TILE)
+        prompt = [{"role": "user", "content": "Describe this picture."}]
+        rows = [{"prompt": prompt, "image": draw(seed, (512, 512))} for seed in range(8)]
+        trainer = GRPOTrainer(VISION_MODEL, capitals, config, rows, processing_class=processor, peft_config=adapter)
+    else:
+        rows = [{"prompt": [{"role": "user", "content": f"Say something about {topic}."}]} for topic in TOPICS]
+        staleness = Staleness()
+        trainer = staleness.trainer = GRPOTrainer(MODEL, [capitals, staleness], config, rows, peft_config=adapter)
+    trainer.train()
+    return [entry for entry in trainer.state.log_history if "reward" in entry]
 
 
 def print_table(name, entries):
@@ -150,16 +161,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--vllm", default="vllm", help="the vllm program, which may be in an environment of its own")
     parser.add_argument("--dtype", default="float32", help="the server's")
+    parser.add_argument("--images", action="store_true")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--record", type=Path, help="write the server's replies to this file")
     options = parser.parse_args()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(Path("vllm-server.log").open("w"))
-        url = stack.enter_context(run_server(options.vllm, options.dtype, log))
+        url = stack.enter_context(run_server(options.vllm, options.dtype, options.images, log))
         if options.record:
             stack.enter_context(record_exchanges(options.record))
-        runs = {name: train(url, folder, options.steps, name == "LoRA") for name in ("All weights", "LoRA")}
+        kinds = {"All weights": False, "LoRA": True}
+        runs = {name: train(url, folder, options.steps, lora, options.images) for name, lora in kinds.items()}
     for name, entries in runs.items():
         print_table(name, entries)
 

@@ -315,7 +315,7 @@ def assert_same_structure(fake, real):
 
 
 def test_the_fake_server_answers_as_the_real_server_did():
-    """`benchmarks/vllm_trial.py --record` writes the file."""
+    """`python -m benchmarks.vllm_trial --record` writes the file."""
     recorded = json.loads(RECORDED.read_text())
     with Server() as server:
         runs.grpo(max_steps=1, **use(server)).train()
