@@ -26,7 +26,7 @@ from abreast.configs import sharding
 from abreast.configs.base import Config
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model.introspection import find_blocks, saves_adapter
+from abreast.model.introspection import find_blocks, find_towers, saves_adapter
 from abreast.model.kernels.linear import ensure_grad
 from abreast.model.network import Network, Reference
 from abreast.model.saving import SpillFile
@@ -379,7 +379,8 @@ def _require_shardable(model: PreTrainedModel, classes_to_wrap: list[str]) -> No
     block_classes = {type(block).__name__ for block in find_blocks(model)}
     if not block_classes:
         raise InputError("fsdp is refused: this model names no blocks to shard one by one. Use ZeRO stage 2.")
-    if classes_to_wrap and set(classes_to_wrap) != block_classes:
+    in_towers = {type(module).__name__ for tower in find_towers(model) for module in tower.modules()} - block_classes
+    if classes_to_wrap and set(classes_to_wrap) - in_towers != block_classes:
         raise InputError(
             f"fsdp_config: transformer_layer_cls_to_wrap={classes_to_wrap} is refused. The blocks are {block_classes}."
         )
