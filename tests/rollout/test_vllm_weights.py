@@ -135,3 +135,17 @@ def test_a_sender_that_raises_or_hangs_gives_an_error(transport):
     with pytest.raises(InputError, match="within 1 s"):
         transport(SourceSince033, lambda _: released.wait(), timeout=1).send(weights)
     released.set()
+
+
+def test_a_young_adapter_survives_the_rounding_to_bf16():
+    config = peft.LoraConfig(r=4, lora_alpha=0.004, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(tiny.model().bfloat16().float(), config)
+
+    def exported(model, dtype, **options):
+        return torch.cat([tensor.float().flatten() for _, tensor in export_weights(model, dtype, **options)])
+
+    base = exported(tiny.model().bfloat16(), torch.float32)
+    change = exported(model, torch.float32) - base
+    nearest, dithered = (exported(model, torch.bfloat16, dither=dither) - base for dither in (False, True))
+    assert nearest @ change < 0.5 * change @ change
+    assert (dithered @ change / (change @ change)).item() == pytest.approx(1, abs=0.2)

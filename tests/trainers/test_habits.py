@@ -12,6 +12,7 @@ import transformers
 
 import abreast
 from abreast import InputError
+from abreast.model.dtypes import dithered
 from tests import runs, tiny
 from tests.processes import on_ranks
 
@@ -78,7 +79,22 @@ def test_a_model_is_saved_in_the_dtype_it_was_loaded_in_and_a_checkpoint_in_floa
     assert _saved_dtypes("final") == ({torch.bfloat16}, "bfloat16")
     assert _saved_dtypes("out/checkpoint-1") == ({torch.float32}, "float32")
     final, exact = (safetensors.torch.load_file(f"{name}/model.safetensors") for name in ("final", "out/checkpoint-1"))
-    assert final.keys() == exact.keys() and all(torch.equal(final[name], exact[name].bfloat16()) for name in exact)
+    assert final.keys() == exact.keys()
+    assert all(torch.equal(final[name], dithered(exact[name], torch.bfloat16)) for name in exact)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_narrow_save_holds_the_model_that_was_trained(bf16):
+    tiny.saved(tiny.model().bfloat16(), "base")
+    _train_in_bf16(learning_rate=1e-3, bf16=bf16)
+    files = [safetensors.torch.load_file(f"{name}/model.safetensors") for name in ("base", "final", "out/checkpoint-1")]
+    start, final, exact = (torch.cat([file[name].float().flatten() for name in files[0]]) for file in files)
+
+    def kept(weights):
+        return ((weights - start) @ (exact - start) / (exact - start).square().sum()).item()
+
+    assert kept(exact.bfloat16()) < 0.7
+    assert torch.equal(final, exact.bfloat16().float()) if bf16 else kept(final) == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize(("loss_type", "warns"), [("dapo", True), ("grpo", False)])

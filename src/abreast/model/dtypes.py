@@ -14,6 +14,7 @@ from abreast.model.kernels import Forwards
 
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")  # each [expert, rows, columns], as transformers names them
 GROUPED_MM_ALIGNMENT = 8  # the kernel needs rows that are multiples of 16 bytes
+_DITHER_STEPS = 49_471, 37_345  # of 65,536: they spread thresholds evenly along rows and columns
 
 
 def narrowest_dtype(model: nn.Module) -> torch.dtype:
@@ -121,3 +122,22 @@ class _CastExperts:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._module, name)
+
+
+def dithered(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`, but from float32 to bf16 with `dither`."""
+    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16) or not weight.dim():
+        return weight.to(dtype)
+    matrix = weight.detach().clone(memory_format=torch.contiguous_format).view(-1, weight.shape[-1])
+    return dither(matrix).to(dtype).view(weight.shape)
+
+
+def dither(weight: Tensor) -> Tensor:
+    """Round a float32 matrix to bf16's grid in place, up or down by a fixed pattern, so that it is right on average.
+
+    A base often lies on that grid, so rounding to the nearest would erase a young adapter, and any small update.
+    """
+    rows, columns = (torch.arange(size, dtype=torch.int32, device=weight.device) for size in weight.shape)
+    thresholds = (rows[:, None] * _DITHER_STEPS[0] + columns * _DITHER_STEPS[1]).bitwise_and_(0xFFFF)
+    weight.view(torch.int32).add_(thresholds).bitwise_and_(~0xFFFF)
+    return weight

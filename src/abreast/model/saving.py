@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -22,6 +23,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from abreast import folders
 from abreast.errors import InputError
 from abreast.log import logger
+from abreast.model.dtypes import dithered
 from abreast.model.introspection import find_blocks, has_adapter, saves_adapter
 from abreast.model.origin import ORIGIN_FILE, write_origin
 from abreast.model.streaming import is_streamed, loaded
@@ -33,7 +35,7 @@ VALUE_HEAD_FILE = "v_head.safetensors"
 TRAINED_FILE = "trained.safetensors"  # beside an adapter: all trained weights, by their names in memory
 MAX_SHARD_BYTES = 50 * 10**9  # as in transformers
 
-_LOADED_DTYPES, _NARROW_DTYPES = "_abreast_loaded_dtypes", (torch.bfloat16, torch.float16)
+_NARROWING, _NARROW_DTYPES = "_abreast_narrowing", (torch.bfloat16, torch.float16)
 
 # The names under which transformers, peft and abreast save a model. No other file is ever touched.
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -52,10 +54,33 @@ _TOKENIZER_FILES = (
 )
 
 
-def remember_loaded_dtypes(model: PreTrainedModel) -> None:
+class _Narrowing(NamedTuple):
+    """The dtypes that weights were loaded in, by name, and the one that the run computes in."""
+
+    dtypes: Mapping[str, torch.dtype]
+    computed: torch.dtype = torch.float32
+
+    def apply(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies are in host memory, and tied weights stay tied."""
+        copies: dict[object, Tensor] = {}
+
+        def narrow(name: str, tensor: Tensor) -> Tensor:
+            if (dtype := self.dtypes.get(name, tensor.dtype)) == tensor.dtype or tensor.is_meta:
+                return tensor.to(dtype)
+            place = tensor.data_ptr(), tensor.shape
+            if place not in copies:
+                # Autocast rounds to the nearest, so under it that is the model which was trained and evaluated.
+                copies[place] = (tensor.to(dtype) if dtype == self.computed else dithered(tensor, dtype)).cpu()
+            return copies[place]
+
+        return {name: narrow(name, tensor) for name, tensor in tensors.items()}
+
+
+def remember_loaded_dtypes(model: PreTrainedModel, computed: torch.dtype) -> None:
     """Call it before weights are widened to train. `save_model` writes them as narrow as they were loaded."""
     weights = model.named_parameters(remove_duplicate=False)
-    vars(model).setdefault(_LOADED_DTYPES, {name: one.dtype for name, one in weights if one.dtype in _NARROW_DTYPES})
+    dtypes = {name: weight.dtype for name, weight in weights if weight.dtype in _NARROW_DTYPES}
+    vars(model)[_NARROWING] = vars(model).get(_NARROWING, _Narrowing(dtypes))._replace(computed=computed)
 
 
 def save_model(
@@ -105,18 +130,18 @@ def write_model(
     state_dict = model.state_dict()
     # A file of its own, so that the rest loads as a plain model or adapter.
     value_head = {name: state_dict.pop(name) for name in list(state_dict) if name.startswith("v_head.")}
-    dtypes = {} if restorable or saves_adapter(model) else vars(model).get(_LOADED_DTYPES, {})
+    narrowing = (not restorable and not saves_adapter(model) and vars(model).get(_NARROWING)) or _Narrowing({})
     if has_adapter(model):
         model.save_pretrained(folder)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)  # it has the stop tokens, and peft leaves it out
     elif (write_tensors or is_streamed(model)) and not saves_adapter(model):
-        _write_streamed(model, folder, dtypes, write_tensors or write_safetensors, restorable=restorable)
+        _write_streamed(model, folder, narrowing, write_tensors or write_safetensors, restorable=restorable)
     else:
-        model.save_pretrained(folder, state_dict=_narrowed(state_dict, dtypes), save_original_format=not restorable)
-    if dtypes and (folder / _CONFIG).exists():  # transformers has written the dtype that the weights train in
+        model.save_pretrained(folder, state_dict=narrowing.apply(state_dict), save_original_format=not restorable)
+    if narrowing.dtypes and (folder / _CONFIG).exists():  # transformers has written the dtype that the weights train in
         config = json.loads((folder / _CONFIG).read_bytes())
-        config["dtype"] = str(statistics.mode(dtypes.values())).removeprefix("torch.")
+        config["dtype"] = str(statistics.mode(narrowing.dtypes.values())).removeprefix("torch.")
         (folder / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     write_origin(model, folder)
     if value_head:
@@ -133,21 +158,6 @@ def write_model(
             f"{missing[0]} is trained but is not part of the adapter, so peft will not load it. "
             f"It is saved beside the adapter, in {TRAINED_FILE}. To have it in the adapter, list it in modules_to_save."
         )
-
-
-def _narrowed(tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
-    """Each tensor in its dtype, if it has one. Copies are in host memory, and tied weights stay tied."""
-    copies: dict[object, Tensor] = {}
-
-    def narrow(name: str, tensor: Tensor) -> Tensor:
-        if dtypes.get(name, tensor.dtype) == tensor.dtype:
-            return tensor
-        place = tensor.data_ptr() or name, tensor.shape
-        if place not in copies:
-            copies[place] = tensor.to("meta" if tensor.is_meta else "cpu", dtypes[name])
-        return copies[place]
-
-    return {name: narrow(name, tensor) for name, tensor in tensors.items()}
 
 
 def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
@@ -214,7 +224,7 @@ def _read_json_field(file: Path, key: str) -> str | None:
 
 
 def _write_streamed(
-    model: PreTrainedModel, folder: Path, dtypes: Mapping[str, torch.dtype], write: WriteTensors, *, restorable: bool
+    model: PreTrainedModel, folder: Path, narrowing: _Narrowing, write: WriteTensors, *, restorable: bool
 ) -> None:
     """Write the files of `save_pretrained`, with one block in memory at a time."""
     model.save_pretrained(folder, state_dict={})
@@ -229,7 +239,7 @@ def _write_streamed(
         for name, tensor in part.state_dict(prefix=block_prefixes.get(part, ""), keep_vars=True).items():
             if part in blocks or not name.startswith(written_separately):
                 first_names.setdefault(tensor, name)
-        tensors = _narrowed({name: tensor.detach() for tensor, name in first_names.items()}, dtypes)
+        tensors = narrowing.apply({name: tensor.detach() for tensor, name in first_names.items()})
         return tensors if restorable else revert_weight_conversion(model, tensors)
 
     def stream(parts: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:

@@ -25,7 +25,8 @@ from abreast import threads
 from abreast.data.sample import Sample
 from abreast.errors import InputError
 from abreast.log import logger
-from abreast.model.introspection import base_model
+from abreast.model.dtypes import dithered
+from abreast.model.introspection import base_model, has_adapter
 from abreast.model.network import Policy
 from abreast.model.streaming import loaded
 from abreast.rollout.vllm_client import ServerError, ServerInfo, VLLMClient
@@ -75,7 +76,10 @@ class WeightUpdater:
 
     def _export(self, policy: Policy) -> NamedTensors:
         # On a CPU, vLLM packs its own copy of a tied output layer, and renews it only when that layer is sent too.
-        return export_weights(policy.model, self._server.dtype, tied_head=self._server.device == "cpu")
+        tied_head, dtype = self._server.device == "cpu", self._server.dtype
+        # Autocast rounds a weight to the nearest, but adds an adapter's part without rounding it into the base.
+        dither = has_adapter(policy.model) or policy.dtype != dtype
+        return export_weights(policy.model, dtype, tied_head=tied_head, dither=dither)
 
     def _swap(self, weights: Callable[[], NamedTensors], probe_policy: Callable[[], np.ndarray], label: str) -> str:
         version = f"{label}-{uuid.uuid4().hex[:8]}"
@@ -129,7 +133,9 @@ class WeightUpdater:
             self._baseline_gap = gap
 
 
-def export_weights(model: PreTrainedModel, dtype: torch.dtype, *, tied_head: bool = False) -> NamedTensors:
+def export_weights(
+    model: PreTrainedModel, dtype: torch.dtype, *, tied_head: bool = False, dither: bool = False
+) -> NamedTensors:
     """The weights as a checkpoint would hold them, with any adapter merged in. The model is not changed.
 
     Matrices come in `dtype`, and a tied output layer only with `tied_head`. One block's copies exist at a time.
@@ -142,7 +148,8 @@ def export_weights(model: PreTrainedModel, dtype: torch.dtype, *, tied_head: boo
     for _, block in itertools.groupby(_named_tensors(base, "", skipped), lambda named: _block_prefix(named[0])):
         # transformers renames, fuses or splits some weights as it loads them.
         for name, tensor in revert_weight_conversion(base, dict(block)).items():
-            yield name, tensor.to(dtype if tensor.ndim > 1 and tensor.is_floating_point() else tensor.dtype)
+            own = dtype if tensor.ndim > 1 and tensor.is_floating_point() else tensor.dtype
+            yield name, dithered(tensor, own) if dither else tensor.to(own)
 
 
 def _named_tensors(module: nn.Module, prefix: str, skipped: set[nn.Module | None]) -> NamedTensors:

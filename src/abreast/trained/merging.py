@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from abreast.errors import InputError
+from abreast.model.dtypes import dithered
 from abreast.model.introspection import base_model, find_blocks, has_adapter
-from abreast.model.kernels.decoding import _dither
 from abreast.model.streaming import BLOCK_LOADER
 
 _QUANTIZED_WEIGHTS = ("Params4bit", "Int8Params")  # bitsandbytes' classes
@@ -82,16 +82,8 @@ def _swap_in(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Give values to the meta tensors that `weights` name. They stay the same objects, so tied ones stay tied."""
     for name, tensor in module.state_dict(keep_vars=True).items():
         if name in weights and tensor.is_meta:
-            value = _round(weights[name].detach(), tensor.dtype)
+            value = dithered(weights[name].detach(), tensor.dtype)
             torch.utils.swap_tensors(tensor, nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value)
-
-
-def _round(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A base often lies on bfloat16's grid, so rounding to the nearest would erase every small update."""
-    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16) or not weight.dim():
-        return weight.to(dtype)
-    matrix = weight.clone(memory_format=torch.contiguous_format).view(-1, weight.shape[-1])
-    return _dither(matrix).to(dtype).view(weight.shape)
 
 
 def _merged_weights(

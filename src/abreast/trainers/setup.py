@@ -172,7 +172,7 @@ def _announce_virtual_tokens(model: PreTrainedModel) -> bool:
 def create_policy(model: PreTrainedModel, args: Config, place: Callable[[PreTrainedModel], N]) -> N:
     """Make the model ready to train. `place` puts it on its device, and finds the fastest way to run it."""
     loading.keep_4bit_layers_differentiable(model)
-    remember_loaded_dtypes(model)
+    remember_loaded_dtypes(model, args.compute_dtype)
     if args.pure_bf16:
         downcast_weights(model, trained_weights(model))
     else:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from abreast.model.dtypes import dither
 from abreast.model.kernels.linear import suits_onednn
 from abreast.model.kernels.projections import Projection
 
 _PREPACKED_BATCH_SIZE = 16  # prepacked weights serve any other batch size too
-_DITHER_STEPS = 49_471, 37_345  # of 65,536: they spread thresholds evenly along rows and columns
 
 
 class DecodingWeights:
@@ -78,20 +78,9 @@ class _Copy:
                     weight = layer.unpack(weight, torch.float32).addmm(
                         lora_b.float(), lora_a.float(), alpha=layer.scale
                     )
-                weight = _dither(weight) if self._weight.dtype == torch.bfloat16 else weight
+                weight = dither(weight) if self._weight.dtype == torch.bfloat16 else weight
             elif layer.is_4bit:
                 weight = layer.unpack(weight, self._weight.dtype)
             self._weight.split(self._sizes)[index].copy_(weight)
             if self._bias is not None and bias is not None:
                 self._bias.split(self._sizes)[index].copy_(bias)
-
-
-def _dither(weight: Tensor) -> Tensor:
-    """Round a float32 matrix to bf16's grid in place, up or down by a fixed pattern, so that it is right on average.
-
-    A base lies on that grid, so rounding to the nearest would erase a young adapter.
-    """
-    rows, columns = (torch.arange(size, dtype=torch.int32, device=weight.device) for size in weight.shape)
-    thresholds = (rows[:, None] * _DITHER_STEPS[0] + columns * _DITHER_STEPS[1]).bitwise_and_(0xFFFF)
-    weight.view(torch.int32).add_(thresholds).bitwise_and_(~0xFFFF)
-    return weight
