@@ -94,6 +94,8 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(conversational):
     texts = tokenizer.apply_chat_template(joined, tokenize=False) if conversational else joined
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
     assert RewardModel(model, tokenizer, 3, {})(prompts, completions) == pytest.approx(expected, abs=1e-5)
+    tokenizer.pad_token = None
+    assert RewardModel(model, tokenizer, 3, {})(prompts, completions) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 
 import abreast
 from abreast import InputError
-from tests import runs, tiny
+from tests import agents, runs, tiny
 from tests.processes import refusal_on_ranks
 
 
@@ -94,3 +94,24 @@ def test_an_override_that_would_never_be_called_is_refused(name):
 
 def test_aux_loss_enabled_follows_the_model():
     assert runs.sft(model=tiny.model("mixtral")).aux_loss_enabled and not runs.sft().aux_loss_enabled
+
+
+def test_grpos_masks_can_be_called_and_not_overridden():
+    trainer, mask = runs.grpo(), torch.tensor([[1, 1, 0], [1, 1, 1], [1, 0, 0]])
+    entropies = torch.tensor([[0.1, 0.6, 9.0], [0.5, 0.2, 0.4], [0.3, 9.0, 9.0]])
+    assert trainer.get_high_entropy_mask(entropies, mask, 0.5).int().tolist() == [[0, 1, 0], [1, 0, 1], [0, 0, 0]]
+    advantages = torch.tensor([[-1.0], [1.0], [-1.0]])
+    assert trainer.get_off_policy_mask(advantages, -entropies, entropies * 0, mask, 0.32).tolist() == [[0], [1], [1]]
+    with pytest.raises(InputError, match="get_off_policy_mask is refused"):
+        trainer.get_off_policy_mask = lambda *_: 1
+
+
+def test_tools_lists_an_environments_methods():
+    class Game:
+        def reset(self, **_): ...
+
+        def guess(self) -> str:
+            """Make a guess."""
+            return "no"
+
+    assert [tool.__name__ for tool in agents.grpo([], arguments={"environment_factory": Game}).tools] == ["guess"]

@@ -1,6 +1,7 @@
 """The GRPO trainer: rewards, rollouts, batch sizes and logging. Its losses are in `test_grpo_objective.py`."""
 
 import json
+import math
 import sys
 import types
 from pathlib import Path
@@ -184,8 +185,9 @@ def test_a_step_with_no_token_changes_nothing_and_logs_no_loss(caplog):
     actual = runs.outcome(runs.grpo(mask_truncated_completions=True, top_entropy_quantile=0.2, max_steps=2, **options))
     assert runs.digest(actual.end) == runs.digest(actual.start)
     assert actual.steps("completions/clipped_ratio") == [1, 1]
-    undefined = {"loss", "train_loss", "entropy", "kl", "grad_norm", "completions/mean_terminated_length"}
+    undefined = {"loss", "entropy", "kl", "grad_norm", "completions/mean_terminated_length"}
     assert undefined.isdisjoint(name for entry in actual.history for name in entry)
+    assert math.isnan(actual.history[-1]["train_loss"])
     assert "Step 2 has no token to learn" in caplog.text
 
 

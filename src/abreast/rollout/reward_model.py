@@ -35,7 +35,7 @@ class RewardModel:
         self.model = model.eval()
         self.tokenizer = tokenizer
         self._encoder = Encoder(tokenizer)
-        self._batch_size = batch_size
+        self._batch_size = 1 if tokenizer.pad_token_id is None else batch_size  # one row needs no padding
         self.retries = LocalRetries(Fit(), exact=False)  # a trainer puts its own here
         self._template_options = template_options
         self._warned = False
@@ -73,7 +73,7 @@ class RewardModel:
     @torch.no_grad()
     def _score(self, rows: list[list[int]]) -> list[float]:
         input_ids = pad_sequence(
-            [*map(torch.tensor, rows)], batch_first=True, padding_value=self.tokenizer.pad_token_id
+            [*map(torch.tensor, rows)], batch_first=True, padding_value=self.tokenizer.pad_token_id or 0
         )
         input_ids = input_ids.to(self.model.device)
         mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]

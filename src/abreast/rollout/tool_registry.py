@@ -47,7 +47,8 @@ class Toolset:
         # From the class, so that no property is evaluated.
         methods = [name for name, _ in inspect.getmembers(self.environment_class, inspect.isfunction)]
         self._methods = [name for name in methods if name not in ("reset", "get_reward") and not name.startswith("_")]
-        self.schemas = [_get_schema(tool) for tool in self._callables(example)]
+        self.tools = self._callables(example)
+        self.schemas = [_get_schema(tool) for tool in self.tools]
         self.names: list[str] = [schema["function"]["name"] for schema in self.schemas]
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             raise InputError(
@@ -105,6 +106,11 @@ class ToolRegistry:
         self.has_environments = bool(factories)
         self.routes_by_row = self.has_environments and isinstance(environment_factory, Mapping)
         self._toolsets = {name: Toolset(list(tools), factories.get(name)) for name in factories or [None]}
+
+    @property
+    def tools(self) -> list[UserFunction]:
+        """An environment's methods are those of its first instance."""
+        return list(dict.fromkeys(tool for toolset in self._toolsets.values() for tool in toolset.tools))
 
     @property
     def tool_names(self) -> list[str]:

@@ -19,11 +19,14 @@ _TRL_METHODS = """
     _calculate_rewards _compute_kl_logps _compute_loss _generate _generate_and_score_completions _generate_single_turn
     _get_last_hidden_state _get_per_token_logps_and_entropies _get_tool_suffix_ids _log_completion_extra _log_metric
     _move_model_to_vllm _precompute_ref_logps _prepare_dataset _tokenize_prompts _tool_call_loop compute_liger_loss
-    compute_ref_log_probs get_gamma_weights get_high_entropy_mask get_off_policy_mask
-    concatenated_forward concatenated_inputs dpo_loss get_batch_loss_metrics kto_loss tokenize_row
+    compute_ref_log_probs get_gamma_weights concatenated_forward concatenated_inputs dpo_loss get_batch_loss_metrics
+    kto_loss tokenize_row
 """
 # abreast has these for scripts to call, and does not call them itself.
-_ONLY_FOR_SCRIPTS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+_ONLY_FOR_SCRIPTS = (
+    *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"),
+    *("get_high_entropy_mask", "get_off_policy_mask"),
+)
 
 
 class Setting:

@@ -182,7 +182,7 @@ class Trainer(HubMixin, Hooked[Item], ABC):
                 loop.checkpointer.load_best(Path(best))
             self._engine.pause()
 
-            overall = report(loop.progress.overall)
+            overall = {"train_loss": math.nan, **report(loop.progress.overall)}  # scripts count on that key
             rows, steps = overall.pop("rows", 0) - rows_before, self.state.global_step - first_step
             parameters = self._trained_model.num_parameters(exclude_embeddings=True)
             self.state.total_flos = 6.0 * parameters * self.state.num_input_tokens_seen
@@ -192,7 +192,7 @@ class Trainer(HubMixin, Hooked[Item], ABC):
                 metrics |= {**unlogged, "num_tokens": self.state.num_input_tokens_seen}
             self.log(metrics)
             self._callbacks.fire("on_train_end")
-        return TrainOutput(self.state.global_step, metrics.get("train_loss", math.nan), metrics)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     @timing.aside()
     def evaluate(

@@ -19,6 +19,7 @@ from abreast.rollout.user_calls import UserFunction
 from abreast.trainers import setup
 from abreast.trainers.attributes import settings
 from abreast.trainers.base import Dataset, EvalDataset, Optimizers
+from abreast.trainers.grpo_masks import GRPOMasks
 from abreast.trainers.online import OnlineTrainer, RewardFuncs, RewardTokenizers, RolloutFunc
 from abreast.trainers.setup import ModelOrName
 from abreast.trainers.tools import ToolTrainer
@@ -45,7 +46,7 @@ _FIXED = """
     "entropy_coef",
     fixed=f"{_FIXED} multi_objective_aggregation max_tool_calling_iterations use_adaptive_entropy",
 )
-class GRPOTrainer(ToolTrainer):
+class GRPOTrainer(ToolTrainer, GRPOMasks):
     """Samples a group of completions for each prompt, and moves the model towards the better ones.
 
     The arguments are those of TRL's `GRPOTrainer`. A data set may also be a list of dicts. `loss_fn` gives the policy

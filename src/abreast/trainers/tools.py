@@ -27,7 +27,7 @@ class ToolTrainer(OnlineTrainer):
     _tool_functions: list[UserFunction] | None
     _environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None
 
-    tools = Fixed(lambda self: tuple(self._tool_functions or ()), "Pass them to the constructor.")
+    tools = Fixed(lambda self: tuple(self._tools.tools if self._tools else ()), "Pass them to the constructor.")
 
     def _configure(self) -> None:
         args, has_tools = self.args, self._tool_functions or self._environment_factory
