@@ -145,13 +145,13 @@ def _log_table(config: OnlineConfig, step: int, lines: list[_Line]) -> None:
         texts = transcript(line["prompt"]), transcript(line["completion"])
         rows.append([*texts, *line["rewards"].values(), *line["extra"].values(), line["advantage"]])
     if printed_rows := rows[: config.num_completions_to_print]:
-        _print_table(step, columns, printed_rows)
+        print_table(step, columns, printed_rows)
     for name in ("wandb", "trackio"):
         if name in (config.report_to or ()) and (tracker := sys.modules.get(name)):
             tracker.log({"completions": tracker.Table(columns=columns, data=rows)})
 
 
-def _print_table(step: int, columns: list[str], rows: list[list[object]]) -> None:
+def print_table(step: int, columns: list[str], rows: list[list[object]]) -> None:
     table = Table(title=f"Completions at step {step}", show_lines=True)
     for column in columns:
         table.add_column(Text(escape_controls(column)), overflow="fold")

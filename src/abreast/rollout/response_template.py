@@ -108,19 +108,19 @@ def _split_turn(template: Template, anchor: str, message: Message) -> tuple[str,
 
 def _calls_field(parser: ToolParser, call: str, stop: str) -> Spec:
     """Say in transformers' terms what `parser` has found out. `call` is the probe call, up to the stop token."""
-    call_format = parser._format
+    call_format = parser.call_format
     assert call_format
     marker = re.escape(call_format.marker)
     opening, function = rf"{marker}\s*(?P<name>[\w.-]+)", {"name": "{name}", "arguments": "{content}"}
     tail = call.rpartition("}")[2].strip()  # what closes a call
     field: Spec = {"content": "json", "repeats": True}
-    if isinstance(call_format, tool_parser._TagFormat):
+    if isinstance(call_format, tool_parser.TagFormat):
         pattern = call_format.argument.pattern.replace(r"(\w+)", r"(?P<key>\w+)").replace("(.*?)", "(?P<value>.*?)")
         pattern = re.sub(r"</?\)$", ")", pattern)  # it looks ahead into the next tag, which the last value lacks
         values = {"name": "json", "args": {"allow_non_json": True}}
         field |= {"content": "xml-inline", "content_args": {"tag_pattern": pattern, "value_parser": values}}
         tail = call[call.rfind("<") :].strip()
-    elif isinstance(call_format, tool_parser._NameThenJsonFormat):
+    elif isinstance(call_format, tool_parser.NameThenJsonFormat):
         opening += r"[^{]*(?=\{)"
     else:
         is_list, tail = tail.startswith("]"), tail.removeprefix("]").strip()

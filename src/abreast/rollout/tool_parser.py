@@ -51,7 +51,7 @@ class ToolParser:
             raise InputError(f"tools cannot be used with this model: {error}") from None
         if _PROBE_RESULT not in self._decode(probe):
             raise InputError("tools cannot be used with this model: its chat template drops the results of tools.")
-        self._format = None if getattr(tokenizer, "response_template", None) else self._infer_format()
+        self.call_format = None if getattr(tokenizer, "response_template", None) else self._infer_format()
         self._has_reasoning_field = "reasoning_content" in str(tokenizer.chat_template)
         special = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special_tokens = re.compile("|".join(special))
@@ -59,9 +59,9 @@ class ToolParser:
     def parse_turn(self, prefix: list[int], turn: list[int], schemas: list[ToolSchema]) -> Message:
         """The assistant's message in `turn`, which follows `prefix`. A turn with a malformed call is plain text."""
         try:
-            if self._format:
+            if self.call_format:
                 text = self._decode(turn[: self._find_stop(turn, len(turn) - 1)])
-                return self._parse_text(self._format, text, schemas)
+                return self._parse_text(self.call_format, text, schemas)
             parsed = self._tokenizer.parse_response(turn, prefix=token_ids(prefix).tolist(), tools=list(schemas))
             functions = [call.get("function", call) for call in parsed.pop("tool_calls", None) or []]
             calls = [(function.get("name"), function.get("arguments") or {}) for function in functions]
@@ -162,7 +162,7 @@ class _JsonFormat(NamedTuple):
         return [(call.get(self.name_key), call.get(self.arguments_key, {})) for call in calls]
 
 
-class _NameThenJsonFormat(NamedTuple):
+class NameThenJsonFormat(NamedTuple):
     """`[CALL]add[ARGS]{"a": 1}`."""
 
     marker: str
@@ -171,7 +171,7 @@ class _NameThenJsonFormat(NamedTuple):
         return [(_leading_name(text), _leading_json(text[text.index("{") :]))]
 
 
-class _TagFormat(NamedTuple):
+class TagFormat(NamedTuple):
     """`<call=add><key=a>1</key></call>`. Only the tool's schema says whether such a value is a string."""
 
     marker: str
@@ -190,7 +190,7 @@ class _TagFormat(NamedTuple):
 
 # `marker` is the text that starts a call. If it is empty, a call is the whole turn.
 # `parse` returns the calls in the text after one marker, and raises `ValueError` if there is none.
-_CallFormat = _JsonFormat | _NameThenJsonFormat | _TagFormat
+_CallFormat = _JsonFormat | NameThenJsonFormat | TagFormat
 
 
 def _parse_calls(call_format: _CallFormat, text: str, schemas: list[ToolSchema]) -> list[_Call]:
@@ -212,7 +212,7 @@ def _candidate_formats(probe: str) -> Iterator[_CallFormat]:
     marker = before_name.strip()
     if not marker:
         return
-    yield _NameThenJsonFormat(marker)
+    yield NameThenJsonFormat(marker)
 
     separators = re.split("|".join(word for pair in _PROBE_ARGUMENTS.items() for word in pair), after_name)
     if len(separators) == 5:
@@ -220,7 +220,7 @@ def _candidate_formats(probe: str) -> Iterator[_CallFormat]:
         key_start = _common_prefix(before_first_key[::-1], before_second_key[::-1])[::-1]
         value_end = _common_prefix(before_second_key, after_last_value)
         argument = rf"{re.escape(key_start)}(\w+){re.escape(after_key)}(.*?)(?={re.escape(value_end)})"
-        yield _TagFormat(marker, re.compile(argument, re.DOTALL))
+        yield TagFormat(marker, re.compile(argument, re.DOTALL))
 
 
 def _common_prefix(first: str, second: str) -> str:

@@ -94,7 +94,7 @@ class LogCompletionsCallback(_Sampling, ExportableState):
             else:
                 tracker.log({"completions": tracker.Table(columns=columns, data=rows)})
         if not trackers:
-            completion_log._print_table(state.global_step, columns[1:], [list(sample) for sample in samples])
+            completion_log.print_table(state.global_step, columns[1:], [list(sample) for sample in samples])
 
 
 class WeaveCallback(_Sampling):
