@@ -151,10 +151,75 @@ def test_a_missing_file_is_one_error_on_every_rank():
     assert "row 1: field 'images[0]': there is no file 'gone.png'" in message
 
 
+def hooked(made, seen):
+    builtin = made.compute_loss
+
+    def compute_loss(model, inputs, **options):
+        seen.append(inputs)
+        return builtin(model, inputs, **options)
+
+    made.compute_loss = compute_loss
+    return made
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("SFT", "qwen3_vl"), ("SFT", "gemma3"), ("DPO", "qwen3_vl"), ("KTO", "idefics3"), ("GRPO", "gemma3")],
+)
+def test_hooks_get_the_processors_tensors_and_the_same_step(kind, family):
+    rows, seen = vision.rows([1, 0, 2, 1]), []
+    if kind in ("DPO", "KTO"):
+        rows = [{**row, "chosen": row.pop("completion"), "rejected": tiny.turn("assistant", "no")} for row in rows]
+    config = {"max_steps": 2, "per_device_train_batch_size": 3}
+    fast = runs.outcome(trainer(kind, family, rows, **config))
+    slow = runs.outcome(hooked(trainer(kind, family, rows, **config), seen))
+    runs.assert_same_weights(fast.start, fast.end, slow.end)
+    assert any("pixel_values" in inputs for inputs in seen)
+    assert all(inputs[name].min() >= 0 for inputs in seen for name in inputs if name.endswith("_ids"))
+
+
+def collated_by_the_processor():
+    def collate(rows):
+        own = vision.processor("qwen3_vl")
+        texts = [own.tokenizer.apply_chat_template(row["prompt"] + row["completion"], tokenize=False) for row in rows]
+        images = [image for row in rows for image in row["images"]] or None
+        inputs = own(text=texts, images=images, padding=True, return_tensors="pt", add_special_tokens=False)
+        masked = (inputs["attention_mask"] == 0) | (inputs["input_ids"] == vision.IMAGE)
+        return {**inputs, "labels": inputs["input_ids"].masked_fill(masked, -100)}
+
+    config = {"dataset_kwargs": {"skip_prepare_dataset": True}, "per_device_train_batch_size": 2}
+    rows = vision.rows([0, 0, 2, 1])
+    arguments = {"data_collator": collate, "processing_class": None}
+    return runs.sft(rows, "model", arguments, max_steps=1, max_grad_norm=0.0, **config), collate(rows)
+
+
+@pytest.mark.slow
+def test_a_scripts_own_collator_may_read_the_images():
+    vision.saved("qwen3_vl", "model")
+    (made, inputs), own = collated_by_the_processor(), vision.model("qwen3_vl")
+    start = runs.weights(own)
+    assert_stepped(made, own, own(**inputs).loss)
+    for weights in on_ranks(2, lambda: runs.outcome(collated_by_the_processor()[0]).end):
+        runs.assert_same_weights(start, runs.weights(made.model), weights)
+
+
+def test_compute_metrics_gets_the_logits_of_rows_with_images():
+    def mean_loss(prediction):
+        logits, labels = (torch.from_numpy(part) for part in (prediction.predictions, prediction.label_ids))
+        return {"own": torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]).item()}
+
+    rows, own = vision.rows([1, 0, 2]), vision.model("qwen3_vl")
+    metrics = trainer("SFT", "qwen3_vl", rows, {"compute_metrics": mean_loss}).evaluate(rows)
+    expected = -torch.cat([vision.log_probs(own, row) for row in rows]).mean().item()
+    assert [metrics["eval_own"], metrics["eval_loss"]] == pytest.approx([expected] * 2, rel=1e-4)
+
+
 def test_what_cannot_take_images_says_so():
     rows = vision.rows([1])
-    with pytest.raises(InputError, match="images are refused with data_collator, compute_loss"):
-        trainer("SFT", "idefics3", rows, label_smoothing_factor=0.1).train()
+    with pytest.raises(InputError, match="data_collator is refused for rows whose images"):
+        trainer("SFT", "idefics3", rows, {"data_collator": lambda examples: {}}).train()
+    with pytest.raises(InputError, match="packing=True is refused for rows with images"):
+        trainer("SFT", "idefics3", rows * 2, label_smoothing_factor=0.1, packing=True).train()
     with pytest.raises(InputError, match="packing_strategy='wrapped' would cut"):
         trainer("SFT", "idefics3", rows, packing=True, packing_strategy="wrapped")
     with pytest.raises(InputError, match="which a reward model cannot read"):

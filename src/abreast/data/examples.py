@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,6 +41,7 @@ class Format(ABC, Generic[Item]):
 
     pad_token_id: int
     vocab_size: int
+    images: bool = field(default=False, kw_only=True)  # whether `read` takes negative ids as those of images
 
     # The tensors that the built-in loss reads. None if it passes whatever a collator gives to the model.
     inputs: ClassVar[tuple[str, ...] | None] = None
@@ -74,7 +75,7 @@ class Format(ABC, Generic[Item]):
         attended, positions = like_ids("attention_mask", np.ones_like(ids)) != 0, like_ids("position_ids", ids * 0 + 1)
         labels = like_ids(mask, ids) if mask == "labels" else ids
         trained = labels != IGNORE_INDEX if mask == "labels" else like_ids(mask, ids * 0) != 0
-        fields.check_vocabulary(f"{prefix}input_ids", ids.ravel(), self.vocab_size)
+        fields.check_vocabulary(f"{prefix}input_ids", ids.ravel(), self.vocab_size, images=self.images)
         fields.check_vocabulary("labels", labels[trained], self.vocab_size)
 
         def place(indices: np.ndarray) -> Placed:

@@ -15,6 +15,7 @@ from transformers.utils import ModelOutput
 
 from abreast.data.collators import Inputs
 from abreast.data.examples import Placed
+from abreast.data.images import has_images
 from abreast.model.dtypes import narrowest_dtype
 from abreast.model.head import Head
 from abreast.model.introspection import has_adapter
@@ -47,6 +48,12 @@ class _Plain(Network):
                 yield
         finally:
             model.training = was_training
+
+    def image_inputs(self, input_ids: Tensor) -> Inputs:
+        """For [row, position] ids with images' own among them: the model's ids, and the processor's tensors."""
+        if not has_images(ids := input_ids.cpu().numpy()):
+            return {}
+        return dict(self._require_vision().padded_inputs(self.model, ids, torch.device("cpu")))
 
     def call(self, model: nn.Module, inputs: Inputs, scored: Sequence[Placed]) -> tuple[Outputs, ModelOutput]:
         """Run `model`, which is this network's or stands for it. Returns the samples' outputs, and the model's own."""

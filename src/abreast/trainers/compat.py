@@ -8,7 +8,7 @@ loss is reached another way: through `compute_loss`. A hook runs as if one proce
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -23,10 +23,10 @@ from abreast.algorithms.interface import Algorithm, Item, Loss, MicroBatch, Role
 from abreast.context import Compute, DistributedContext, LossTerm
 from abreast.data.collators import Example, Inputs
 from abreast.data.examples import Collator, Format, Placed, collate_completions, pad_samples
-from abreast.data.images import has_images
+from abreast.data.images import has_images, token_ids
 from abreast.data.keys import fork_rng, key
 from abreast.data.plan import Limit, Unit, assign_to_ranks
-from abreast.data.sample import Row, count_targets
+from abreast.data.sample import Row, Sample, count_targets
 from abreast.data.source import Items
 from abreast.errors import InputError
 from abreast.metrics import Mean, Metrics, combine
@@ -86,6 +86,23 @@ class _Padded(NamedTuple):
 
     inputs: Inputs
     scored: list[Placed] | None
+    image_names: tuple[str, ...] = ()  # of the tensors that hold its images
+
+    @classmethod
+    def of(cls, samples: list[Sample], pad_token_id: int, network: PlainPolicy | PlainScorer) -> "_Padded":
+        return cls(*pad_samples(samples, pad_token_id)).with_images(network)
+
+    def with_images(self, network: PlainPolicy | PlainScorer) -> "_Padded":
+        """With the ids and tensors that the model takes, in place of its images' own ids."""
+        images = network.image_inputs(self.inputs["input_ids"])
+        if images and "position_ids" in self.inputs:
+            raise InputError("packing=True is refused for rows with images, under hooks. Turn it off.")
+        others = {name: _plain_ids(ids) for name, ids in self.inputs.items() if name.endswith("_input_ids")}
+        return _Padded({**self.inputs, **others, **images}, self.scored, tuple(images))
+
+    def arguments(self, inputs: Inputs) -> Inputs:
+        """Those of `inputs` that the model takes."""
+        return {name: inputs[name] for name in ("input_ids", "attention_mask", *self.image_names) if name in inputs}
 
 
 class _Cut(NamedTuple):
@@ -112,7 +129,12 @@ class CompatContext(DistributedContext):
         hooks = self.find_hooks()
         if hooks is None or hooks.format is None:
             return batch, replace(self, hooks=hooks)
-        _refuse_images(hooks.format.samples(item) for item in batch)
+        images = any(has_images(sample.tokens) for item in batch for sample in hooks.format.samples(item))
+        if images and hooks.collator != hooks.format.collator():
+            raise InputError(
+                "data_collator is refused for rows whose images abreast has read. Remove it, or for SFT let it read "
+                'the rows itself, with dataset_kwargs={"skip_prepare_dataset": True}.'
+            )
         form, rows = hooks.format, batch.records() if hooks.keeps_columns and isinstance(batch, Items) else None
         spans = _consecutive([form.samples(item) for item in batch], self._limit)
         assignment = _assign(spans, [form.samples(item) for item in batch])
@@ -123,7 +145,11 @@ class CompatContext(DistributedContext):
             fields = [rows[index].fields if rows else {} for index in spans[number]]
             identity = ("collate", self.step) if self.training else ("collate for evaluation",)
             with fork_rng(key(self.args.seed, *identity, number), self.engine.device):
-                return _collate(hooks, items, fields)
+                return _collate(replace(hooks, format=replace(form, images=images)), items, fields)
+
+        def pad(number: int) -> _Padded:
+            padded = collate(number)[0]
+            return padded.with_images(as_plain(self.engine.policy)) if images else padded
 
         def collate_own() -> dict[int, list[Item]]:
             return {number: collate(number)[1] for number in assignment[world.rank()]}
@@ -132,7 +158,7 @@ class CompatContext(DistributedContext):
             by_rank = run_on_all_ranks("share the collated rows", collate_own)
         parts = [items for _, items in sorted(pair for own in by_rank for pair in own.items())]
         bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
-        cut = _Cut([tuple(range(*pair)) for pair in bounds], assignment, lambda number: collate(number)[0])
+        cut = _Cut([tuple(range(*pair)) for pair in bounds], assignment, pad)
         return [item for items in parts for item in items], replace(self, hooks=hooks, cut=cut)
 
     @property
@@ -148,11 +174,11 @@ class CompatContext(DistributedContext):
         network = as_plain(self._network(model))
 
         def run(number: int) -> tuple[Tensor, T]:
-            samples, (inputs, scored) = self._micro_batch(rows, cut.indices[number]).samples, cut.pad(number)
-            if scored is None or [one.sample.digest() for one in scored] != [one.digest() for one in samples]:
-                inputs, scored = pad_samples(samples, hooks.pad_token_id)
+            samples, padded = self._micro_batch(rows, cut.indices[number]).samples, cut.pad(number)
+            if [one.sample.digest() for one in padded.scored or ()] != [one.digest() for one in samples]:
+                padded = _Padded.of(samples, hooks.pad_token_id, network)
             with network.autocast():
-                outputs = network.call(network.model, _tokens_and_mask(inputs), scored)[0]
+                outputs = network.call(network.model, padded.arguments(padded.inputs), padded.scored or ())[0]
             return torch.zeros(()), read(cut.indices[number], outputs)
 
         return self.engine.run_whole(network, cut.assignment, run, None, functools.partial(cut.rows, rows))
@@ -160,7 +186,6 @@ class CompatContext(DistributedContext):
     def _run_passes(self, update: Update, compute: Compute) -> Metrics:
         if (hooks := self.hooks) is None:
             return super()._run_passes(update, compute)
-        _refuse_images(update.rows)
         rows, cut = update.rows, self.cut or self._cut_completions(update.rows, hooks)
         if self.cut and sum(map(len, cut.indices)) != len(rows):
             raise InputError("Hooks need an algorithm whose update has one row for each item. Use loss_fn.")
@@ -197,6 +222,10 @@ class CompatContext(DistributedContext):
 
         def pad(number: int) -> _Padded:
             inputs = collate_completions([rows[index][0] for index in spans[number]], hooks.pad_token_id)
+            prompts, completions = inputs["prompt_ids"], inputs["completion_ids"]
+            images = as_plain(self.engine.policy).image_inputs(torch.cat([prompts, completions], 1))
+            inputs |= {name: tensor for name, tensor in images.items() if name != "input_ids"}
+            inputs |= {"prompt_ids": _plain_ids(prompts), "completion_ids": _plain_ids(completions)}
             return _Padded({**inputs, "num_items_in_batch": torch.tensor(count_targets(rows))}, None)
 
         return _Cut(spans, _assign(spans, rows), pad)
@@ -221,14 +250,6 @@ def loss_outside_a_step(
 
     algorithm.step(items, OneMicroBatch(**vars(context)))
     return results[0]
-
-
-def _refuse_images(rows: Iterable[Row]) -> None:
-    if any(has_images(sample.tokens) for row in rows for sample in row):
-        raise InputError(
-            "Rows with images are refused with data_collator, compute_loss, compute_loss_func, label_smoothing_factor, "
-            "compute_metrics and predict. abreast collates images itself, and loss_fn changes the loss."
-        )
 
 
 @dataclass
@@ -304,9 +325,9 @@ class Pass:
                     f"compute_loss has changed inputs[{name!r}] before super().compute_loss, which is refused: the "
                     "whole batch's references and counts are taken already. Use data_collator, loss_fn or advantage_fn."
                 )
-        arguments, scored = _tokens_and_mask(inputs), self.padded.scored
+        arguments, scored = self.padded.arguments(inputs), self.padded.scored
         if form is None:  # padded on the right alone, as recurrent layers and virtual tokens need
-            arguments, scored = pad_samples(self.batch.samples, self.hooks.pad_token_id)
+            arguments, scored, _ = _Padded.of(self.batch.samples, self.hooks.pad_token_id, self.network)
         part, output = self._score(model, arguments, self.batch, scored)
         is_scaled = form is None and self.hooks.loss_is_scaled
         return part.value if is_scaled else part.value / self.share, output
@@ -386,8 +407,8 @@ def _collate(hooks: Hooks[Item], items: list[Item], rows: list[dict[str, object]
     return _Padded(inputs, scored), items
 
 
-def _tokens_and_mask(inputs: Inputs) -> Inputs:
-    return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
+def _plain_ids(ids: Tensor) -> Tensor:
+    return torch.from_numpy(token_ids(ids.flatten().numpy())).to(ids.dtype).view(ids.shape)
 
 
 def _consecutive(rows: Sequence[Row], limit: Limit) -> list[tuple[int, ...]]:
