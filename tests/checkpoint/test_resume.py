@@ -20,7 +20,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 5, "optim": "a
 
 
 def listing(folder="out"):
-    return sorted(path.name for path in Path(folder).iterdir() if path.name != "metrics.jsonl")
+    return sorted({path.name for path in Path(folder).iterdir()} - {"metrics.jsonl", ".abreast-run.json"})
 
 
 @pytest.mark.slow

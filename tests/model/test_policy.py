@@ -166,9 +166,9 @@ def test_outputs_that_are_not_computed_are_empty():
         outputs = policy.score(branching_samples())
     assert (len(outputs.values), len(outputs.mean_logit), len(outputs.collision), outputs.routing) == (0, 0, 0, None)
 
-    log_probs, entropy, *others, routing = Outputs.of(outputs.log_probs, outputs.entropy)
+    log_probs, entropy, *others, routing, rerouted = Outputs.of(outputs.log_probs, outputs.entropy)
     assert log_probs is outputs.log_probs and entropy is outputs.entropy
-    assert ([len(tensor) for tensor in others], routing) == ([0] * 5, None)
+    assert ([len(tensor) for tensor in others], routing, rerouted) == ([0] * 5, None, None)
 
 
 def test_a_users_hook_inside_a_fused_block_still_fires():

@@ -302,13 +302,18 @@ def test_bad_input_is_refused_by_name(kind, row, options, message):
 
 
 @pytest.mark.slow
-def test_precomputing_refuses_data_that_it_has_not_seen():
+def test_precomputing_refuses_a_stream():
     with pytest.raises(InputError, match="train_dataset is a stream"):
         runs.preferring("DPO", iter(tiny.pairs(3)), precompute_ref_log_probs=True)
-    trainer = runs.preferring("DPO", arguments={"eval_dataset": tiny.pairs(2)}, precompute_ref_log_probs=True)
-    with pytest.raises(InputError, match="the reference is gone"):
-        trainer.evaluate(tiny.pairs(2, 5))
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2))
+
+
+def test_precomputed_log_probs_outlast_the_reference():
+    def eval_loss(**config):
+        trainer = runs.preferring("DPO", arguments={"eval_dataset": tiny.pairs(2)}, **config)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    assert eval_loss(precompute_ref_log_probs=True) == pytest.approx(eval_loss(), rel=1e-4)
 
 
 @pytest.mark.slow
