@@ -62,7 +62,7 @@ def measure(library, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["abreast", "trl"], help="measure one library, and print its JSON")
-    parser.add_argument("--steps", type=int, default=2, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
     parser.add_argument("--pictures", type=int, default=1, help="in a step")
     parser.add_argument("--width", type=int, default=1, help="of a picture in tiles. Above 1, an overview is added")
     parser.add_argument("--tokens", type=int, default=32, help="the longest completion")

@@ -25,7 +25,7 @@ def entries(folder="out"):
 
 
 def listing(folder="out"):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted({path.name for path in Path(folder).iterdir()} - {".abreast-run.json"})
 
 
 def history(trainer, **options):

@@ -73,7 +73,7 @@ def test_the_lock_keeps_other_runs_out_and_ends_with_its_process_even_if_a_child
         if Path("child").exists():
             os.kill(int(Path("child").read_text()), signal.SIGKILL)
         job.kill()
-    assert not list(Path("out").glob(".*"))
+    assert [path.name for path in Path("out").glob(".*")] == [".abreast-run.json"]
 
 
 def test_a_run_inside_another_is_refused_and_one_after_it_is_not():

@@ -9,6 +9,7 @@ import transformers
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from abreast.checkpoint import background
 from abreast.model import saving
 from abreast.rollout import vllm_weights
 from tests import multimodal, runs, tiny
@@ -61,6 +62,7 @@ def peak_matrices(work, processes=RANKS):
 def test_no_rank_holds_the_model_to_load_train_save_or_resume(deep_model):
     def work():
         saving.MAX_SHARD_BYTES = 100_000
+        background.MEMORY_SHARE = 0  # as on a host without room for a checkpoint's copy
         for steps in (1, 2):
             settings = {"save_strategy": "steps", "save_steps": 1, "activation_checkpointing": False}
             trainer = runs.sft(

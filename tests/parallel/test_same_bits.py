@@ -159,7 +159,7 @@ def test_a_signal_saves_the_last_complete_step_and_drops_the_long_one(stop, rece
     job = Job(2, lambda: make(interrupt=True).train())
     assert job.wait(60) == [128 + stop] * 2, job.output
     assert f"{stop.name} stopped the run" in job.output
-    assert [path.name for path in Path("out").iterdir()] == ["checkpoint-2"]
+    assert {path.name for path in Path("out").iterdir()} == {"checkpoint-2", ".abreast-run.json"}
     assert on_ranks(1, lambda: bits(make(False), resume_from_checkpoint=True) == bits(make(False))) == [True]
 
 
