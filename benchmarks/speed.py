@@ -20,6 +20,7 @@ CANDIDATES = {
     "sft": [{"micro_batch": 2}, {"micro_batch": 1}, {"micro_batch": 4, "padding_free": True, "max_length": None}],
     "sft-lora": [{"micro_batch": 2}, {"micro_batch": 4}],
     "grpo-lora": [{"micro_batch": 2}, {"micro_batch": 1}],
+    "grpo-hybrid": [{"micro_batch": 2}],
 }
 # Freed memory stays in the process, so that page faults slow neither side.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**37)}

@@ -51,7 +51,7 @@ class TrainerFactory:
     def __post_init__(self):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 
-    def grpo(self, shots, max_completion_length, **arguments):
+    def grpo(self, shots, max_completion_length, model=MODEL, **arguments):
         """Each prompt is `shots` worked examples and then a question."""
 
         def few_shot_row(index):
@@ -69,7 +69,7 @@ class TrainerFactory:
             num_generations=8, max_completion_length=max_completion_length, shuffle_dataset=False, **self.config
         )
         dataset = datasets.Dataset.from_list([few_shot_row(index) for index in range(64)])
-        return self.library.GRPOTrainer(MODEL, checksum_reward, args, dataset, **arguments)
+        return self.library.GRPOTrainer(model, checksum_reward, args, dataset, **arguments)
 
     def sft(self, **arguments):
         args = self.library.SFTConfig(train_sampling_strategy="sequential", **self.config)
@@ -83,6 +83,20 @@ class TrainerFactory:
         """As people run it: an adapter on every linear layer, and activation checkpointing left at its default."""
         del self.config["activation_checkpointing"]
         return workload(self, peft_config=peft.LoraConfig(r=16, target_modules="all-linear"), **arguments)
+
+    def hybrid_model(self):
+        """The folder of a model with random weights in Qwen3.5's layout: three DeltaNet layers to one of attention."""
+        sizes = {"hidden_size": 768, "intermediate_size": 2304, "num_hidden_layers": 12, "tie_word_embeddings": True}
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+        heads |= {"linear_num_key_heads": 6, "linear_num_value_heads": 6}
+        tokens = {name: getattr(self.tokenizer, name) for name in ("vocab_size", "eos_token_id", "pad_token_id")}
+        folder = f"{self.config['output_dir']}/hybrid"
+        transformers.set_seed(0)
+        transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**sizes, **heads, **tokens)).save_pretrained(
+            folder
+        )
+        self.tokenizer.save_pretrained(folder)
+        return folder
 
     def _dataset(self, **offsets):
         """Rows with a prompt, and for each keyword a column with the answer to the problem that many rows later."""
@@ -110,6 +124,7 @@ WORKLOADS = {
     "sft": TrainerFactory.sft,
     "sft-lora": lambda factory: factory.lora(TrainerFactory.sft),
     "grpo-lora": lambda factory: factory.lora(TrainerFactory.grpo, shots=1, max_completion_length=128),
+    "grpo-hybrid": lambda factory: factory.grpo(shots=2, max_completion_length=64, model=factory.hybrid_model()),
 }
 
 
