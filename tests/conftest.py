@@ -4,11 +4,20 @@ os.environ.update(
     OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1", DS_ACCELERATOR="cpu"
 )
 
+import gc
+
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of all modules imported so far, so its examples would depend on the tests before.
+providers._get_local_constants = providers.Constants
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -194,6 +194,8 @@ def model(kind="llama", *, seed=0, auto=transformers.AutoModelForCausalLM, **opt
     for name, weight in network.named_parameters():
         if name.endswith("A_log") and kind in HYBRID:  # as it starts, a state is forgotten within a token or two
             weight.data.uniform_(-4, -1)
+        if name.endswith("q_norm.weight") and kind == "gemma4_text":  # nothing else scales its scores
+            weight.data.fill_(len(weight) ** -0.5)
     return network
 
 
