@@ -4,17 +4,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: quickstart test test-quick check benchmark parity gpu
+.PHONY: quickstart test test-quick test-all check benchmark parity gpu
 
 quickstart: $(VENV)/installed
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/quickstart.py
 
 # Two at a time, since many tests wait: for a deadline, or for another rank.
 test: $(VENV)/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not exhaustive"
 
 test-quick: $(VENV)/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow and not exhaustive"
+
+test-all: $(VENV)/installed
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: $(VENV)/installed
 	$(BIN)/ruff check .

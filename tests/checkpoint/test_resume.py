@@ -235,6 +235,7 @@ trainer.save_model("final")
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_run_that_lost_a_process_from_its_checkpoint(monkeypatch):
     Path("script.py").write_text(RESTARTING % SAVING)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")

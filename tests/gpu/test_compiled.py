@@ -79,6 +79,7 @@ def test_offloading_gives_the_same_update(gpu):
 
 
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="the simulated GPU needs a CPU build")
+@pytest.mark.exhaustive
 def test_the_counted_step_and_token_meet_their_targets_and_no_kernel_falls_back():
     command = [sys.executable, "-m", "benchmarks.modelled", "sft", "decode", "--no-plain"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

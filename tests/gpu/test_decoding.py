@@ -13,6 +13,7 @@ from abreast.rollout import decoder, graphs, scheduler
 from abreast.rollout.generator import LocalGenerator, generate
 from tests import tiny
 from tests.gpu.watching import cuda, warnings_from_now
+from tests.marks import usually
 from tests.model.test_blocks import with_lora
 from tests.model.test_experts import sample, score, with_adapted_experts
 from tests.rollout.test_sampler import PARAMS, complete, complete_without_cache, requests
@@ -43,7 +44,9 @@ def on_cpu():
     return [tokens(complete(probe.probe_policy(tiny.model()), SHORT, max_num_seqs=7))] * 2
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "qwen3_5_text", "falcon_h1"])
+@pytest.mark.parametrize(
+    "kind", usually(["llama", "qwen2", "gemma2", "qwen3_5_text", "falcon_h1"], "gemma2", "qwen3_5_text")
+)
 @pytest.mark.slow
 def test_graphs_at_padded_shapes_change_no_token_and_serve_most_steps(kind, gpu):
     def work(device):

@@ -7,6 +7,7 @@ import torch
 
 from tests import runs, tiny, vision
 from tests.gpu.watching import GAP, distance, warnings_from_now
+from tests.marks import usually
 from tests.trainers import test_async_grpo, test_distillation, test_images
 
 pytestmark = pytest.mark.slow
@@ -27,7 +28,7 @@ def on_gpu(gpu, make, **config):
     return outcome
 
 
-@pytest.mark.parametrize("family", test_images.FAMILIES)
+@pytest.mark.parametrize("family", usually(test_images.FAMILIES, "idefics3", "qwen3_vl", "gemma4"))
 def test_sft_on_images(family, gpu):
     def make(**config):
         return test_images.trainer("SFT", family, vision.rows([1, 0, 2]), **config)
@@ -38,7 +39,7 @@ def test_sft_on_images(family, gpu):
     assert on_gpu(gpu, make).steps("loss") == pytest.approx(expected.steps("loss"), rel=TOLERANCE / 8)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma4", "llava"])
+@pytest.mark.parametrize("family", usually(["idefics3", "qwen3_vl", "qwen3_5", "gemma4", "llava"], "qwen3_5"))
 def test_the_sampler_sees_the_images_that_training_does(family, gpu):
     def make(**config):
         return test_images.trainer("GRPO", family, vision.rows([1, 2]), max_completion_length=5, **config)
@@ -47,7 +48,7 @@ def test_the_sampler_sees_the_images_that_training_does(family, gpu):
     assert 0 <= gap < TOLERANCE / 4
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("beta", usually([0.0, 0.5, 1.0], 0.5))
 def test_distillation_from_fixed_completions(beta, gpu):
     def make(**config):
         model, teacher = (tiny.model(seed=seed, initializer_range=0.1) for seed in (0, 1))
@@ -70,7 +71,7 @@ def test_a_method_that_samples_resumes_to_the_cpus_run_in_float32(make, gpu):
     runs.assert_same_weights(expected.start, expected.end, gpu(work).end)
 
 
-@pytest.mark.parametrize("make", [runs.sft, runs.grpo])
+@pytest.mark.parametrize("make", usually([runs.sft, runs.grpo], runs.grpo))
 def test_running_out_of_memory_changes_no_weight(make, gpu):
     def work(_):
         trainer, calls = make(use_cpu=False, bf16=False, max_steps=2), itertools.count()

@@ -8,6 +8,7 @@ import torch
 
 from tests import runs, tiny
 from tests.gpu.watching import GAP, cuda, distance, warnings_from_now
+from tests.marks import usually
 
 pytestmark = pytest.mark.slow
 
@@ -102,14 +103,14 @@ def test_in_bf16_which_is_the_default(method, gpu):
     assert report.attention_calls
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", usually(METHODS, "SFT", "GRPO"))
 def test_in_fp16_on_a_gpu_without_bf16_or_the_attention_kernel(method, gpu):
     report = gpu(lambda device: train(device, method, fp16=True), capability=(7, 5))
     assert_close(method, [report], torch.float16)
     assert not report.attention_calls
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", usually(METHODS, "DPO", "GRPO"))
 def test_with_lora(method, gpu):
     report = gpu(lambda device: train(device, method, lora=True))
     assert_close(method, [report], torch.bfloat16, lora=True)
@@ -123,7 +124,7 @@ def test_with_recurrent_layers(kind, gpu):
     assert (report.warnings, bool(report.replays), bool(report.attention_calls)) == ([], True, True)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", usually(METHODS, "SFT", "GRPO"))
 def test_on_two_processes(method, gpu):
     assert_close(method, gpu(lambda device: train(device, method), ranks=2), torch.bfloat16)
 

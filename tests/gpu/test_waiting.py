@@ -7,6 +7,7 @@ from abreast.objectives.importance import ImportanceCorrection
 from abreast.parallel.passes import Passes
 from tests.gpu.test_trainers import create_trainer
 from tests.gpu.watching import cuda
+from tests.marks import usually
 from tests.trainers.test_skipping import constant_on_even_rows
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,7 @@ def stalls(device, method, prepare=lambda _: None, **config):
     return results[1:]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", usually(CASES, "sft", "experts", "recurrent", "grpo"))
 def test_more_micro_batches_bring_no_more_waits(case, gpu):
     method, config = CASES[case]
     many, few = gpu(lambda device: stalls(device, method, **config))

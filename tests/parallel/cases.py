@@ -20,7 +20,11 @@ SETTINGS = {
     "zero2": {"deepspeed": {"zero_optimization": {"stage": 2, "reduce_bucket_size": 2000}}},
 }
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
-ENGINES = ["fsdp", pytest.param("zero1", marks=needs_deepspeed), pytest.param("zero2", marks=needs_deepspeed)]
+ENGINES = [
+    "fsdp",
+    pytest.param("zero1", marks=[needs_deepspeed, pytest.mark.exhaustive]),
+    pytest.param("zero2", marks=needs_deepspeed),
+]
 # With a large epsilon, Adam does not turn rounding errors into whole steps.
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.05, "adam_epsilon": 1e-2, "weight_decay": 0.1}
 RARE = 300

@@ -14,6 +14,7 @@ import torch
 from abreast import ranks
 from abreast.parallel.replicated import FixedPointSum
 from tests import runs, tiny
+from tests.marks import usually
 from tests.processes import Job, on_ranks
 
 EXACT = {
@@ -91,7 +92,7 @@ def bits(trainer, stop=None, **options):
     return runs.digest(got.end), got.history
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", usually(CASES, "sft", "grpo-bf16", "lora-stream", "ppo", "kto"))
 @pytest.mark.slow
 def test_one_hash_on_one_two_and_three_processes_and_across_resumes(case):
     make = CASES[case]
@@ -134,7 +135,7 @@ def _mtime(path):
         return None
 
 
-@pytest.mark.parametrize("case", ["sft", "grpo-bf16"])
+@pytest.mark.parametrize("case", usually(["sft", "grpo-bf16"], "sft"))
 @pytest.mark.slow
 def test_a_job_killed_at_random_moments_ends_with_the_same_bits(case):
     (expected,) = on_ranks(1, lambda: bits(CASES[case]()))

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests import runs, tiny
+from tests.marks import usually
 from tests.processes import on_ranks, refusal_on_ranks
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -113,7 +114,7 @@ def qlora(method, quantization, **config):
 
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", usually(METHODS, "sft", "grpo"))
 def test_qlora_learns_on_the_fast_path(method, quantization):
     trainer = qlora(method, quantization, max_steps=12)
     got = runs.outcome(trainer)

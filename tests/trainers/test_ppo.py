@@ -193,6 +193,7 @@ def assert_same_step(expected, results):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_six_ranks_with_unequal_numbers_of_tokens_match_one_process():
     """An incident in TRL: reducing statistics of unequal length hung the job."""
     token_counts = [7744, 7360, 7712, 7328, 7552, 7776]
