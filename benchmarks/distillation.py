@@ -32,7 +32,7 @@ def main():
     parser.add_argument("questions", type=Path)
     for name, default in (("steps", 4), ("batch", 16), ("micro_batch", 4), ("length", 64), ("held_out", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--learning_rate", type=float, default=5e-6)
+    parser.add_argument("--learning_rate", type=float, default=2e-5)
     options = parser.parse_args()
     library, clock = importlib.import_module(options.library), Clock()
     lines = options.questions.read_text().splitlines()
