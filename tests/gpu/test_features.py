@@ -1,5 +1,6 @@
 """Images, distillation, a lag and recovery on the simulated GPU, against their own runs on the CPU."""
 
+import functools
 import itertools
 
 import pytest
@@ -58,10 +59,13 @@ def test_distillation_from_fixed_completions(beta, gpu):
     assert 0 < distance(runs.outcome(make()), on_gpu(gpu, make)) < TOLERANCE
 
 
-@pytest.mark.parametrize("make", [test_distillation.distil, test_async_grpo.lagging, runs.grpo])
+@pytest.mark.parametrize(
+    "make",
+    [test_distillation.distil, test_async_grpo.lagging, functools.partial(runs.grpo, dynamic_sampling=True)],
+    ids=["distillation", "async", "dynamic"],
+)
 def test_a_method_that_samples_resumes_to_the_cpus_run_in_float32(make, gpu):
     config = {"max_steps": 3, "bf16": False, "save_strategy": "steps", "save_steps": 2}
-    config |= {"dynamic_sampling": True} if make is runs.grpo else {}
 
     def work(_):
         make(use_cpu=False, **config).train()
